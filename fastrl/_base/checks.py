@@ -1,0 +1,81 @@
+"""Checks of scalar arguments. Each error names the argument, what came and what is expected."""
+
+import difflib
+import math
+import numbers
+import reprlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import psutil
+
+
+def integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {reprlib.repr(int(value))}")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {reprlib.repr(int(value))}")
+    return int(value)
+
+
+def real(
+    name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf, *, positive: bool = False
+) -> float:
+    """A finite number within inclusive bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
+    number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {reprlib.repr(value)}")
+    if positive and number <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum:g}, got {value}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum:g}, got {value}")
+    return number
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {reprlib.repr(value)}")
+    return bool(value)
+
+
+def suggestion(wrong: object, valid: Iterable[str]) -> str:
+    """The end of an error message: the nearest valid name, or else the first few of them."""
+    by_folded = {name.lower(): name for name in valid}
+    nearest = difflib.get_close_matches(str(wrong)[:200].lower(), by_folded, n=1, cutoff=0.5)
+    if nearest:
+        return f"did you mean {by_folded[nearest[0]]!r}?"
+    names = list(by_folded.values())
+    return "expected one of " + ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def choice(name: str, value: Any, valid: Iterable[str]) -> str:
+    options = list(valid)
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"unknown {name} {reprlib.repr(value)}; {suggestion(value, options)}")
+    return value
+
+
+def memory_limit() -> int:
+    """The most bytes that this process could ever hold."""
+    limit = int(psutil.virtual_memory().total)
+    if hasattr(psutil, "RLIMIT_AS"):
+        cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+        if cap != psutil.RLIM_INFINITY:
+            limit = min(limit, cap)
+    return limit
+
+
+def fits_in_memory(what: str, size: int) -> None:
+    """Refuse `size` bytes up front: the system would grant them lazily and kill the process later."""
+    if size > 2**26 and size > (limit := memory_limit()):
+        raise ValueError(
+            f"{what} needs {size // 2**20:,} MiB, more than this machine's memory of {limit // 2**20:,} MiB"
+        )

@@ -1,0 +1,1 @@
+"""Cython and Numba kernels. Arrays in, arrays out; callers validate."""

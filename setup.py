@@ -1,0 +1,33 @@
+"""Builds the Cython kernels. Everything else is in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+BOUNDS_CHECKS = os.environ.get("FASTRL_BOUNDS_CHECKS") == "1"
+# No -march=native and no fast-math: wheels stay portable, and NaN checks stay in.
+FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0"]
+
+extensions = [
+    Extension(f"fastrl._ext.{source.stem}", [source.as_posix()], extra_compile_args=FLAGS)
+    for source in sorted(Path("fastrl/_ext").glob("*.pyx"))
+]
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/checked" if BOUNDS_CHECKS else "build/unchecked",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": BOUNDS_CHECKS,
+            "initializedcheck": BOUNDS_CHECKS,
+            "wraparound": False,
+            "cdivision": True,
+        },
+    ),
+    # Forced, so that a checked build is never mistaken for an up-to-date unchecked one.
+    options={"build_ext": {"force": True, "parallel": os.cpu_count()}},
+)
