@@ -1,12 +1,24 @@
 """Fast, trustworthy reinforcement learning on a CPU."""
 
-from importlib import import_module
-from typing import Any
+from fastrl._base.lazy import lazy_names
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that importing fastrl loads neither Numba nor TensorFlow.
 _HOMES = {
+    "ES": "algorithms.es",
+    "NPO": "algorithms.npo",
+    "PPO": "algorithms.ppo",
+    "load": "algorithms.catalog",
+    "Policy": "policies.policy",
+    "load_policy": "storage.checkpoints",
+    "evaluate": "rollouts.evaluation",
+    "CompiledEnv": "envs.compiled",
+    "make_vec": "envs.source",
+    "register": "envs.registry",
+    "EnvError": "_base.errors",
+    "FileFormatError": "_base.errors",
+    "NonFiniteError": "_base.errors",
     "ActionBins": "arrays",
     "NoiseTable": "arrays",
     "PrioritizedReplayBuffer": "arrays",
@@ -17,14 +29,4 @@ _HOMES = {
 }
 
 __all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fastrl' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"fastrl.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -1,0 +1,48 @@
+"""The one pool of threads on which kernels run."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from fastrl._base import checks
+
+MAX_THREADS = 1024
+_Result = TypeVar("_Result")
+
+
+def _start_pool() -> None:
+    global _pool
+    # Threads start only when they are needed.
+    _pool = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="fastrl")
+
+
+_pool: ThreadPoolExecutor
+_start_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_pool)  # A forked child inherits the pool but not its threads.
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, or for None the number of cores that this process may use."""
+    if threads is not None:
+        return checks.integer("threads", threads, 1, MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def run_on_threads(job: Callable[[int], _Result], count: int) -> list[_Result]:
+    """job(0), ..., job(count - 1) at once, the first on this thread."""
+    if count == 1:
+        return [job(0)]
+    others = [_pool.submit(job, index) for index in range(1, count)]
+    try:
+        first = job(0)
+    finally:
+        wait(others)
+    return [first, *(future.result() for future in others)]
+
+
+def worthwhile_threads(threads: int, jobs: int, multiplications: int) -> int:
+    """How many threads to wake: each must get more work than the 100 us or so that waking it costs."""
+    return max(1, min(threads, jobs, multiplications // 2_000_000))

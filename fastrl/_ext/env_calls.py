@@ -1,0 +1,172 @@
+"""Calling a compiled environment from a kernel.
+
+An environment reaches kernels as the address of one C function, so they compile once for all of them:
+
+    int64 call(int64 operation, int64 *sizes, double *state, double *action, float *observation,
+               uint64 *stream, double *scratch)
+
+`sizes` holds the lengths of state, action and observation. The reward goes to scratch[0].
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import carray
+from numba.core import types
+
+from fastrl._ext.heads import all_finite
+from fastrl._ext.intrinsics import call_address
+from fastrl._ext.jit import callback, inlined, kernel
+from fastrl._ext.streams import Random
+
+RESET, STEP = range(2)
+# What a call comes to. Everything from RESET_RAISED on is a fault, which ends the kernel.
+RUNNING, TERMINATED, RESET_RAISED, STEP_RAISED, BAD_OBSERVATION, BAD_REWARD, BAD_OUTPUT = range(7)
+
+_DOUBLES = types.CPointer(types.float64)
+_SIGNATURE = types.int64(
+    types.int64,
+    types.CPointer(types.int64),
+    _DOUBLES,
+    _DOUBLES,
+    types.CPointer(types.float32),
+    types.CPointer(types.uint64),
+    _DOUBLES,
+)
+
+
+class Task(NamedTuple):
+    address: int
+    sizes: np.ndarray
+    initial_state: np.ndarray
+    max_episode_steps: int
+
+
+class Slot(NamedTuple):
+    """One thread's private copy of the environment that it is running."""
+
+    state: np.ndarray
+    action: np.ndarray
+    observation: np.ndarray
+    stream: np.ndarray
+    scratch: np.ndarray
+
+
+class Episodes(NamedTuple):
+    """Running episodes between kernel calls, a row each."""
+
+    states: np.ndarray
+    observations: np.ndarray
+    streams: np.ndarray
+    steps: np.ndarray
+
+
+@inlined
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+def build_call(reset: Any, step: Any, cache_as: Callable[..., Any] | None) -> Any:
+    """Wrap two Numba functions as the C function above."""
+
+    def call(
+        operation: int, sizes: Any, state_at: Any, action_at: Any, observation_at: Any, stream_at: Any, at: Any
+    ) -> int:
+        state, observation = carray(state_at, sizes[0]), carray(observation_at, sizes[2])
+        rng, scratch = Random(carray(stream_at, 1)), carray(at, sizes[0] + 1)
+        # Kept so that Python can repeat a failed call, and show the user its traceback.
+        copy(state, scratch[1:])
+        stream_before = stream_at[0]
+        try:
+            if operation == RESET:
+                reset(state, observation, rng)
+                return RUNNING
+            scratch[0], terminated = step(state, carray(action_at, sizes[1]), observation, rng)
+            return TERMINATED if terminated else RUNNING
+        except Exception:
+            copy(scratch[1:], state)
+            stream_at[0] = stream_before
+            return RESET_RAISED if operation == RESET else STEP_RAISED
+
+    return callback(call, _SIGNATURE, cache_as)
+
+
+@inlined
+def _call(task: Task, operation: int, slot: Slot) -> int:
+    status = call_address(
+        task.address,
+        (
+            np.int64(operation),
+            task.sizes.ctypes.data,
+            slot.state.ctypes.data,
+            slot.action.ctypes.data,
+            slot.observation.ctypes.data,
+            slot.stream.ctypes.data,
+            slot.scratch.ctypes.data,
+        ),
+    )
+    return BAD_OBSERVATION if status <= TERMINATED and not all_finite(slot.observation) else status
+
+
+@inlined
+def reset_slot(task: Task, slot: Slot) -> int:
+    copy(task.initial_state, slot.state)
+    for i in range(len(slot.observation)):
+        slot.observation[i] = 0.0
+    return _call(task, RESET, slot)
+
+
+@inlined
+def step_slot(task: Task, slot: Slot) -> tuple[int, float]:
+    status = _call(task, STEP, slot)
+    reward = slot.scratch[0]
+    return (BAD_REWARD if status <= TERMINATED and not math.isfinite(reward) else status), reward
+
+
+@inlined
+def load_slot(episodes: Episodes, env: int, slot: Slot) -> None:
+    copy(episodes.states[env], slot.state)
+    copy(episodes.observations[env], slot.observation)
+    slot.stream[0] = episodes.streams[env]
+
+
+@inlined
+def store_slot(slot: Slot, episodes: Episodes, env: int) -> None:
+    copy(slot.state, episodes.states[env])
+    copy(slot.observation, episodes.observations[env])
+    episodes.streams[env] = slot.stream[0]
+
+
+@kernel
+def advance_envs(
+    task: Task,
+    slot: Slot,
+    episodes: Episodes,
+    resets: np.ndarray,
+    steps: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+) -> tuple[int, int]:
+    """Reset the environments marked in `resets` and step those in `steps`. Returns (status, env)."""
+    for env in range(len(resets)):
+        if not (resets[env] or steps[env]):
+            continue
+        load_slot(episodes, env, slot)
+        if resets[env]:
+            status = reset_slot(task, slot)
+            episodes.steps[env] = 0
+        else:
+            copy(actions[env], slot.action)
+            status, rewards[env] = step_slot(task, slot)
+            episodes.steps[env] += 1
+            terminated[env] = status == TERMINATED
+            truncated[env] = episodes.steps[env] >= task.max_episode_steps
+        if status > TERMINATED:
+            return status, env
+        store_slot(slot, episodes, env)
+    return RUNNING, 0

@@ -1,0 +1,71 @@
+"""How Numba kernels are compiled and cached."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.ccallback import CFunc
+
+# Kernels never allocate, so they can do without Numba's atomic reference counts.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a helper into each kernel that calls it."""
+    return numba.njit(function, forceinline=True, **_OPTIONS)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile an entry point on first call, and keep it on disk."""
+    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher._cache = _disk_cache(function)
+    return dispatcher
+
+
+def callback(function: Callable[..., Any], signature: Any, cache_as: Callable[..., Any] | None) -> Any:
+    """Compile a C-callable closure, kept on disk under the name of the function `cache_as`."""
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    if cache_as:
+        compiled._cache = _disk_cache(cache_as)
+    compiled.compile()
+    return compiled
+
+
+@functools.cache
+def _digest_of_sources(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+
+
+class _SourceCache(FunctionCache):
+    """Numba's cache watches one file. This one also watches every file that a kernel can call into."""
+
+    def __init__(self, owner: Callable[..., Any]) -> None:
+        super().__init__(owner)
+        self._digest = _digest_of_sources(Path(__file__).parent)
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return str(signature), codegen.magic_tuple(), self._digest
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(signature, target_context)
+        except Exception:  # A damaged cache only costs a compilation.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, data)
+
+
+def _disk_cache(owner: Callable[..., Any]) -> Any:
+    try:
+        return _SourceCache(owner)
+    except (RuntimeError, OSError):  # Nowhere is writable.
+        return NullCache()

@@ -1,0 +1,180 @@
+"""The fused rollouts: normalise, forward, sample, map the action, step and record.
+
+Threads call a kernel together and claim work from a shared counter. Every environment and episode has
+its own random streams and output rows, so results do not depend on which thread ran what.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl._ext.env_calls import (
+    BAD_OUTPUT,
+    RUNNING,
+    TERMINATED,
+    Episodes,
+    Slot,
+    Task,
+    copy,
+    load_slot,
+    reset_slot,
+    step_slot,
+    store_slot,
+)
+from fastrl._ext.heads import Head, act
+from fastrl._ext.intrinsics import claim_next
+from fastrl._ext.jit import inlined, kernel
+from fastrl._ext.network import Network, pack
+
+
+class Desk(NamedTuple):
+    """One thread's private memory for acting."""
+
+    work: np.ndarray
+    packed: np.ndarray
+    sample: np.ndarray
+    stream: np.ndarray
+    sums: np.ndarray  # (3, observation size): an origin, and the sum and sum of squares about it
+
+
+class Batch(NamedTuple):
+    """Consecutive steps of several environments. Every array starts with the axes (T, N)."""
+
+    observations: np.ndarray
+    samples: np.ndarray  # what the policy drew: choice indices, or values before scaling and clipping
+    log_probs: np.ndarray
+    rewards: np.ndarray
+    next_observations: np.ndarray  # the true successors, also where an episode ends
+    terminated: np.ndarray
+    truncated: np.ndarray
+    valid: np.ndarray  # False in the placeholder rows of next-step autoreset
+    episode_steps: np.ndarray  # each step's index in its episode
+    episode_returns: np.ndarray  # the episode's rewards up to and including this step
+
+
+class Population(NamedTuple):
+    """Episodes to play. Episode i has the weights center + sigmas[i] * noise[offsets[i]:]."""
+
+    center: np.ndarray
+    noise: np.ndarray
+    offsets: np.ndarray
+    sigmas: np.ndarray
+    streams: np.ndarray  # (episodes, 2): the environment's and the policy's
+    observed: np.ndarray  # whether to gather this episode's observation moments
+
+
+class Outcomes(NamedTuple):
+    returns: np.ndarray
+    lengths: np.ndarray
+    means: np.ndarray
+    squared_deviations: np.ndarray
+
+
+@inlined
+def _fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
+    counter[0] = 2**62  # The other threads find no more work.
+    return status, index
+
+
+@kernel
+def collect(
+    task: Task,
+    network: Network,
+    head: Head,
+    packed: np.ndarray,
+    episodes: Episodes,
+    policy_streams: np.ndarray,
+    running_returns: np.ndarray,
+    batch: Batch,
+    counter: np.ndarray,
+    slot: Slot,
+    desk: Desk,
+) -> tuple[int, int]:
+    """Fill `batch` with one shared, sampling policy. Returns (status, env)."""
+    while True:
+        env = claim_next(counter)
+        if env >= len(policy_streams):
+            return RUNNING, 0
+        load_slot(episodes, env, slot)
+        desk.stream[0] = policy_streams[env]
+        age, earned = episodes.steps[env], running_returns[env]
+        for t in range(len(batch.rewards)):
+            copy(slot.observation, batch.observations[t, env])
+            log_prob = act(
+                network, head, packed, slot.observation, True, desk.stream, desk.work, desk.sample, slot.action
+            )
+            if math.isnan(log_prob):
+                return _fail(counter, BAD_OUTPUT, env)
+            status, reward = step_slot(task, slot)
+            earned += reward
+            terminated, truncated = status == TERMINATED, age + 1 >= task.max_episode_steps
+            copy(desk.sample, batch.samples[t, env])
+            copy(slot.observation, batch.next_observations[t, env])
+            batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
+            batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
+            batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
+            age += 1
+            if status <= TERMINATED and (terminated or truncated):
+                status, age, earned = reset_slot(task, slot), 0, 0.0
+            if status > TERMINATED:
+                return _fail(counter, status, env)
+        store_slot(slot, episodes, env)
+        policy_streams[env], episodes.steps[env], running_returns[env] = desk.stream[0], age, earned
+
+
+@inlined
+def _observe(observation: np.ndarray, first: bool, sums: np.ndarray) -> None:
+    # Sums about the episode's first observation keep their precision far from zero.
+    for i in range(len(observation)):
+        if first:
+            sums[0, i], sums[1, i], sums[2, i] = observation[i], 0.0, 0.0
+        deviation = observation[i] - sums[0, i]
+        sums[1, i] += deviation
+        sums[2, i] += deviation * deviation
+
+
+@kernel
+def play(
+    task: Task,
+    network: Network,
+    head: Head,
+    population: Population,
+    explore: bool,
+    outcomes: Outcomes,
+    counter: np.ndarray,
+    slot: Slot,
+    desk: Desk,
+) -> tuple[int, int]:
+    """Play whole episodes, each with its own weights. Returns (status, episode)."""
+    held = (-1, np.float32(0.0))
+    while True:
+        episode = claim_next(counter)
+        if episode >= len(population.offsets):
+            return RUNNING, 0
+        offset, sigma = population.offsets[episode], population.sigmas[episode]
+        if (offset, sigma) != held:
+            pack(network.layers, population.center, population.noise[offset:], sigma, desk.packed)
+            held = (offset, sigma)
+        slot.stream[0], desk.stream[0] = population.streams[episode, 0], population.streams[episode, 1]
+        observed = population.observed[episode]
+        status, length, earned = reset_slot(task, slot), 0, 0.0
+        while status == RUNNING and length < task.max_episode_steps:
+            observation = slot.observation
+            if observed:
+                _observe(observation, length == 0, desk.sums)
+            log_prob = act(
+                network, head, desk.packed, observation, explore, desk.stream, desk.work, desk.sample, slot.action
+            )
+            if math.isnan(log_prob):
+                return _fail(counter, BAD_OUTPUT, episode)
+            status, reward = step_slot(task, slot)
+            earned += reward
+            length += 1
+        if status > TERMINATED:
+            return _fail(counter, status, episode)
+        outcomes.returns[episode], outcomes.lengths[episode] = earned, length
+        for i in range(len(slot.observation) if observed else 0):
+            drift = desk.sums[1, i] / length
+            outcomes.means[episode, i] = desk.sums[0, i] + drift
+            outcomes.squared_deviations[episode, i] = max(desk.sums[2, i] - drift * desk.sums[1, i], 0.0)

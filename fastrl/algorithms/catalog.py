@@ -1,0 +1,55 @@
+"""The algorithms by name, and loading whichever one a checkpoint holds."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from fastrl._base import checks
+from fastrl._base.treefile import FilePath, read_tree
+from fastrl.algorithms.core.agent import Agent
+from fastrl.algorithms.core.settings import as_data
+from fastrl.algorithms.es import ES
+from fastrl.algorithms.npo import NPO
+from fastrl.algorithms.ppo import PPO
+from fastrl.envs.source import EnvLike
+from fastrl.policies.policy import check_fits, policy_from_tree
+from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
+
+_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, PPO)
+ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
+
+
+def load(
+    path: FilePath,
+    *,
+    env: EnvLike | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    engine: str | None = None,
+    workers: int | None = None,
+    total_steps: int | None = None,
+    threads: int | None = None,
+) -> Agent[Any]:
+    """The agent in a checkpoint or run folder, ready to go on. Arguments replace what was stored.
+
+    Loading imports nothing: pass `env` unless the run used an id that is registered by now.
+    """
+    tree = read_tree(checkpoint_file(path), ["agent"])
+    with interpreting(path):
+        algorithm = ALGORITHMS[checks.choice("algorithm", tree["algorithm"], ALGORITHMS)]
+        settings, policy = algorithm.settings_class(**tree["settings"]), policy_from_tree(tree["policy"])
+        stored_env, preset = tree["environment"], tree["preset"] and str(tree["preset"])
+    changes = {"total_steps": total_steps, "threads": threads}
+    settings = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
+    arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
+    arguments |= as_data(settings) | {"initial_policy": None, "preset": False}
+    agent = algorithm(**arguments)
+    try:
+        check_fits(policy, *agent._engine.spaces)
+        with interpreting(path):
+            agent.load_state_dict(tree)
+    except BaseException:
+        agent.close()
+        raise
+    agent._settings, agent._preset = settings, preset
+    agent._horizon_is_open &= total_steps is None
+    return agent

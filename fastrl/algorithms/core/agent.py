@@ -1,0 +1,324 @@
+"""What every algorithm is: settings, a policy, environments, and an iteration that `learn` repeats."""
+
+import abc
+import contextlib
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl._base.errors import NonFiniteError
+from fastrl._base.states import checked_like
+from fastrl._base.threads import thread_count
+from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl.algorithms.core import warm_start
+from fastrl.algorithms.core.interrupts import DeferredSignals
+from fastrl.algorithms.core.progress import Progress
+from fastrl.algorithms.core.recent_episodes import RecentEpisodes
+from fastrl.algorithms.core.schedules import Schedule, value_at
+from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, presets_of
+from fastrl.arrays import RunningStats
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.policies.policy import Policy, actor_of, check_fits, policy_from_tree, policy_to_tree
+from fastrl.rollouts.engines import open_engine
+from fastrl.storage.checkpoints import describe_env
+from fastrl.storage.history import History, Metrics
+from fastrl.storage.run_folder import RunFolder
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Tree: ...
+    def load_state_dict(self, state: Tree) -> Any: ...
+
+
+class Agent(abc.ABC, Generic[SettingsT]):
+    """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
+
+    Settings come from the defaults, then the id's preset, then the keyword arguments.
+    """
+
+    name: ClassVar[str]
+    settings_class: ClassVar[Any]
+
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        workers: int = 0,
+        preset: bool = True,
+        **settings: Any,
+    ) -> None:
+        names = [field.name for field in arguments_of(self.settings_class)]
+        for name in sorted(settings.keys() - set(names)):
+            hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "preset"])
+            raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
+        self._source = source = EnvSource(env, env_kwargs, engine, workers)
+        presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
+        self._preset = source.id if source.id in presets else None
+        initial = warm_start.policy_named_by(settings.get("initial_policy"))
+        values = {**presets.get(source.id or "", {}), **warm_start.settings_of(initial, names), **settings}
+        if source.fixed_num_envs and "num_envs" not in settings:
+            values |= self._settings_for_envs(source.fixed_num_envs, settings)
+        self._settings: SettingsT = self.settings_class(**values)
+        chosen = self._settings
+        self._threads = thread_count(chosen.threads)
+        self._engine = open_engine(
+            source,
+            source.check_num_envs(chosen.num_envs),
+            chosen.seed,
+            self._threads,
+            chosen.log_info,
+            getattr(chosen, "max_episode_steps", None),
+        )
+        self._steps = self._updates = 0
+        self._horizon_is_open = "total_steps" not in settings
+        self._history = History()
+        self._recent = RecentEpisodes(chosen.log_info)
+        try:
+            self._policy = self._new_policy()
+            self._observation_stats = RunningStats(actor_of(self._policy).spec.inputs)
+            if initial:
+                self._policy = warm_start.transfer(initial, self._policy, self._observation_stats)
+            self._adopt_observation_stats()
+            # All that an algorithm changes besides the policy: plain values, and objects with a state of their own.
+            self._state: Tree = {}
+            self._parts: dict[str, Stateful] = {"recent": self._recent, "observations": self._observation_stats}
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _settings_for_envs(self, num_envs: int, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that change when an environment object fixes num_envs."""
+        return {"num_envs": num_envs}
+
+    @abc.abstractmethod
+    def _new_policy(self) -> Policy: ...
+
+    @abc.abstractmethod
+    def _set_up(self) -> None:
+        """Fill `_state` and `_parts`."""
+
+    @abc.abstractmethod
+    def _iterate(self) -> Metrics:
+        """Collect and update once, advancing `_steps` and `_updates`. Returns the algorithm's own metrics."""
+
+    def _steps_per_iteration(self) -> int | None:
+        """The most, where that is known beforehand."""
+        return None
+
+    @property
+    def settings(self) -> SettingsT:
+        return self._settings
+
+    @property
+    def policy(self) -> Policy:
+        """The policy as it is now. Further training does not change it."""
+        return self._policy
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    @property
+    def history(self) -> History:
+        """The metrics of every iteration, as a sequence of dicts."""
+        return self._history
+
+    @property
+    def engine(self) -> str:
+        """Either "compiled" or "gymnasium"."""
+        return self._source.engine
+
+    @property
+    def preset(self) -> str | None:
+        """The id whose preset was applied."""
+        return self._preset
+
+    def __repr__(self) -> str:
+        workers = f", {self._source.workers} workers" if self._source.workers and not self._source.compiled else ""
+        preset = f"preset {self._preset}" if self._preset else "no preset"
+        return f"{type(self).__name__} on {self._source.name} ({self.engine} engine{workers}, {preset})"
+
+    def learn(
+        self,
+        steps: int | None = None,
+        *,
+        callback: Callable[[Self, Metrics], bool | None] | None = None,
+        out: FilePath | None = None,
+        progress: bool = False,
+    ) -> Self:
+        """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations.
+
+        `callback(agent, metrics)` runs after each iteration and stops the run by returning False. `out` is a run
+        folder, with a checkpoint at intervals, at the end, and on Ctrl-C or SIGTERM.
+        """
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of (agent, metrics), got {callback!r}")
+        target = self._settings.total_steps if steps is None else self._steps + checks.integer("steps", steps)
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(DeferredSignals())
+            folder = self._begin(target, out)
+            if folder:
+                stack.enter_context(folder)
+            display = stack.enter_context(Progress(repr(self), self._steps, target)) if progress else None
+            saved_at, saved_steps, whole = time.monotonic(), self._steps, True
+            try:
+                while self._steps < target and signals.pending is None:
+                    self._require_learning_rate(self._steps)
+                    whole = False
+                    metrics = self._timed_iteration()
+                    whole = True
+                    if display:
+                        display.update(metrics)
+                    if folder:
+                        folder.log_latest()
+                    if folder and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
+                        folder.save(self._checkpoint())
+                        saved_at, saved_steps = time.monotonic(), self._steps
+                    verdict = callback(self, metrics) if callback else None
+                    if verdict is False or verdict is np.False_:
+                        break
+            finally:
+                if folder and whole and saved_steps != self._steps:
+                    folder.save(self._checkpoint())
+        return self
+
+    def _begin(self, target: int, out: FilePath | None) -> RunFolder | None:
+        before = self._settings, self._horizon_is_open
+        try:
+            if self._steps < target:
+                if self._horizon_is_open:
+                    self._settings = dataclasses.replace(self._settings, total_steps=target)
+                    self._horizon_is_open = False
+                size = self._steps_per_iteration() or target
+                self._require_learning_rate(self._steps + (target - self._steps - 1) // size * size)
+            return None if out is None else RunFolder(out, self._checkpoint(), self._config(), self._history)
+        except BaseException:
+            self._settings, self._horizon_is_open = before
+            raise
+
+    def _require_learning_rate(self, steps: int) -> None:
+        total = self._settings.total_steps
+        if value_at(self._settings.learning_rate, steps / total) == 0:
+            raise ValueError(
+                f"learning_rate {self._settings.learning_rate!r} is 0 by step {steps:,} of total_steps={total:,};"
+                " raise total_steps with fastrl.load(path, total_steps=...) or `fastrl resume --total-steps`"
+            )
+
+    def _timed_iteration(self) -> Metrics:
+        steps_before, started = self._steps, time.perf_counter()
+        own = self._iterate()
+        seconds = time.perf_counter() - started
+        metrics = {
+            "iteration": len(self._history) + 1,
+            "steps": self._steps,
+            "updates": self._updates,
+            **self._recent.metrics(),
+            **own,
+            "seconds": seconds + (self._history[-1]["seconds"] if self._history else 0),
+            "steps_per_second": (self._steps - steps_before) / seconds,
+        }
+        self._history.append(metrics)
+        return metrics
+
+    def _scheduled(self, schedule: Schedule) -> float:
+        return value_at(schedule, self._steps / self._settings.total_steps)
+
+    def _require_finite(self, *arrays: np.ndarray) -> None:
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise NonFiniteError(
+                f"the update after step {self._steps:,} made the weights NaN or infinite, and was discarded;"
+                " lower learning_rate, or scale the rewards and observations"
+            )
+
+    def _adopt_observation_stats(self) -> None:
+        if self._settings.normalize_observations:
+            stats, chosen = self._observation_stats, self._settings
+            std = np.maximum(stats.std, chosen.min_observation_std)
+            self._policy = self._policy.with_observation_stats(stats.mean, std, clip=chosen.observation_clip)
+
+    def state_dict(self) -> Tree:
+        """All that training changes, as a tree of arrays and plain values."""
+        return {
+            "policy": policy_to_tree(self._policy),
+            "history": self._history.to_tree(),
+            "counters": self._counters(),
+            "learner": checked_like(self._state, self._state),
+            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "envs": self._engine.state_dict(),
+        }
+
+    def _counters(self) -> Tree:
+        return {"steps": self._steps, "updates": self._updates, "horizon_is_open": self._horizon_is_open}
+
+    def load_state_dict(self, state: Tree) -> None:
+        """Take over the state of an agent with the same settings. On an error nothing changes."""
+        before = {name: part.state_dict() for name, part in self._parts.items()}
+        try:
+            policy, history = policy_from_tree(state["policy"]), History.from_tree(state["history"])
+            warm_start.require_same_architecture(policy, self._policy)
+            check_fits(policy, *self._engine.spaces)
+            counters = checked_like(self._counters(), state["counters"], "counters")
+            learner = checked_like(self._state, state["learner"])
+            for name, part in self._parts.items():
+                part.load_state_dict(state["parts"][name])
+            episodes_go_on = self._engine.load_state_dict(state["envs"])
+        except (KeyError, TypeError, ValueError) as error:
+            for name, part in self._parts.items():
+                part.load_state_dict(before[name])
+            if isinstance(error, KeyError):
+                raise ValueError(f"state lacks the entry {error}") from None
+            raise
+        self._policy, self._history, self._state = policy, history, learner
+        self._steps, self._updates = counters["steps"], counters["updates"]
+        self._horizon_is_open = counters["horizon_is_open"]
+        if not episodes_go_on:
+            self._forget_episodes()
+            message = "a Gymnasium environment's state cannot be stored: training goes on with new episodes"
+            warnings.warn(message, stacklevel=3)
+
+    def _forget_episodes(self) -> None:
+        """Drop whatever state belongs to episodes that will not go on."""
+
+    def save(self, path: FilePath) -> None:
+        """Write a checkpoint for `fastrl.load` and `fastrl.load_policy`. A failure leaves any old file whole."""
+        write_tree(path, "agent", self._checkpoint())
+
+    def _checkpoint(self) -> Tree:
+        about = {"algorithm": self.name, "preset": self._preset, "environment": describe_env(self._source)}
+        return {**about, "settings": as_data(self._settings), **self.state_dict()}
+
+    def _config(self) -> Tree:
+        source = self._source
+        return {
+            "algorithm": self.name,
+            "env": f"{source.module}:{source.id}" if source.module else source.id,
+            "engine": source.engine,
+            "workers": source.workers,
+            "preset": self._preset,
+            "env_kwargs": source.kwargs,
+            "settings": as_data(self._settings),
+        }
+
+    def close(self) -> None:
+        """Stop any workers, and close the environments that the agent made."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

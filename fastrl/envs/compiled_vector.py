@@ -1,0 +1,88 @@
+"""Compiled environments behind Gymnasium's interfaces."""
+
+import copy
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from fastrl._base import seeds
+from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.runtime import Runtime
+from fastrl.envs.spaces import ActionCodec
+from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
+
+
+class CompiledVectorEnv(VectorEnv):
+    """Copies of a compiled environment, all stepped by one kernel call."""
+
+    def __init__(self, env: CompiledEnv, num_envs: int, autoreset_mode: AutoresetMode) -> None:
+        self._runtime = Runtime(env)
+        self._episodes = self._runtime.new_episodes(seeds.streams(np.random.default_rng(), num_envs))
+        self._slot = self._runtime.new_slot()
+        self._actions = ActionCodec(env.action_space)
+        self._ended = np.zeros(num_envs, bool)
+        self._started = np.zeros(num_envs, bool)
+        self.num_envs = num_envs
+        self.autoreset_mode = autoreset_mode
+        self.metadata = {"autoreset_mode": autoreset_mode, "render_modes": []}
+        self.single_observation_space = copy.deepcopy(env.observation_space)
+        self.single_action_space = copy.deepcopy(env.action_space)
+        self.observation_space = batch_space(env.observation_space, num_envs)
+        self.action_space = batch_space(env.action_space, num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        mask, others = split_reset_mask(options, len(self._ended))
+        if others:
+            raise ValueError(f"a compiled environment has no reset option {min(others)!r}; use engine='gymnasium'")
+        for env, own_seed in enumerate(spread_seeds(seed, len(mask))):
+            if mask[env] and own_seed is not None:
+                self._episodes.streams[env] = seeds.streams(np.random.default_rng(own_seed), 1)[0]
+        self._runtime.advance(self._episodes, self._slot, mask)
+        self._ended &= ~mask
+        self._started |= mask
+        return self._observations(), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        if not self._started.all():
+            raise gymnasium.error.ResetNeeded("call reset() before step()")
+        if self.autoreset_mode == AutoresetMode.DISABLED and self._ended.any():
+            raise gymnasium.error.ResetNeeded(
+                f"env {self._ended.argmax()} has ended; call reset(options={{'reset_mask': mask}}) before step()"
+            )
+        rows = self._actions.encode(actions, self._ended.shape, used=~self._ended)
+        rewards, terminated, truncated = self._runtime.advance(self._episodes, self._slot, self._ended, rows)
+        ended = terminated | truncated
+        info: dict[str, Any] = {}
+        if self.autoreset_mode != AutoresetMode.SAME_STEP:
+            self._ended = ended
+        elif ended.any():
+            last, finals = self._observations(), np.full(len(ended), None, object)
+            for env in np.flatnonzero(ended):
+                finals[env] = last[env]
+            info = {"final_obs": finals, "_final_obs": ended, "final_info": {}, "_final_info": ended.copy()}
+            self._runtime.advance(self._episodes, self._slot, ended)
+        return self._observations(), rewards, terminated, truncated, info
+
+    def _observations(self) -> np.ndarray:
+        space = self._runtime.env.observation_space
+        return self._episodes.observations.astype(space.dtype).reshape(-1, *space.shape)
+
+
+class CompiledSingleEnv(gymnasium.Env):
+    """One compiled environment, as `gymnasium.make` returns it for a registered id."""
+
+    def __init__(self, env: CompiledEnv) -> None:
+        self._vector = CompiledVectorEnv(env, 1, AutoresetMode.DISABLED)
+        self.observation_space = self._vector.single_observation_space
+        self.action_space = self._vector.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        return self._vector.reset(seed=seed, options=options)[0][0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observations, rewards, terminated, truncated, _ = self._vector.step([action])
+        return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), {}

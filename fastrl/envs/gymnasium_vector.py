@@ -1,0 +1,128 @@
+"""Ordinary Gymnasium environments as a VectorEnv, in this process or spread over workers."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
+from fastrl.envs.workers import Workers, shares
+
+
+def scalar(name: str, value: Any) -> Any:
+    """A reward or end flag that may have come as an array of one element."""
+    if isinstance(value, float | int):
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be one number, got {value!r} of shape {array.shape}")
+    return array.item()
+
+
+class Tidied(gymnasium.Wrapper):
+    """Makes rewards plain floats, and copies observations, which a same-step reset may overwrite."""
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation, info = copy.deepcopy(observation), dict(info)
+        return observation, float(scalar("reward", reward)), bool(terminated), bool(truncated), info
+
+
+def local_vector(make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> SyncVectorEnv:
+    return SyncVectorEnv([lambda: Tidied(make())] * count, autoreset_mode=mode)
+
+
+class _Share:
+    """A worker's environments. Observations and actions cross the pipe as lists, one entry for each."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> None:
+        self.envs = local_vector(make, count, mode)
+        self.call, self.close = self.envs.call, self.envs.close
+
+    def describe(self) -> tuple[Any, ...]:
+        envs = self.envs
+        return envs.single_observation_space, envs.single_action_space, envs.metadata, envs.render_mode
+
+    def reset(self, seeds: list[int | None], options: dict[str, Any] | None) -> tuple[list[Any], dict]:
+        observations, info = self.envs.reset(seed=seeds, options=options)
+        return list(iterate(self.envs.observation_space, observations)), info
+
+    def step(self, actions: list[Any]) -> tuple[Any, ...]:
+        observations, *rest = self.envs.step(_stacked(self.envs.single_action_space, actions))
+        return list(iterate(self.envs.observation_space, observations)), *rest
+
+
+def _stacked(space: gymnasium.Space, items: Sequence[Any]) -> Any:
+    empty: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, empty)
+
+
+def _merge_info(merged: dict[str, Any], part: dict[str, Any], share: slice, num_envs: int) -> None:
+    for key, value in part.items():
+        if isinstance(value, dict):
+            _merge_info(merged.setdefault(key, {}), value, share, num_envs)
+            continue
+        if key not in merged:
+            merged[key] = np.full((num_envs, *value.shape[1:]), None if value.dtype == object else 0, value.dtype)
+        merged[key][share] = value
+
+
+class WorkerVectorEnv(VectorEnv):
+    """Several environments in each of a few processes."""
+
+    def __init__(self, make: Callable[[], Any], num_envs: int, mode: AutoresetMode, workers: int) -> None:
+        self._shares = shares(num_envs, workers)
+        self._workers = Workers([functools.partial(_Share, make, s.stop - s.start, mode) for s in self._shares])
+        self._latest: list[Any] = [None] * num_envs
+        self.num_envs = num_envs
+        self.autoreset_mode = mode
+        (description,) = self._workers.call("describe", {0: ()})
+        self.single_observation_space, self.single_action_space, self.metadata, self.render_mode = description
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        seeds = spread_seeds(seed, self.num_envs)
+        mask, others = split_reset_mask(options, self.num_envs)
+        requests = {
+            worker: (seeds[share], (others or None) if mask.all() else {**others, "reset_mask": mask[share]})
+            for worker, share in enumerate(self._shares)
+            if mask[share].any()
+        }
+        return self._join(list(requests), self._workers.call("reset", requests))
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        each = list(iterate(self.action_space, actions))
+        if len(each) != self.num_envs:
+            raise ValueError(f"actions has {len(each)} entries, expected {self.num_envs}")
+        requests = {worker: (each[share],) for worker, share in enumerate(self._shares)}
+        replies = self._workers.call("step", requests)
+        observations, info = self._join(list(requests), replies)
+        rewards, terminated, truncated = (np.concatenate([reply[i] for reply in replies]) for i in (1, 2, 3))
+        return observations, rewards, terminated, truncated, info
+
+    def call(self, name: str) -> tuple[Any, ...]:
+        """Each environment's attribute, or the result of its method."""
+        replies = self._workers.call("call", dict.fromkeys(range(len(self._shares)), (name,)))
+        return tuple(value for reply in replies for value in reply)
+
+    get_attr = call
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, **_: Any) -> None:
+        self._workers.close()
+
+    def _join(self, workers: list[int], replies: list[Any]) -> tuple[Any, dict[str, Any]]:
+        info: dict[str, Any] = {}
+        for worker, reply in zip(workers, replies, strict=True):
+            self._latest[self._shares[worker]] = reply[0]
+            _merge_info(info, reply[-1], self._shares[worker], self.num_envs)
+        return _stacked(self.single_observation_space, self._latest), info

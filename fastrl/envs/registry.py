@@ -1,0 +1,88 @@
+"""From an id to Gymnasium's spec, and to the compiled environment that is the same task."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from fastrl._base import checks
+from fastrl.envs.classic import TWINS
+from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled_vector import CompiledSingleEnv
+
+
+@dataclasses.dataclass(frozen=True)
+class _CompiledEntry:
+    factory: Callable[..., CompiledEnv]
+
+    def __call__(self, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env:
+        if render_mode is not None:
+            raise ValueError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
+        return CompiledSingleEnv(self.factory(**kwargs))
+
+
+def register(env_id: str, env: CompiledEnv | Callable[..., CompiledEnv]) -> None:
+    """Give an id to a compiled environment, or to a function that makes one from keyword arguments.
+
+    The id then works in fastrl, in its saved files and in `gymnasium.make`.
+    """
+    if not isinstance(env_id, str):
+        raise TypeError(f"env_id must be text such as 'Maze-v0', got {env_id!r}")
+    if not (isinstance(env, CompiledEnv) or callable(env)):
+        raise TypeError(f"env must be a CompiledEnv or a function that returns one, got {env!r}")
+    gymnasium.register(env_id, entry_point=_CompiledEntry(env if callable(env) else lambda: env))
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """The spec of 'Id-v0', of 'Id' in its latest version, or of 'module:Id-v0' after importing the module."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: {error}") from error
+    if name not in gymnasium.registry:
+        try:
+            namespace, base, version = parse_env_id(name)
+            if version is None:
+                name = get_env_id(namespace, base, find_highest_version(namespace, base))
+        except gymnasium.error.Error:
+            pass  # Reported below, as an unknown id.
+    return gymnasium.registry[checks.choice("environment", name, gymnasium.registry)]
+
+
+def is_registered_compiled(spec: EnvSpec) -> bool:
+    return isinstance(spec.entry_point, _CompiledEntry)
+
+
+def compiled_twin(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> CompiledEnv | None:
+    """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one."""
+    kwargs = {**spec.kwargs, **env_kwargs}
+    kwargs.pop("disable_env_checker", None)
+    limit = kwargs.pop("max_episode_steps", None)
+    limit = spec.max_episode_steps if limit is None else limit
+    if kwargs.pop("render_mode", None) is not None or spec.additional_wrappers:
+        return None
+    if isinstance(spec.entry_point, _CompiledEntry):
+        env = spec.entry_point.factory(**kwargs)
+        if not isinstance(env, CompiledEnv):
+            raise TypeError(f"the function registered as {spec.id} must return a CompiledEnv, got {env!r}")
+    else:
+        twin = TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
+        if twin is None or limit in (None, -1) or kwargs.keys() - inspect.signature(twin).parameters.keys():
+            return None
+        env = twin(**kwargs)
+    return env if limit is None else dataclasses.replace(env, max_episode_steps=limit)
+
+
+def compiled_ids() -> list[str]:
+    """The registered ids that run on the compiled engine."""
+    return sorted(
+        name
+        for name, spec in gymnasium.registry.items()
+        if is_registered_compiled(spec) or (isinstance(spec.entry_point, str) and spec.entry_point in TWINS)
+    )

@@ -1,0 +1,166 @@
+"""Works out what the user passed as `env`, which engine runs it, and how to make copies of it."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from fastrl._base import checks
+from fastrl.envs import registry
+from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
+from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
+from fastrl.envs.steppers import ListStepper, Stepper, VectorStepper, WorkerStepper
+
+EnvLike = str | CompiledEnv | gymnasium.Env | VectorEnv | Callable[[], Any]
+ENGINES = ("auto", "compiled", "gymnasium")
+MAX_ENVS = 2**24
+MAX_WORKERS = 1024
+_AUTORESET_MODES = {mode.name.lower(): mode for mode in AutoresetMode}
+
+
+def _make_registered(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
+    try:
+        # Gymnasium's checker would reject, with bare assertions, what the steppers accept or explain.
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ValueError(f"cannot make the environment {spec.id}: {error}") from error
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise TypeError(f"env_kwargs do not fit {spec.id}: {error.__cause__ or error}") from error
+
+
+def _make_single(factory: Callable[[], Any]) -> gymnasium.Env:
+    env = factory()
+    if not isinstance(env, gymnasium.Env):
+        raise TypeError(f"env is a factory that must return a gymnasium.Env, got {env!r}")
+    return env
+
+
+class EnvSource:
+    """An environment as the user gave it. It is `compiled`, or else `open` steps it in Python."""
+
+    def __init__(
+        self, env: EnvLike, env_kwargs: Mapping[str, Any] | None = None, engine: str = "auto", workers: int = 0
+    ) -> None:
+        checks.choice("engine", engine, ENGINES)
+        self.workers = checks.integer("workers", workers, 0, MAX_WORKERS)
+        if env_kwargs is not None and not isinstance(env_kwargs, Mapping):
+            raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}")
+        if env_kwargs and not isinstance(env, str):
+            raise ValueError("env_kwargs applies only to an environment id; pass them to the environment itself")
+        self.kwargs = dict(env_kwargs or {})
+        self.id: str | None = None  # as registered
+        self.module = ""  # what the user named to import it
+        self.compiled: CompiledEnv | None = None
+        self._factory: Callable[[], gymnasium.Env] | None = None
+        self._instance: Any = None  # the user's object, or the first one that their factory made
+        self._owned = False
+        if isinstance(env, str):
+            self._from_id(env)
+        elif isinstance(env, CompiledEnv | gymnasium.Env | VectorEnv):
+            self._from_object(env)
+        elif callable(env):
+            self._from_factory(env)
+        else:
+            raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
+        if engine == "compiled" and self.compiled is None:
+            raise ValueError(f"engine='compiled', but {self.name} has no compiled form with these arguments")
+        if engine == "gymnasium" and self.compiled is not None:
+            self._factory = self._factory or functools.partial(CompiledSingleEnv, self.compiled)
+            self.compiled = None
+        self.engine = "gymnasium" if self.compiled is None else "compiled"
+
+    def _from_id(self, env_id: str) -> None:
+        spec = registry.find_spec(env_id)
+        self.id, self.module = spec.id, env_id.rpartition(":")[0]
+        self.compiled = registry.compiled_twin(spec, self.kwargs)
+        if not (self.compiled and registry.is_registered_compiled(spec)):
+            self._factory = functools.partial(_make_registered, copy.copy(spec), self.kwargs)
+
+    def _from_object(self, env: Any) -> None:
+        if isinstance(env, CompiledEnv):
+            self.compiled = env
+        elif self.workers:
+            raise ValueError("workers needs an id or a factory; an environment object stays in this process")
+        else:
+            self._instance = env
+
+    def _from_factory(self, factory: Callable[[], Any]) -> None:
+        made = None if self.workers else factory()
+        if isinstance(made, CompiledEnv | VectorEnv):
+            self._from_object(made)
+        else:
+            self._factory = functools.partial(_make_single, factory)
+            self._instance = None if self.workers else _make_single(lambda: made)
+        self._owned = True
+
+    @property
+    def name(self) -> str:
+        return self.id or "the given environment"
+
+    @property
+    def fixed_num_envs(self) -> int | None:
+        """How many environments an object holds; None where any number can be made."""
+        if self._factory or self.compiled:
+            return None
+        return self._instance.num_envs if isinstance(self._instance, VectorEnv) else 1
+
+    def check_num_envs(self, num_envs: Any) -> int:
+        count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
+        if self.fixed_num_envs not in (None, count):
+            raise ValueError(
+                f"num_envs is {count}, but the environment object holds {self.fixed_num_envs};"
+                " for another number pass a factory, such as lambda: MyEnv()"
+            )
+        return count
+
+    def _next_env(self) -> gymnasium.Env:
+        if self._factory is None:
+            return self._instance
+        first, self._instance = self._instance, None
+        return self._factory() if first is None else first
+
+    def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
+        if isinstance(self._instance, VectorEnv):
+            return VectorStepper(self._instance, info_keys, self._owned)
+        if self._factory and self.workers:
+            return WorkerStepper(self._factory, num_envs, info_keys, self.workers)
+        envs = [self._next_env() for _ in range(num_envs)]
+        return ListStepper(envs, info_keys, owned=self._factory is not None)
+
+    def vector(self, num_envs: int, mode: AutoresetMode) -> VectorEnv:
+        if self.compiled:
+            return CompiledVectorEnv(self.compiled, num_envs, mode)
+        if isinstance(self._instance, VectorEnv):
+            raise TypeError("env is already a VectorEnv; make_vec takes an id, an Env, a CompiledEnv or a factory")
+        if self._factory and self.workers:
+            return WorkerVectorEnv(self._factory, num_envs, mode, self.workers)
+        return local_vector(self._next_env, num_envs, mode)
+
+
+def make_vec(
+    env: EnvLike,
+    num_envs: int = 1,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    engine: str = "auto",
+    workers: int = 0,
+    autoreset_mode: str | AutoresetMode = "next_step",
+) -> VectorEnv:
+    """A Gymnasium VectorEnv of `num_envs` copies, compiled where the task has a compiled form.
+
+    `autoreset_mode` is "next_step", "same_step", "disabled" or Gymnasium's AutoresetMode. `workers` spreads
+    uncompiled environments over that many processes. Every call returns fresh arrays.
+    """
+    if autoreset_mode in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
+        mode = AutoresetMode(autoreset_mode)
+    else:
+        mode = _AUTORESET_MODES[checks.choice("autoreset_mode", autoreset_mode, _AUTORESET_MODES)]
+    source = EnvSource(env, env_kwargs, engine, workers)
+    return source.vector(source.check_num_envs(num_envs), mode)

@@ -1,0 +1,202 @@
+"""Between Gymnasium's spaces and the flat rows that kernels use."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
+
+
+def choices_of(space: Space) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry of a discrete space, its number of values and the first of them."""
+    if isinstance(space, spaces.MultiBinary):
+        size = math.prod(space.shape)
+        return np.full(size, 2), np.zeros(size, np.int64)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec  # type: ignore[attr-defined]
+    return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)  # type: ignore[attr-defined]
+
+
+def numeric(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
+    return array
+
+
+class _Leaf:
+    """One array within an observation, and its columns in the flat row."""
+
+    def __init__(self, space: Space, keys: tuple[Any, ...], start: int) -> None:
+        self.keys = keys
+        self.name = "observation" + "".join(f"[{key!r}]" for key in keys)
+        self.space = space
+        self.shape: tuple[int, ...] = space.shape or ()
+        self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        size = math.prod(self.shape)
+        if self.one_hot:
+            self.counts, self.firsts = choices_of(space)
+            self.offsets = start + np.cumsum(self.counts) - self.counts
+            size = sum(self.counts.tolist())
+        self.columns = slice(start, start + size)
+
+    def pick(self, observation: Any) -> np.ndarray:
+        try:
+            for key in self.keys:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.name} is missing") from None
+        return numeric(self.name, observation)
+
+    def write(self, observation: Any, batch_shape: tuple[int, ...], rows: np.ndarray) -> None:
+        values = self.pick(observation)
+        if values.shape != batch_shape + self.shape:
+            raise ValueError(f"{self.name} has shape {values.shape}, expected {batch_shape + self.shape}")
+        if not len(rows):
+            return
+        values = values.reshape(len(rows), -1)
+        if self.one_hot:
+            indices = values - self.firsts
+            if not np.all((indices >= 0) & (indices < self.counts) & (indices == np.floor(indices))):
+                raise ValueError(f"{self.name} {reprlib.repr(values.ravel().tolist())} is not in {self.space}")
+            np.put_along_axis(rows, self.offsets + indices.astype(np.int64), 1, axis=1)
+        elif rows.dtype == values.dtype:
+            rows[:, self.columns] = values
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):  # Callers report what is not finite.
+                rows[:, self.columns] = values
+            if rows.dtype == np.uint8 and not np.array_equal(rows[:, self.columns], values):
+                raise ValueError(f"{self.name} must hold whole numbers from 0 to 255, as in {self.space}")
+
+
+class ObservationCodec:
+    """Flattens observations. Discrete parts become one-hot; all-uint8 observations stay uint8."""
+
+    def __init__(self, space: Space) -> None:
+        self._leaves: list[_Leaf] = []
+        self.size = 0
+        self._add(space, ())
+        if self.size == 0:
+            raise ValueError(f"the observation space {space} is empty")
+        self.dtype = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self._leaves) else np.float32
+
+    def _add(self, space: Space, keys: tuple[Any, ...]) -> None:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+            for key, part in parts:
+                self._add(part, (*keys, key))
+        elif isinstance(space, _LEAVES):
+            self._leaves.append(_Leaf(space, keys, self.size))
+            self.size = self._leaves[-1].columns.stop
+        else:
+            raise TypeError(f"observations must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}")
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """() for one observation, and the leading axes for a batch."""
+        leaf = self._leaves[0]
+        shape = leaf.pick(observation).shape
+        leading = len(shape) - len(leaf.shape)
+        if leading < 0 or shape[leading:] != leaf.shape:
+            raise ValueError(f"{leaf.name} has shape {shape}, expected {leaf.shape} or a batch of those")
+        return shape[:leading]
+
+    def encode(self, observation: Any, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
+        """A new (rows, size) array."""
+        rows = np.zeros((math.prod(batch_shape), self.size), self.dtype)
+        self.write(observation, rows, batch_shape)
+        return rows
+
+    def write(self, observation: Any, zeroed_rows: np.ndarray, batch_shape: tuple[int, ...] = ()) -> None:
+        for leaf in self._leaves:
+            leaf.write(observation, batch_shape, zeroed_rows)
+
+
+class ActionCodec:
+    """Converts between rows of float64 action values and what `env.step` takes."""
+
+    def __init__(self, space: Space) -> None:
+        if not isinstance(space, _LEAVES):
+            raise TypeError(f"actions must be {_LEAF_NAMES}; got {space}")
+        self.space = space
+        self.shape: tuple[int, ...] = space.shape or ()
+        self.size = math.prod(self.shape)
+        if self.size == 0:
+            raise ValueError(f"the action space {space} is empty")
+        self._rounds = isinstance(space, spaces.Box) and space.dtype.kind != "f"
+
+    def decode(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Any:
+        actions = (np.rint(rows) if self._rounds else rows).astype(self.space.dtype)
+        actions = actions.reshape(batch_shape + self.shape)
+        return actions[()] if isinstance(self.space, spaces.Discrete) else actions
+
+    def encode(self, actions: Any, batch_shape: tuple[int, ...], used: Any = slice(None)) -> np.ndarray:
+        """Rows for a compiled environment, of which the `used` ones are checked."""
+        array = numeric("actions", actions)
+        if array.shape != batch_shape + self.shape:
+            raise ValueError(f"actions have shape {array.shape}, expected {batch_shape + self.shape}")
+        rows = np.array(array, np.float64, order="C").reshape(-1, self.size)
+        values = rows[used]
+        if isinstance(self.space, spaces.Box):
+            allowed = np.isfinite(values)
+        else:
+            counts, firsts = choices_of(self.space)
+            allowed = (values >= firsts) & (values < firsts + counts) & (values == np.floor(values))
+        if not allowed.all():
+            raise ValueError(f"actions hold {values[~allowed][0]:g}, which is not in {self.space}")
+        return rows
+
+
+def describe_space(space: Space) -> dict[str, Any]:
+    """A space as plain data."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "parts": [[key, describe_space(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [describe_space(part) for part in space.spaces]}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
+    assert isinstance(space, spaces.Discrete)
+    return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+
+
+def rebuild_space(data: Mapping[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(key, rebuild_space(part)) for key, part in data["parts"]])
+        case "Tuple":
+            return spaces.Tuple([rebuild_space(part) for part in data["parts"]])
+        case "Box":
+            return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiBinary":
+            space = spaces.MultiBinary(data["n"])
+            checks.fits_in_memory("the space", 32 * math.prod(space.shape))
+            return space
+        case "Discrete":
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
+    raise ValueError(f"unknown kind of space {reprlib.repr(data['type'])}")
+
+
+def layout(space: Space) -> Any:
+    """What a network depends on: equal for spaces that differ only in their bounds or float width."""
+    if isinstance(space, spaces.Dict):
+        return [(key, layout(part)) for key, part in space.spaces.items()]
+    if isinstance(space, spaces.Tuple):
+        return tuple(layout(part) for part in space.spaces)
+    if isinstance(space, spaces.Box) or not isinstance(space, _LEAVES):
+        return type(space).__name__, space.shape
+    return isinstance(space, spaces.MultiBinary), space.shape, [part.tolist() for part in choices_of(space)]

@@ -1,0 +1,1 @@
+"""Network specs, action heads and acting. Nothing here needs TensorFlow."""

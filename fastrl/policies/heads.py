@@ -1,0 +1,54 @@
+"""Action heads: what a network's outputs mean in an action space."""
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks
+from fastrl._ext import heads as kernels
+from fastrl._ext.heads import Head
+from fastrl.arrays import ActionBins
+from fastrl.envs.spaces import choices_of
+
+LINEAR_HEADS = ("continuous", "scaled")
+# Environments also write "unbounded" as the largest float32.
+_UNBOUNDED = 1e30
+
+
+def is_binned(name: str) -> bool:
+    if not isinstance(name, str):
+        raise TypeError(f"action_head must be text such as 'continuous' or 'uniform:10', got {name!r}")
+    if name.startswith(("uniform:", "custom:")):
+        return True
+    checks.choice("action_head", name.removesuffix(":"), [*LINEAR_HEADS, "uniform:K", "custom:-1,...,1"])
+    return False
+
+
+def has_continuous_outputs(space: Space, name: str) -> bool:
+    return not is_binned(name) and isinstance(space, spaces.Box)
+
+
+def _choices(counts: np.ndarray, values: np.ndarray) -> Head:
+    edges = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+    return Head(kernels.CHOICES, edges, np.array(values, np.float64).reshape(1, -1))
+
+
+def build_head(space: Space, name: str, gaussian: bool, clip: bool) -> Head:
+    if not isinstance(space, spaces.Box):
+        if is_binned(name):
+            raise ValueError(f"action_head {name!r} needs a Box action space, got {space}")
+        counts, firsts = choices_of(space)
+        checks.fits_in_memory(f"the action space {space}", 64 * sum(counts.tolist()))
+        starts = np.cumsum(counts) - counts
+        return _choices(counts, np.arange(counts.sum()) + np.repeat(firsts - starts, counts))
+    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    if is_binned(name):
+        values = ActionBins(name, low, high).values
+        return _choices(np.full(len(values), values.shape[1]), values)
+    table = np.zeros((4, len(low)))
+    table[kernels.RADIUS] = 1.0
+    if name == "scaled":
+        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        table[kernels.CENTER, bounded] = (low[bounded] + high[bounded]) / 2
+        table[kernels.RADIUS, bounded] = (high[bounded] - low[bounded]) / 2
+    table[kernels.LOW], table[kernels.HIGH] = (low, high) if clip else (-np.inf, np.inf)
+    return Head(kernels.GAUSSIAN if gaussian else kernels.POINT, np.arange(len(low) + 1), table)

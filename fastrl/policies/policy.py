@@ -1,0 +1,197 @@
+"""The policy as users hold it: from observations to what `env.step` takes."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks, seeds
+from fastrl._base.buffers import frozen
+from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl.envs.spaces import ActionCodec, ObservationCodec, describe_space, layout, numeric, rebuild_space
+from fastrl.policies.actor import Actor
+from fastrl.policies.heads import build_head, has_continuous_outputs
+from fastrl.policies.network import ACTIVATIONS, InputScaling, NetworkSpec, check_hidden
+
+OUTPUT_GAIN = 0.01
+
+
+def _vector(name: str, values: Any, size: int) -> np.ndarray:
+    array = numeric(name, values)
+    if array.shape != (size,):
+        raise ValueError(f"{name} has shape {array.shape}, expected ({size},)")
+    with np.errstate(over="ignore"):
+        vector = frozen(array, np.float32)
+    if not np.isfinite(vector).all():
+        raise ValueError(f"{name} must be finite in float32, got {array[~np.isfinite(vector)][0]}")
+    return vector
+
+
+class Policy:
+    """A network, its input statistics and its action head. It never changes, and never needs TensorFlow.
+
+    For Box actions, `action_head` is "continuous" (the outputs as they are), "scaled" (-1 and 1 map to the
+    bounds), "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With
+    `log_std`, continuous actions are Gaussian. Other action spaces have categorical outputs.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        hidden: tuple[int, ...] = (64, 64),
+        activation: str = "tanh",
+        action_head: str = "continuous",
+        log_std: float | None = None,
+        clip_actions: bool = True,
+        seed: int = 0,
+    ) -> None:
+        self._observation_space, self._action_space = copy.deepcopy((observation_space, action_space))
+        self._observations = ObservationCodec(self._observation_space)
+        self._actions = ActionCodec(self._action_space)
+        self._action_head = action_head
+        self._clip_actions = checks.boolean("clip_actions", clip_actions)
+        initial_log_std = 0.0 if log_std is None else checks.real("log_std", log_std, -50, 50)
+        gaussian = has_continuous_outputs(action_space, action_head) and log_std is not None
+        head = build_head(action_space, action_head, gaussian, self._clip_actions)
+        inputs = self._observations.size
+        spec = NetworkSpec(
+            inputs,
+            check_hidden("hidden", hidden),
+            int(head.edges[-1]),
+            checks.choice("activation", activation, ACTIVATIONS),
+            self._actions.size if gaussian else 0,
+        )
+        rng = seeds.generator(seeds.check_seed(seed), "policy weights")
+        weights = frozen(spec.initial_weights(rng, OUTPUT_GAIN, initial_log_std), np.float32)
+        self._std = frozen(np.ones(inputs), np.float32)
+        unscaled = InputScaling(frozen(np.zeros(inputs), np.float32), self._std, math.inf)
+        self._actor = Actor(spec, head, weights, unscaled)
+
+    @property
+    def observation_space(self) -> Space:
+        return self._observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._action_space
+
+    @property
+    def clip_actions(self) -> bool:
+        return self._clip_actions
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The read-only flat vector: W (row-major) then b, layer by layer, then any log_std."""
+        return self._actor.weights.view()
+
+    @property
+    def named_weights(self) -> dict[str, np.ndarray]:
+        """Views of `weights`: "l0/w", "l0/b", ..., "out/w", "out/b" and any "log_std"."""
+        return self._actor.spec.named(self.weights)
+
+    @property
+    def observation_mean(self) -> np.ndarray:
+        return self._actor.scaling.shift.view()
+
+    @property
+    def observation_std(self) -> np.ndarray:
+        return self._std.view()
+
+    def act(self, observation: Any, *, rng: np.random.Generator | None = None) -> Any:
+        """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`."""
+        if rng is not None and not isinstance(rng, np.random.Generator):
+            raise TypeError(f"rng must be a numpy.random.Generator, got {rng!r}")
+        batch_shape = self._observations.batch_shape(observation)
+        rows = self._observations.encode(observation, batch_shape)
+        if not np.isfinite(rows).all():
+            raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
+        streams = None if rng is None else rng.integers(2**64, size=len(rows), dtype=np.uint64)
+        return self._actions.decode(self._actor.act(rows, streams, self._actor.spec.new_work())[1], batch_shape)
+
+    def with_weights(self, weights: Any) -> "Policy":
+        """A copy with another flat vector."""
+        return self._changed(weights=_vector("weights", weights, self._actor.spec.size))
+
+    def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "Policy":
+        """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations."""
+        size = self._observations.size
+        shift = _vector("mean", numeric("mean", mean).ravel(), size)
+        spread = _vector("std", numeric("std", std).ravel(), size)
+        if spread.min() < 1e-30:
+            raise ValueError(f"std must be above 0, got {spread.min()}")
+        limit = math.inf if clip is None else checks.real("clip", clip, positive=True)
+        policy = self._changed(scaling=InputScaling(shift, frozen(1 / spread, np.float32), limit))
+        policy._std = spread
+        return policy
+
+    def save(self, path: FilePath) -> None:
+        """Write a file for `fastrl.load_policy`."""
+        write_tree(path, "policy", {"policy": policy_to_tree(self)})
+
+    def __repr__(self) -> str:
+        spec = self._actor.spec
+        return f"Policy({self._observation_space}, {self._action_space}, hidden={spec.hidden}, {spec.size:,} weights)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return policy_from_tree, (policy_to_tree(self),)
+
+    def _changed(self, **parts: Any) -> "Policy":
+        policy = object.__new__(Policy)
+        vars(policy).update(vars(self), _actor=dataclasses.replace(self._actor, **parts))
+        return policy
+
+
+def actor_of(policy: Policy) -> Actor:
+    return policy._actor
+
+
+def check_fits(policy: Policy, observation_space: Space, action_space: Space) -> None:
+    """Refuse an environment whose spaces the policy was not made for."""
+    for name, own, given in (
+        ("observation", policy.observation_space, observation_space),
+        ("action", policy.action_space, action_space),
+    ):
+        if layout(own) != layout(given):
+            raise ValueError(f"the policy has the {name} space {own}, but the environment has {given}")
+    if policy._observations.size != ObservationCodec(observation_space).size or (
+        actor_of(policy).action_size != ActionCodec(action_space).size
+    ):
+        raise ValueError("the policy's spaces were changed after it was made")
+
+
+def policy_to_tree(policy: Policy) -> Tree:
+    actor = actor_of(policy)
+    return {
+        "observation_space": describe_space(policy.observation_space),
+        "action_space": describe_space(policy.action_space),
+        "architecture": architecture_of(policy),
+        "weights": actor.weights,
+        "observation_mean": policy.observation_mean,
+        "observation_std": policy.observation_std,
+        "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
+    }
+
+
+def architecture_of(policy: Policy) -> Tree:
+    """The arguments that build a policy like this one."""
+    spec = actor_of(policy).spec
+    return {
+        "hidden": spec.hidden,
+        "activation": spec.activation,
+        "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
+        "log_std": 0.0 if spec.log_stds else None,
+        "clip_actions": policy.clip_actions,
+    }
+
+
+def policy_from_tree(tree: Tree) -> Policy:
+    policy = Policy(
+        rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"]), **tree["architecture"]
+    )
+    mean, std, clip = tree["observation_mean"], tree["observation_std"], tree["observation_clip"]
+    return policy.with_weights(tree["weights"]).with_observation_stats(mean, std, clip=clip)

@@ -1,0 +1,1 @@
+"""Policy and environments in, experience out: batches of steps, whole episodes, evaluation."""

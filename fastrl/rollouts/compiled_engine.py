@@ -1,0 +1,82 @@
+"""Runs a compiled environment inside the fused kernels, on threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastrl._base import seeds
+from fastrl._base.buffers import aligned_zeros
+from fastrl._base.states import checked_like
+from fastrl._base.threads import run_on_threads, worthwhile_threads
+from fastrl._base.treefile import Tree
+from fastrl._ext import rollout
+from fastrl._ext.env_calls import Episodes, Slot
+from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
+from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.runtime import Runtime
+from fastrl.policies.actor import Actor
+from fastrl.rollouts.records import new_batch, new_outcomes
+
+# What a step costs besides its network, in multiplications.
+_STEP_COST = 2000
+
+
+class CompiledEngine:
+    def __init__(self, env: CompiledEnv, num_envs: int, seed: int, threads: int, max_episode_steps: int | None) -> None:
+        self.spaces = env.observation_space, env.action_space
+        self._runtime = Runtime(env, max_episode_steps)
+        self._threads = threads
+        self._episodes = self._runtime.new_episodes(seeds.streams(seeds.generator(seed, "envs"), num_envs))
+        self._policy_streams = seeds.streams(seeds.generator(seed, "actions"), num_envs)
+        self._returns = np.zeros(num_envs)
+        self._started = False
+        self._stations: list[tuple[Slot, Desk]] = []
+
+    def collect(self, actor: Actor, steps: int) -> tuple[Batch, np.ndarray]:
+        """The next `steps` of every environment, and the logged info of the episodes that ended."""
+        num_envs = len(self._returns)
+        batch = new_batch(actor, steps, num_envs, np.float32)
+        # On copies, so that a fault leaves the environments as they were.
+        episodes = Episodes(*(array.copy() for array in self._episodes))
+        streams, returns = self._policy_streams.copy(), self._returns.copy()
+        if not self._started:
+            self._runtime.advance(episodes, self._runtime.new_slot(), np.ones(num_envs, bool))
+        arguments = (actor.packed[0], episodes, streams, returns, batch)
+        self._run(rollout.collect, actor, arguments, "env", num_envs, steps)
+        self._episodes, self._policy_streams, self._returns, self._started = episodes, streams, returns, True
+        return batch, np.zeros((0, 0))
+
+    def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
+        """One whole episode for each member, and their logged info."""
+        outcomes = new_outcomes(actor, population)
+        arguments = (population, explore, outcomes)
+        steps = self._runtime.task.max_episode_steps
+        self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
+        return outcomes, np.zeros((0, 0))
+
+    def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
+        count = worthwhile_threads(self._threads, jobs, jobs * steps * (actor.spec.size + _STEP_COST))
+        while len(self._stations) < count:
+            self._stations.append((self._runtime.new_slot(), actor.new_desk()))
+        shared = (self._runtime.task, actor.network, actor.head, *arguments, aligned_zeros((1,), np.int64))
+        results = run_on_threads(lambda thread: kernel(*shared, *self._stations[thread]), count)
+        for thread, (status, index) in sorted(enumerate(results), key=lambda pair: pair[1][1]):
+            self._runtime.raise_fault(status, f"{unit} {index}", self._stations[thread][0])
+
+    def state_dict(self) -> Tree:
+        arrays = {**self._episodes._asdict(), "policy_streams": self._policy_streams, "returns": self._returns}
+        return {"started": self._started, **{name: array.copy() for name, array in arrays.items()}}
+
+    def load_state_dict(self, state: Tree) -> bool:
+        """Returns whether the running episodes go on where they were."""
+        if "states" not in state:  # Saved by the other engine.
+            return not state["started"]
+        state = checked_like(self.state_dict(), state, "the environments' state")
+        self._episodes = Episodes(*(state[name] for name in Episodes._fields))
+        self._policy_streams, self._returns = state["policy_streams"], state["returns"]
+        self._started = state["started"]
+        return True
+
+    def close(self) -> None:
+        self._stations.clear()

@@ -1,0 +1,107 @@
+"""What policy files and agent checkpoints hold, and reading them as pure data."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from fastrl._base.errors import FileFormatError
+from fastrl._base.treefile import FilePath, Tree, read_tree
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.policies.policy import Policy, policy_from_tree
+
+CHECKPOINT_NAME = "checkpoint.h5"
+
+
+def checkpoint_file(path: FilePath) -> Path:
+    """The file itself, or the checkpoint of a run folder."""
+    return Path(path) / CHECKPOINT_NAME if Path(path).is_dir() else Path(path)
+
+
+@contextlib.contextmanager
+def interpreting(path: FilePath) -> Iterator[None]:
+    """Blames the file for content that does not make sense."""
+    try:
+        yield
+    except FileFormatError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError, ArithmeticError) as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise FileFormatError(f"cannot read {path}: its content is not valid: {detail}") from error
+
+
+def read_checkpoint(path: FilePath, only: Collection[str]) -> Tree:
+    return read_tree(checkpoint_file(path), ("policy", "agent"), only)
+
+
+def load_policy(path: FilePath) -> Policy:
+    """The policy in a policy file, an agent's checkpoint or a run folder. Never imports TensorFlow."""
+    tree = read_checkpoint(path, ["policy"])
+    with interpreting(path):
+        return policy_from_tree(tree["policy"])
+
+
+def _tagged(value: Any) -> Any:
+    """Plain data in a form that keeps tuples apart from lists."""
+    if type(value) in (list, tuple):
+        return [type(value).__name__, [_tagged(item) for item in value]]
+    if type(value) is dict:
+        return ["dict", [[_tagged(key), _tagged(item)] for key, item in value.items()]]
+    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    if is_numpy or type(value) in (type(None), bool, int, float, str):
+        return value
+    raise TypeError(f"{value!r} is not plain data")
+
+
+def _untagged(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    kind, items = value
+    if kind == "dict":
+        return {_untagged(key): _untagged(item) for key, item in items}
+    return {"list": list, "tuple": tuple}[kind](_untagged(item) for item in items)
+
+
+def describe_env(source: EnvSource) -> Tree:
+    try:
+        kwargs = _tagged(source.kwargs)
+    except TypeError:
+        kwargs = None
+    return {
+        "id": source.id,
+        "module": source.module,
+        "kwargs": kwargs,
+        "engine": source.engine,
+        "workers": source.workers,
+    }
+
+
+def env_arguments(
+    path: FilePath, stored: Tree | None, env: EnvLike | None, env_kwargs: Any, engine: Any, workers: Any
+) -> dict[str, Any]:
+    """The stored environment, with what the caller passed in its place. Imports nothing that it names."""
+    with interpreting(path):
+        stored = stored or {"id": None, "module": "", "kwargs": None, "engine": "auto", "workers": 0}
+        env_id, kwargs = stored["id"] and str(stored["id"]), _untagged(stored["kwargs"])
+        full_id = f"{stored['module']}:{env_id}" if stored["module"] else env_id
+        stored_engine, stored_workers = stored["engine"], stored["workers"]
+    if env is None and not env_id:
+        raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
+    if env is None and (":" in env_id or env_id not in gymnasium.registry):
+        raise ValueError(
+            f"{path} was trained on {env_id!r}, which is not registered; register it first,"
+            f" or pass it again as env={full_id!r} (or --env)"
+        )
+    same_id = env is None or (isinstance(env, str) and env.rpartition(":")[2] == env_id)
+    if same_id and env_kwargs is None and kwargs is None:
+        raise ValueError(f"{path} could not store its env_kwargs, which were not plain data; pass them again")
+    is_object = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+    return {
+        "env": env_id if env is None else env,
+        "env_kwargs": kwargs if same_id and env_kwargs is None else env_kwargs,
+        "engine": engine or ("gymnasium" if same_id and stored_engine == "gymnasium" else "auto"),
+        "workers": (0 if is_object else stored_workers) if workers is None else workers,
+    }
