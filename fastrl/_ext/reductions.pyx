@@ -1,7 +1,7 @@
 """Moments, choices among scores, and sums of noise."""
 
 from cython cimport floating
-from libc.math cimport isfinite
+from libc.math cimport INFINITY, exp, isfinite, sqrt
 from libc.stdint cimport int64_t, uint8_t
 
 ctypedef fused sample_t:
@@ -65,6 +65,50 @@ def standardize(
             for column in range(rows.shape[1]):
                 value = (rows[row, column] - mean[column]) * scale[column]
                 out[row, column] = <floating>max(-clip, min(clip, value))
+
+
+def divide_by_moving_deviation(
+    double[::1] rewards, const int64_t[::1] lengths, double alpha, double mean, double variance
+):
+    """Path by path, move the mean and variance and then divide in place. Returns the last of both."""
+    cdef Py_ssize_t path, t, start = 0, length
+    cdef double total, squares, deviation
+    with nogil:
+        for path in range(lengths.shape[0]):
+            length = lengths[path]
+            if length == 0:
+                continue
+            total = squares = 0
+            for t in range(start, start + length):
+                total += rewards[t]
+                squares += (rewards[t] - mean) * (rewards[t] - mean)
+            variance = (1 - alpha) * variance + alpha * squares / length
+            mean = (1 - alpha) * mean + alpha * total / length
+            deviation = sqrt(variance) + 1e-8
+            for t in range(start, start + length):
+                rewards[t] /= deviation
+            start += length
+    return mean, variance
+
+
+def softmax(double[:, ::1] rows):
+    """In place. Returns the first row with a NaN, with +inf or with nothing above -inf; else -1."""
+    cdef Py_ssize_t row, column, failed = -1
+    cdef double top, total
+    with nogil:
+        for row in range(rows.shape[0]):
+            top, total = -INFINITY, 0
+            for column in range(rows.shape[1]):
+                top = max(top, rows[row, column])
+            for column in range(rows.shape[1]):
+                rows[row, column] = exp(rows[row, column] - top)
+                total += rows[row, column]
+            if not total >= 1:
+                failed = row
+                break
+            for column in range(rows.shape[1]):
+                rows[row, column] /= total
+    return failed
 
 
 def best_bins(const floating[:, :, ::1] scores, const double[:, ::1] values, double[:, ::1] actions):

@@ -61,17 +61,16 @@ def first_of(array: np.ndarray, wrong: np.ndarray) -> str:
     return f"{array[index]}" + (f" at index {index}" if index else "")
 
 
-def require_finite(name: str, array: np.ndarray, valid: np.ndarray | None = None) -> None:
+def among_valid(wrong: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
     """`valid` covers the leading axes; what it leaves out may hold anything."""
-    if array.dtype.kind != "f":
-        return
-    fine = np.isfinite(array)
-    if fine.all():
-        return
-    if valid is not None:
-        fine = fine | ~valid.reshape(valid.shape + (1,) * (array.ndim - valid.ndim))
-    if not fine.all():
-        raise NonFiniteError(f"{name} must be finite, got {first_of(array, ~fine)}")
+    return wrong if valid is None else wrong & valid.reshape(valid.shape + (1,) * (wrong.ndim - valid.ndim))
+
+
+def require_finite(name: str, array: np.ndarray, valid: np.ndarray | None = None) -> None:
+    if array.dtype.kind == "f" and np.count_nonzero(fine := np.isfinite(array)) < array.size:
+        wrong = among_valid(~fine, valid)
+        if wrong.any():
+            raise NonFiniteError(f"{name} must be finite, got {first_of(array, wrong)}")
 
 
 def floats(
@@ -121,6 +120,15 @@ def integers(name: str, value: Any, low: int = 0, high: int = 2**62, ndim: int |
         wrong = first_of(array, (array < low) | (array > high))
         raise ValueError(f"{name} must be from {low} to {high}, got {wrong}")
     return dense(array, np.int64)
+
+
+def lengths_of(value: Any, steps: int) -> np.ndarray:
+    """Path lengths that add up to `steps`."""
+    lengths = integers("lengths", value, ndim=1)
+    # The float sum cannot wrap around, and the integer sum cannot round.
+    if lengths.sum(dtype=np.float64) > 2**62 or lengths.sum() != steps:
+        raise ValueError(f"lengths must add up to the {steps} steps given, got {sum(lengths.tolist())}")
+    return lengths
 
 
 def shape_of(name: str, value: Any, minimum: int = 0) -> Shape:

@@ -90,9 +90,7 @@ def n_step_returns(
     return _result("returns", returns, shape)
 
 
-def center_advantages(
-    advantages: ArrayLike, *, valid: ArrayLike | None = None, scale: bool = True
-) -> np.ndarray:
+def center_advantages(advantages: ArrayLike, *, valid: ArrayLike | None = None, scale: bool = True) -> np.ndarray:
     """Subtract the mean of the valid entries and, if `scale`, divide by their deviation. The rest give 0."""
     scale = checks.boolean("scale", scale)
     advantages = _inputs.numeric("advantages", advantages)

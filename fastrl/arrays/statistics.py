@@ -120,9 +120,7 @@ class RunningStats:
         require_keys("state", state, ("count", "mean", "squared_deviations"))
         count = checks.real("state's count", state["count"], 0)
         mean = _inputs.floats("state's mean", state["mean"], self._shape, np.float64)
-        deviations = _inputs.non_negative(
-            "state's squared_deviations", state["squared_deviations"], self._shape
-        )
+        deviations = _inputs.non_negative("state's squared_deviations", state["squared_deviations"], self._shape)
         self._moments = _Moments(count, mean.flatten(), deviations.flatten())
 
     def __repr__(self) -> str:
@@ -132,9 +130,7 @@ class RunningStats:
         with _merging:
             count, mean, squared_deviations = self._moments
             mean, squared_deviations = mean.copy(), squared_deviations.copy()
-            count, finite = reductions.merge_moments(
-                count, mean, squared_deviations, counts, means, deviations
-            )
+            count, finite = reductions.merge_moments(count, mean, squared_deviations, counts, means, deviations)
             if not finite:
                 raise NonFiniteError(f"{name} is too large: the variance must stay finite in float64")
             self._moments = _Moments(count, mean, squared_deviations)

@@ -1,0 +1,1 @@
+"""Replay memories. `fastrl.arrays` exports their names."""

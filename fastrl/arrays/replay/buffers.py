@@ -1,0 +1,61 @@
+"""Replay over any named fields."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastrl._base import checks
+from fastrl.arrays._state import State
+from fastrl.arrays.replay.ring import SAMPLE_NAMES, Ring
+from fastrl.arrays.replay.schema import Batch, Fields, parse_fields
+
+
+class ReplayBuffer(Ring):
+    """The newest `capacity` rows of `fields`, a dict of name: (shape, dtype). Threads may share it."""
+
+    _KIND = "ReplayBuffer"
+
+    def __init__(self, capacity: int, fields: Fields, *, seed: int = 0) -> None:
+        super().__init__(capacity, parse_fields(fields), seed, None)
+
+    def add(self, /, **batch: ArrayLike) -> None:
+        """Add n rows: every field, with a leading axis of n."""
+        columns = self._schema.batch_columns("the batch", batch)
+        self._append(columns, len(columns[0]))
+
+    def add_one(self, /, **row: ArrayLike) -> None:
+        """Add one row: every field, in its declared shape."""
+        self._schema.require_names("the row", row)
+        self._append(self._schema.columns(row, ()), 1)
+
+    def sample(self, n: int, *, batches: int | None = None) -> Batch:
+        """New arrays of `n` rows drawn with replacement. With `batches`, their shape is (batches, n, ...)."""
+        return self._sample(n, batches)
+
+    def get(self, indices: ArrayLike) -> Batch:
+        """Copies of chosen rows. The k-th row ever added has index k % capacity."""
+        return self._get(indices)
+
+    def _append(self, columns: list[np.ndarray], count: int) -> None:
+        with self._lock:
+            self._schema.layout.append(self._rows, self._added, columns, count)
+            self._count_in(count)
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Draws a row in proportion to its priority ** alpha. A new row gets the largest priority so far."""
+
+    _KIND = "PrioritizedReplayBuffer"
+
+    def __init__(self, capacity: int, fields: Fields, *, alpha: float = 0.6, seed: int = 0) -> None:
+        Ring.__init__(self, capacity, parse_fields(fields, SAMPLE_NAMES), seed, checks.real("alpha", alpha))
+
+    def sample(self, n: int, *, beta: float = 0.4, batches: int | None = None) -> Batch:
+        """Also holds "indices", and "weights": (the least probability in the buffer / the row's) ** beta."""
+        return self._sample(n, batches, checks.real("beta", beta, 0, 1))
+
+    def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:
+        """The last priority given for an index counts. Priority 0 is never drawn, unless alpha is 0."""
+        self._update_priorities(indices, priorities)
+
+    def _settings(self) -> State:
+        return {**super()._settings(), "alpha": self._alpha}

@@ -1,0 +1,74 @@
+"""Proportional prioritised sampling (arXiv 1511.05952) over the rows of a ring."""
+
+from typing import Any
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl._base.buffers import aligned_zeros
+from fastrl._ext.sum_tree import SumTree, level_starts
+from fastrl.arrays import _inputs
+from fastrl.arrays._state import State, require_keys
+
+MAX_PRIORITY = 1e200  # Sums of any number of these stay finite.
+BYTES_PER_ROW = 11
+
+
+class Priorities:
+    """A row's mass is its priority to the power alpha. New rows get the largest mass so far."""
+
+    def __init__(self, capacity: int, alpha: float) -> None:
+        sums, minima, length = level_starts(capacity)
+        nodes = aligned_zeros((length,), np.float64)
+        self.tree = SumTree(nodes, np.array(sums, np.int64), np.array(minima, np.int64))
+        self._masses = nodes[:capacity]
+        self._alpha = alpha
+        self._largest = 1.0
+
+    def admit(self, added: int, count: int) -> None:
+        """`count` rows have followed the first `added` into the ring."""
+        capacity = len(self._masses)
+        start = added % capacity
+        stop = start + min(count, capacity)
+        self.tree.fill(start, min(stop, capacity), self._largest)
+        if stop > capacity:
+            self.tree.fill(0, stop - capacity, self._largest)
+
+    def draw(self, rng: np.random.Generator, shape: _inputs.Shape, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """Flat indices and weights. Each minibatch takes one draw from each of n equal parts of the mass."""
+        total, n = self.tree.total, shape[-1]
+        if total == 0:
+            raise ValueError("cannot sample: every priority is 0; expected at least one above it")
+        masses = rng.random(shape)
+        masses += np.arange(n, dtype=np.float64)
+        masses *= total / max(n, 1)
+        indices, weights = np.empty(masses.size, np.int64), np.empty(masses.size, np.float32)
+        self.tree.find(masses.reshape(-1), indices)
+        self.tree.importance_weights(indices, beta, weights)
+        return indices, weights
+
+    def update(self, indices: Any, priorities: Any, size: int) -> None:
+        indices = _inputs.integers("indices", indices, 0, size - 1)
+        masses = _bounded("priorities", priorities, indices.shape) ** self._alpha
+        self._largest = max(self._largest, self.tree.update(indices.reshape(-1), masses))
+
+    def state_dict(self, size: int) -> State:
+        return {"masses": self._masses[:size].copy(), "largest": self._largest}
+
+    def restored(self, state: Any, size: int) -> "Priorities":
+        require_keys("state's priorities", state, ("masses", "largest"))
+        masses = _bounded("state's masses", state["masses"], (size,))
+        other = Priorities(len(self._masses), self._alpha)
+        other._largest = checks.real("state's largest mass", state["largest"], 1, MAX_PRIORITY)
+        other.tree.update(np.arange(size, dtype=np.int64), masses)
+        return other
+
+
+def _bounded(name: str, values: Any, shape: _inputs.Shape) -> np.ndarray:
+    """A flat copy, which no other thread can change after the check."""
+    array = np.array(_inputs.numeric(name, values, shape), np.float64, order="C")
+    fine = (array >= 0) & (array <= MAX_PRIORITY)
+    if np.count_nonzero(fine) < array.size:
+        _inputs.require_finite(name, array)
+        raise ValueError(f"{name} must be from 0 to {MAX_PRIORITY:g}, got {_inputs.first_of(array, ~fine)}")
+    return array.reshape(-1)

@@ -1,0 +1,99 @@
+"""A ring of packed rows, drawn uniformly or by priority."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl.arrays import _inputs
+from fastrl.arrays._state import State, require_keys
+from fastrl.arrays.replay import priorities
+from fastrl.arrays.replay.memory import Memory
+from fastrl.arrays.replay.schema import Batch, Field
+
+SAMPLE_NAMES = ("indices", "weights")
+
+
+class Ring(Memory):
+    """The k-th row ever added lies at index k % capacity."""
+
+    _CONTENT: tuple[str, ...] = ("added", "rows", "priorities")
+
+    def __init__(
+        self, capacity: int, fields: dict[str, Field], seed: int, alpha: float | None, overhead: int = 0
+    ) -> None:
+        super().__init__(capacity, fields, seed)
+        self._alpha = None if alpha is None else checks.real("alpha", alpha, 0, 1)
+        row_bytes = self._schema.row_bytes + overhead + (0 if alpha is None else priorities.BYTES_PER_ROW)
+        checks.fits_in_memory(f"capacity {self._capacity:,}", self._capacity * row_bytes)
+        self._drawn_bytes = row_bytes + 16  # With its random number and its index.
+        self._start_empty()
+
+    def __len__(self) -> int:
+        return min(self._added, self._capacity)
+
+    def _start_empty(self) -> None:
+        rows = self._schema.new_rows(self._capacity)
+        fresh = None if self._alpha is None else priorities.Priorities(self._capacity, self._alpha)
+        self._rows, self._added, self._priorities = rows, 0, fresh
+
+    def _count_in(self, count: int) -> None:
+        added = self._added
+        self._added = added + count  # First, so that no row beyond the length ever has a priority.
+        if self._priorities:
+            self._priorities.admit(added, count)
+
+    def _sample(self, n: int, batches: int | None, beta: float = 0.0) -> Batch:
+        count = checks.integer("n", n, 0, 2**40)
+        shape: _inputs.Shape = (count,)
+        if batches is not None:
+            shape = (checks.integer("batches", batches, 0, 2**20), count)
+            count = max(shape[0], 1) * count
+        if count * self._drawn_bytes > 2**26:
+            checks.fits_in_memory(f"a sample of shape {shape}", count * self._drawn_bytes)
+        with self._lock:
+            size = self._require_content()
+            if self._priorities is None:
+                # A quarter of the cost of rng.integers. A number below 1 times `size` never rounds up to it.
+                return self._read((self._rng.random(shape) * size).astype(np.int64).reshape(-1), shape)
+            indices, weights = self._priorities.draw(self._rng, shape, beta)
+            batch = self._read(indices, shape)
+        batch["indices"], batch["weights"] = indices.reshape(shape), weights.reshape(shape)
+        return batch
+
+    def _get(self, indices: Any) -> Batch:
+        with self._lock:
+            indices = _inputs.integers("indices", indices, 0, len(self) - 1)
+            checks.fits_in_memory("reading these indices", indices.size * self._drawn_bytes)
+            return self._read(indices.reshape(-1), indices.shape)
+
+    def _read(self, indices: np.ndarray, shape: _inputs.Shape) -> Batch:
+        return self._schema.gather(self._rows, indices, shape)
+
+    def _update_priorities(self, indices: Any, values: Any) -> None:
+        with self._lock:
+            if self._priorities is None:
+                raise ValueError("update_priorities needs a buffer made with alpha=, but alpha is None")
+            self._priorities.update(indices, values, len(self))
+
+    def _content(self) -> State:
+        size = len(self)
+        return {
+            "added": self._added,
+            "rows": self._schema.gather(self._rows, np.arange(size, dtype=np.int64), (size,)),
+            "priorities": self._priorities and self._priorities.state_dict(size),
+        }
+
+    def _checked(self, content: Any) -> Callable[[], None]:
+        require_keys("state's content", content, self._CONTENT)
+        added = checks.integer("state's added", content["added"], 0, 2**62)
+        size = min(added, self._capacity)
+        self._schema.require_names("state's rows", content["rows"])
+        rows = self._schema.new_rows(self._capacity, self._schema.columns(content["rows"], (size,)))
+        restored = self._priorities and self._priorities.restored(content["priorities"], size)
+
+        def install() -> None:
+            self._rows, self._added, self._priorities = rows, added, restored
+
+        return install

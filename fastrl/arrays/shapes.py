@@ -1,0 +1,75 @@
+"""Encoding, padding, tiling and reshaping."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastrl._base import checks
+from fastrl.arrays import _inputs
+
+__all__ = ["adjust_shape", "flatten_leading", "one_hot", "pad_axis", "tile_concatenate"]
+
+
+def one_hot(indices: ArrayLike, width: int | None = None) -> np.ndarray:
+    """float32 with a new last axis of `width`, by default the largest index plus 1."""
+    if width is None:
+        width = int(_inputs.integers("indices", indices).max(initial=-1)) + 1
+    width = checks.integer("width", width)
+    indices = _inputs.integers("indices", indices, 0, width - 1)
+    encoded = _inputs.zeros(f"width {width:,}", (indices.size, width), np.float32)
+    encoded[np.arange(indices.size), indices.ravel()] = 1
+    return encoded.reshape(*indices.shape, width)
+
+
+def pad_axis(x: ArrayLike, length: int, *, axis: int = 0) -> np.ndarray:
+    """A copy with trailing zeros that bring `axis` up to `length`."""
+    x = _inputs.with_rows("x", x)
+    axis = checks.integer("axis", axis, -x.ndim, x.ndim - 1)
+    shape = list(x.shape)
+    shape[axis] = checks.integer("length", length, x.shape[axis])
+    padded = _inputs.zeros(f"length {length:,}", tuple(shape), x.dtype)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
+
+
+def flatten_leading(x: ArrayLike) -> np.ndarray:
+    """Join all axes but the last into one."""
+    x = _inputs.with_rows("x", x)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def tile_concatenate(sequences: ArrayLike, codes: ArrayLike) -> np.ndarray:
+    """Append (B, C) codes to each step of (B, T, D) sequences."""
+    sequences, codes = _inputs.numeric("sequences", sequences), _inputs.numeric("codes", codes)
+    if sequences.ndim != 3 or codes.ndim != 2 or len(sequences) != len(codes):
+        raise ValueError(
+            f"sequences must be (B, T, D) and codes (B, C), got shapes {sequences.shape} and {codes.shape}"
+        )
+    tiled = np.broadcast_to(codes[:, None], (*sequences.shape[:2], codes.shape[1]))
+    return np.concatenate([sequences, _inputs.numeric("the tiled codes", tiled)], axis=2)
+
+
+def adjust_shape(data: ArrayLike, shape: Sequence[int | None]) -> np.ndarray:
+    """Reshape to `shape`, in which one None or -1 may stand for the batch axis.
+
+    Only axes of size 1 may be added or dropped, so values never move between rows.
+    """
+    data = _inputs.numeric("data", data)
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"shape must be a tuple of integers and at most one None, got {reprlib.repr(shape)}")
+    wanted = [-1 if size is None else checks.integer("each size in shape", size, -1) for size in shape]
+    if wanted.count(-1) > 1:
+        raise ValueError(f"shape must have at most one free axis, got {tuple(shape)}")
+    present = _without_ones(data.shape)
+    for batch in (1, *present):
+        candidate = [batch if size == -1 else size for size in wanted]
+        if _without_ones(candidate) == present:
+            return data.reshape(candidate)
+    raise ValueError(f"data must have shape {tuple(shape)} apart from axes of size 1, got {data.shape}")
+
+
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,32 @@
+"""Finding a wrapper in a stack of them."""
+
+import reprlib
+from typing import Any, TypeVar
+
+import gymnasium
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+__all__ = ["find_normalizer", "find_wrapper"]
+
+_Wrapper = TypeVar("_Wrapper")
+
+
+def find_wrapper(env: gymnasium.Env | VectorEnv, kind: type[_Wrapper]) -> _Wrapper | None:
+    """The outermost layer of `env` that is a `kind`, else None. It does not enter a vector's single envs."""
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        raise TypeError(f"env must be a Gymnasium Env or VectorEnv, got {reprlib.repr(env)}")
+    if not isinstance(kind, type):
+        raise TypeError(f"kind must be a wrapper class, got {reprlib.repr(kind)}")
+    layer: Any = env
+    while not isinstance(layer, kind):
+        if not isinstance(layer, gymnasium.Wrapper | VectorWrapper):
+            return None
+        layer = layer.env
+    return layer
+
+
+def find_normalizer(env: gymnasium.Env | VectorEnv) -> Any:
+    """Gymnasium's NormalizeObservation wrapper around `env`, plain or vectorised, else None."""
+    from gymnasium.wrappers import NormalizeObservation, vector
+
+    return find_wrapper(env, NormalizeObservation) or find_wrapper(env, vector.NormalizeObservation)
