@@ -1,0 +1,47 @@
+"""ES on Pendulum with 64x64 tanh networks. fastrl runs whole generations; gymnax only their rollouts, under vmap."""
+
+import itertools
+
+PEER = "gymnax"
+POPULATION, EPISODE_STEPS, GENERATIONS = 1024, 200, 4
+SIZES = (3, 64, 64, 1)
+
+
+def ours():
+    import fastrl
+
+    agent = fastrl.ES("Pendulum-v1", preset=False, population=POPULATION, hidden=SIZES[1:-1], activation="tanh")
+    while True:
+        agent.learn(GENERATIONS * POPULATION * EPISODE_STEPS)
+        yield agent.steps, agent.updates
+
+
+def theirs():
+    import gymnax
+    import jax
+    import jax.numpy as jnp
+
+    env, parameters = gymnax.make("Pendulum-v1")
+
+    def episode(layers, key):
+        def step(carry, key):
+            x, state = carry
+            for weights, biases in layers[:-1]:
+                x = jnp.tanh(x @ weights + biases)
+            observation, state, reward, _, _ = env.step(key, state, x @ layers[-1][0] + layers[-1][1], parameters)
+            return (observation, state), reward
+
+        return jax.lax.scan(step, env.reset(key, parameters), jax.random.split(key, EPISODE_STEPS))[1]
+
+    play = jax.jit(jax.vmap(episode))
+    keys = (jax.random.PRNGKey(seed) for seed in itertools.count())
+    members = [
+        [0.1 * jax.random.normal(next(keys), (POPULATION, *shape)) for shape in ((inputs, outputs), (outputs,))]
+        for inputs, outputs in itertools.pairwise(SIZES)
+    ]
+    steps = generations = 0
+    while True:
+        for _ in range(GENERATIONS):
+            steps += jax.block_until_ready(play(members, jax.random.split(next(keys), POPULATION))).size
+            generations += 1
+        yield steps, generations

@@ -1,0 +1,7 @@
+"""PPO with continuous actions and few epochs."""
+
+from workloads._ppo import PPOWorkload
+
+PEER = "rejax"
+_WORKLOAD = PPOWorkload("Pendulum-v1", num_envs=4, rollout_steps=1024, batch_size=256, epochs=2, iterations=16)
+ours, theirs = _WORKLOAD.ours, _WORKLOAD.theirs

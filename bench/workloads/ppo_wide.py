@@ -1,0 +1,7 @@
+"""PPO with many environments and large minibatches."""
+
+from workloads._ppo import PPOWorkload
+
+PEER = "rejax"
+_WORKLOAD = PPOWorkload("CartPole-v1", num_envs=64, rollout_steps=128, batch_size=1024, epochs=4, iterations=8)
+ours, theirs = _WORKLOAD.ours, _WORKLOAD.theirs

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# The same examples in every run, and no deadline, since a first call may compile.
+settings.register_profile(
+    "fastrl", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("fastrl")
+
+
+def pytest_configure():
+    # For workers and subprocesses, which import tests.toy_envs.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """run_python(code, *arguments, **variables) runs a new interpreter in tmp_path and returns what it printed."""
+
+    def run(code, *arguments, **variables):
+        command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    return run
