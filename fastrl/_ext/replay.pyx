@@ -2,15 +2,35 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from fastrl._ext.prefetch cimport prefetch
 
+from numpy import empty
+
 cdef enum:
     CACHE_LINE = 64
     PREFETCH_BYTES = 512  # Further into a row, the hardware has noticed the pattern.
-    PREFETCH_ROWS = 12
+    PREFETCH_ROWS = 16
+
+
+# NumPy's public bitgen_t, spelt out so that building needs no NumPy headers.
+cdef struct BitGenerator:
+    void* state
+    uint64_t (*next_uint64)(void*) noexcept nogil
+    uint32_t (*next_uint32)(void*) noexcept nogil
+    double (*next_double)(void*) noexcept nogil
+
+
+def draw_indices(rng, Py_ssize_t size, int64_t[::1] indices):
+    """floor(size * rng.random()), which never rounds up to `size`. No other thread may be using `rng`."""
+    cdef BitGenerator* bits = <BitGenerator*>PyCapsule_GetPointer(rng.bit_generator.capsule, "BitGenerator")
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(indices.shape[0]):
+            indices[i] = <int64_t>(bits.next_double(bits.state) * size)
 
 
 cdef inline void copy_bytes(uint8_t* target, const uint8_t* source, Py_ssize_t size) noexcept nogil:
@@ -68,13 +88,14 @@ cdef class Columns:
 
 
 cdef class Layout:
-    """Each field's bytes in a row, and the size of its floats (0 for other dtypes)."""
+    """Each field's (name, shape, dtype), its bytes in a row, and the size of its floats (else 0)."""
 
+    cdef list declared
     cdef const int64_t[::1] widths, float_sizes
     cdef Py_ssize_t fields, row_bytes
 
-    def __init__(self, widths, float_sizes):
-        self.widths, self.float_sizes = widths, float_sizes
+    def __init__(self, declared, widths, float_sizes):
+        self.declared, self.widths, self.float_sizes = declared, widths, float_sizes
         self.fields, self.row_bytes = len(widths), sum(widths)
 
     cdef inline uint8_t* row(self, uint8_t[:, ::1] rows, Py_ssize_t index) except NULL nogil:
@@ -110,11 +131,12 @@ cdef class Layout:
                 item += 1
                 index = index + 1 if index + 1 < rows.shape[0] else 0
 
-    def gather(self, uint8_t[:, ::1] rows, const int64_t[::1] indices, list arrays, uint8_t[:, ::1] spare=None):
-        """Copy the chosen rows into one array per field. A negative index i means row ~i of `spare`."""
+    def gather(self, uint8_t[:, ::1] rows, const int64_t[::1] indices, tuple leading, uint8_t[:, ::1] spare=None):
+        """The chosen rows as a dict of new arrays. A negative index i means row ~i of `spare`."""
+        cdef dict batch = {name: empty(leading + shape, dtype) for name, shape, dtype in self.declared}
         cdef Py_ssize_t item, field, width, line, count = indices.shape[0]
         cdef Py_ssize_t fetched = min(self.row_bytes, <Py_ssize_t>PREFETCH_BYTES)
-        cdef Columns columns = Columns(self, arrays, count, True)
+        cdef Columns columns = Columns(self, list(batch.values()), count, True)
         cdef uint8_t* row
         with nogil:
             for item in range(-PREFETCH_ROWS, count):
@@ -133,6 +155,7 @@ cdef class Layout:
                     width = self.widths[field]
                     copy_bytes(<uint8_t*>columns.views[field].buf + item * width, row, width)
                     row += width
+        return batch
 
 
 cdef class Chains:

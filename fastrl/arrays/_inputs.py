@@ -116,9 +116,8 @@ def integers(name: str, value: Any, low: int = 0, high: int = 2**62, ndim: int |
     array = whole(name, value).copy()
     if ndim is not None and array.ndim != ndim:
         raise ValueError(f"{name} must be {ndim}-dimensional, got shape {array.shape}")
-    if array.size and (int(array.min()) < low or int(array.max()) > high):
-        wrong = first_of(array, (array < low) | (array > high))
-        raise ValueError(f"{name} must be from {low} to {high}, got {wrong}")
+    if array.size and np.count_nonzero(wrong := (array < low) | (array > high)):
+        raise ValueError(f"{name} must be from {low} to {high}, got {first_of(array, wrong)}")
     return dense(array, np.int64)
 
 

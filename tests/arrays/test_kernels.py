@@ -25,7 +25,7 @@ def past_the_end(*shape, dtype=np.float64):
         lambda: returns.running_returns(np.ones((1, 1)), *np.ones((2, 1, 1), bool), 1, np.ones(1), past_the_end(0)),
         lambda: reductions.weighted_slices(past_the_end(1, dtype=np.float32), ONE, np.ones(1), np.ones(1)),
         lambda: paths.copy_runs(past_the_end(1, dtype=np.uint8), ONE, np.ones(9, np.uint8), ONE, ONE, 1),
-        lambda: replay.Layout(ONE, ONE).gather(past_the_end(1, 1, dtype=np.uint8), ONE, [np.ones(1, np.uint8)]),
+        lambda: replay.Layout([("x", (), "u1")], ONE, ONE).gather(past_the_end(1, 1, dtype=np.uint8), ONE, (1,)),
         lambda: sum_tree.SumTree(past_the_end(8), np.int64([0, 8]), np.int64([0, 16])).fill(0, 1, 1),
     ],
     ids=["returns", "reductions", "paths", "replay", "sum_tree"],

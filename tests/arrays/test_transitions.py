@@ -85,7 +85,8 @@ def test_several_fields_describe_the_state_and_priorities_steer_sampling():
         buffer.add(obs=t, next_obs=t + 1, mask=masks[t], next_mask=masks[t + 1], reward=1, terminated=0, truncated=0)
     buffer.update_priorities([0, 1, 2], [4, 0, 0])
     batch = {name: array[1, 2].tolist() for name, array in buffer.sample(3, batches=2).items()}
-    assert batch == dict(obs=0, mask=[1, 0], next_obs=2, next_mask=[1, 1], reward=2, discount=1, indices=0, weights=1)
+    first, last = {"obs": 0, "mask": [1, 0]}, {"next_obs": 2, "next_mask": [1, 1]}
+    assert batch == {**first, **last, "reward": 2, "discount": 1, "indices": 0, "weights": 1}
 
 
 def test_images_are_stored_once():

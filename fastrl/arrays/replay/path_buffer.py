@@ -63,7 +63,7 @@ class PathBuffer(Memory):
     def _content(self) -> State:
         """All steps end to end, oldest path first."""
         paths = self._paths[self._oldest :] + self._paths[: self._oldest]
-        columns = map(np.concatenate, zip(self._schema.empty((0,)), *paths, strict=True))
+        columns = map(np.concatenate, zip(self._schema.no_items(), *paths, strict=True))
         return {
             "lengths": np.array([len(path[0]) for path in paths], np.int64),
             "steps": dict(zip(self._schema.fields, columns, strict=True)),

@@ -34,17 +34,12 @@ class Priorities:
         if stop > capacity:
             self.tree.fill(0, stop - capacity, self._largest)
 
-    def draw(self, rng: np.random.Generator, shape: _inputs.Shape, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        """Flat indices and weights. Each minibatch takes one draw from each of n equal parts of the mass."""
-        total, n = self.tree.total, shape[-1]
-        if total == 0:
+    def draw(self, rng: np.random.Generator, count: int, n: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """`count` indices and importance weights, in minibatches of `n` that are each stratified."""
+        if self.tree.total == 0:
             raise ValueError("cannot sample: every priority is 0; expected at least one above it")
-        masses = rng.random(shape)
-        masses += np.arange(n, dtype=np.float64)
-        masses *= total / max(n, 1)
-        indices, weights = np.empty(masses.size, np.int64), np.empty(masses.size, np.float32)
-        self.tree.find(masses.reshape(-1), indices)
-        self.tree.importance_weights(indices, beta, weights)
+        indices, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        self.tree.draw(rng.random(count), n, beta, indices, weights)
         return indices, weights
 
     def update(self, indices: Any, priorities: Any, size: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastrl._base import checks
+from fastrl._ext.replay import draw_indices
 from fastrl.arrays import _inputs
 from fastrl.arrays._state import State, require_keys
 from fastrl.arrays.replay import priorities
@@ -45,19 +46,20 @@ class Ring(Memory):
             self._priorities.admit(added, count)
 
     def _sample(self, n: int, batches: int | None, beta: float = 0.0) -> Batch:
-        count = checks.integer("n", n, 0, 2**40)
+        count = n if type(n) is int and 0 <= n < 2**40 else checks.integer("n", n, 0, 2**40)
         shape: _inputs.Shape = (count,)
         if batches is not None:
-            shape = (checks.integer("batches", batches, 0, 2**20), count)
-            count = max(shape[0], 1) * count
+            shape = (checks.integer("batches", batches, 1), count)
+            count *= shape[0]
         if count * self._drawn_bytes > 2**26:
             checks.fits_in_memory(f"a sample of shape {shape}", count * self._drawn_bytes)
         with self._lock:
             size = self._require_content()
             if self._priorities is None:
-                # A quarter of the cost of rng.integers. A number below 1 times `size` never rounds up to it.
-                return self._read((self._rng.random(shape) * size).astype(np.int64).reshape(-1), shape)
-            indices, weights = self._priorities.draw(self._rng, shape, beta)
+                indices = np.empty(count, np.int64)
+                draw_indices(self._rng, size, indices)
+                return self._read(indices, shape)
+            indices, weights = self._priorities.draw(self._rng, count, shape[-1], beta)
             batch = self._read(indices, shape)
         batch["indices"], batch["weights"] = indices.reshape(shape), weights.reshape(shape)
         return batch
@@ -69,7 +71,7 @@ class Ring(Memory):
             return self._read(indices.reshape(-1), indices.shape)
 
     def _read(self, indices: np.ndarray, shape: _inputs.Shape) -> Batch:
-        return self._schema.gather(self._rows, indices, shape)
+        return self._schema.layout.gather(self._rows, indices, shape)
 
     def _update_priorities(self, indices: Any, values: Any) -> None:
         with self._lock:
@@ -81,7 +83,7 @@ class Ring(Memory):
         size = len(self)
         return {
             "added": self._added,
-            "rows": self._schema.gather(self._rows, np.arange(size, dtype=np.int64), (size,)),
+            "rows": self._schema.layout.gather(self._rows, np.arange(size, dtype=np.int64), (size,)),
             "priorities": self._priorities and self._priorities.state_dict(size),
         }
 

@@ -56,7 +56,8 @@ class Schema:
         self.fields = fields
         self.row_bytes = sum(widths)
         checks.fits_in_memory("one row of fields", self.row_bytes)
-        self.layout = Layout(np.array(widths, np.int64), np.array(float_sizes, np.int64))
+        declared = [(name, shape, dtype) for name, (shape, dtype) in fields.items()]
+        self.layout = Layout(declared, np.array(widths, np.int64), np.array(float_sizes, np.int64))
 
     def describe(self) -> dict[str, list[Any]]:
         return {name: [list(shape), dtype.name] for name, (shape, dtype) in self.fields.items()}
@@ -67,7 +68,7 @@ class Schema:
         name, (shape, _) = next(iter(self.fields.items()))
         first = _inputs.numeric(name, values[name])
         if first.shape == (0,) and all(not _inputs.numeric(key, values[key]).size for key in values):
-            return self.empty((0,))
+            return self.no_items()
         if first.shape[1:] != shape or not first.ndim:
             expected = ", ".join(map(str, ("n", *shape)))
             raise ValueError(f"{name} must be a batch of shape ({expected}), got shape {first.shape}")
@@ -89,15 +90,8 @@ class Schema:
                 require_storable(name, values[name], array, valid)
         return arrays
 
-    def empty(self, leading: _inputs.Shape) -> list[np.ndarray]:
-        return [np.empty(leading + shape, dtype) for shape, dtype in self.fields.values()]
-
-    def gather(
-        self, rows: np.ndarray, indices: np.ndarray, leading: _inputs.Shape, spare: np.ndarray | None = None
-    ) -> Batch:
-        arrays = self.empty(leading)
-        self.layout.gather(rows, indices, arrays, spare)
-        return dict(zip(self.fields, arrays, strict=False))
+    def no_items(self) -> list[np.ndarray]:
+        return [np.empty((0, *shape), dtype) for shape, dtype in self.fields.values()]
 
     def new_rows(self, capacity: int, columns: list[np.ndarray] | None = None) -> np.ndarray:
         rows = np.zeros((capacity, self.row_bytes), np.uint8)

@@ -120,7 +120,7 @@ class TransitionBuffer(Ring):
         self._chains.follow(indices, self._n_step, self._gamma, reward.ravel(), discount.ravel(), following)
         return {
             **super()._read(indices, shape),
-            **self._next.gather(self._rows, following, shape, self._finals),
+            **self._next.layout.gather(self._rows, following, shape, self._finals),
             "reward": reward,
             "discount": discount,
         }
@@ -176,7 +176,7 @@ class TransitionBuffer(Ring):
             "rewards": self._rewards[: len(self)].copy(),
             "links": np.maximum(links, -1),
             "tails": self._tails.copy(),
-            "finals": self._next.gather(self._finals, slots, slots.shape),
+            "finals": self._next.layout.gather(self._finals, slots, slots.shape),
             "final_terminated": self._final_terminated[slots],
         }
 
