@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import PACKED_START, Network, forward
+from fastrl._ext.network import INPUTS, PACKED_START, Network, forward
 from fastrl._ext.streams import gaussian, unit
 
-CHOICES, POINT, GAUSSIAN = range(3)
+CHOICES, POINT, GAUSSIAN, TANH, TANH_GAUSSIAN = range(5)
+# A TANH_GAUSSIAN network gives the means, then the log deviations, which are held within these limits.
+MIN_LOG_STD, MAX_LOG_STD = -10.0, 2.0
 # The rows of Head.table for continuous actions.
 CENTER, RADIUS, LOW, HIGH = range(4)
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -48,46 +50,77 @@ def _draw_choice(scores: np.ndarray, best: int, stream: np.ndarray) -> tuple[int
 
 
 @inlined
-def act(
+def _choose(
+    head: Head, outputs: np.ndarray, mask: np.ndarray, explore: bool, stream: np.ndarray, sample: np.ndarray
+) -> float:
+    for j in range(len(mask)):
+        if not mask[j]:
+            outputs[j] = -math.inf
+    log_prob = 0.0
+    for i in range(len(sample)):
+        scores = outputs[head.edges[i] : head.edges[i + 1]]
+        chosen = 0
+        for j in range(1, len(scores)):
+            if scores[j] > scores[chosen]:
+                chosen = j
+        if explore:
+            chosen, term = _draw_choice(scores, chosen, stream)
+            log_prob += term
+        sample[i] = chosen
+    return log_prob
+
+
+@inlined
+def _draw_point(
+    head: Head, outputs: np.ndarray, log_stds: np.ndarray, explore: bool, stream: np.ndarray, sample: np.ndarray
+) -> float:
+    log_prob = 0.0
+    for i in range(len(sample)):
+        sample[i] = outputs[i]
+        if explore and head.kind == GAUSSIAN:
+            noise = gaussian(stream)
+            sample[i] += math.exp(log_stds[i]) * noise
+            log_prob -= 0.5 * noise * noise + log_stds[i] + _HALF_LOG_TAU
+        elif explore and head.kind == TANH_GAUSSIAN:
+            sample[i] += math.exp(min(max(outputs[len(sample) + i], MIN_LOG_STD), MAX_LOG_STD)) * gaussian(stream)
+        if head.kind >= TANH:
+            sample[i] = math.tanh(sample[i])
+    return log_prob if all_finite(sample) else math.nan
+
+
+@inlined
+def to_action(head: Head, sample: np.ndarray, action: np.ndarray) -> None:
+    for i in range(len(action)):
+        if head.kind == CHOICES:
+            action[i] = head.table[0, head.edges[i] + int(sample[i])]
+        else:
+            value = head.table[CENTER, i] + head.table[RADIUS, i] * sample[i]
+            action[i] = min(max(value, head.table[LOW, i]), head.table[HIGH, i])
+
+
+@inlined
+def draw(
     network: Network,
     head: Head,
     packed: np.ndarray,
     observation: np.ndarray,
+    mask: np.ndarray,
     explore: bool,
     stream: np.ndarray,
     work: np.ndarray,
     sample: np.ndarray,
-    action: np.ndarray,
 ) -> float:
-    """Fill `sample` and `action`. Returns the log-probability when exploring, and NaN on overflow."""
+    """Fill `sample`. Returns NaN on overflow, else the log-probability of an explored CHOICES or GAUSSIAN sample.
+
+    `mask` is empty, or says for each of the CHOICES whether it is allowed.
+    """
     forward(network, packed, observation, work)
-    outputs = work[0][: head.edges[-1]]
+    outputs = work[0][: network.layers[-1, INPUTS]]
     if not all_finite(outputs):
         return math.nan
-    log_prob = 0.0
-    for i in range(len(action)):
-        if head.kind == CHOICES:
-            scores = outputs[head.edges[i] : head.edges[i + 1]]
-            chosen = 0
-            for j in range(1, len(scores)):
-                if scores[j] > scores[chosen]:
-                    chosen = j
-            if explore:
-                chosen, term = _draw_choice(scores, chosen, stream)
-                log_prob += term
-            sample[i] = chosen
-            action[i] = head.table[0, head.edges[i] + chosen]
-            continue
-        sample[i] = outputs[i]
-        if explore and head.kind == GAUSSIAN:
-            log_std, noise = packed[network.layers[-1, PACKED_START] + i], gaussian(stream)
-            sample[i] += math.exp(log_std) * noise
-            log_prob -= 0.5 * noise * noise + log_std + _HALF_LOG_TAU
-            if not math.isfinite(sample[i]):
-                return math.nan
-        value = head.table[CENTER, i] + head.table[RADIUS, i] * sample[i]
-        action[i] = min(max(value, head.table[LOW, i]), head.table[HIGH, i])
-    return log_prob
+    if head.kind == CHOICES:
+        return _choose(head, outputs, mask, explore, stream, sample)
+    return _draw_point(head, outputs, packed[network.layers[-1, PACKED_START] :], explore, stream, sample)
 
 
 @kernel
@@ -96,6 +129,7 @@ def act_rows(
     head: Head,
     packed: np.ndarray,
     observations: np.ndarray,
+    masks: np.ndarray,
     explore: bool,
     streams: np.ndarray,
     work: np.ndarray,
@@ -105,8 +139,11 @@ def act_rows(
 ) -> bool:
     """Act on each row, with one shared row of `packed` or one each. False if a network overflowed."""
     for row in range(len(observations)):
-        weights = packed[row if len(packed) > 1 else 0]
-        log_probs[row] = act(
-            network, head, weights, observations[row], explore, streams[row:], work, samples[row], actions[row]
+        weights, sample = packed[row if len(packed) > 1 else 0], samples[row]
+        log_probs[row] = draw(
+            network, head, weights, observations[row], masks[row], explore, streams[row:], work, sample
         )
-    return all_finite(log_probs)
+        if math.isnan(log_probs[row]):
+            return False
+        to_action(head, sample, actions[row])
+    return True

@@ -3,6 +3,7 @@
 A wide layer is packed in blocks of columns: the block's biases, then one row per input, so that the
 block's sums stay in registers while its weights stream past. A narrow layer would leave most lanes
 idle that way, so it is packed transposed, as one dot product per output, followed by its biases.
+A normalised layer ends with its gains and its shifts.
 """
 
 import itertools
@@ -19,8 +20,9 @@ BLOCK = 2 * LANES
 NARROW = 8
 LINEAR, TANH, RELU, ELU, LEAKY_RELU = range(5)
 LEAK = 0.2
+NORM_EPSILON = 1e-5
 # The columns of Network.layers.
-INPUTS, OUTPUTS, ACTIVATION, FLAT_START, PACKED_START = range(5)
+INPUTS, OUTPUTS, ACTIVATION, NORMALISED, FLAT_START, PACKED_START = range(6)
 
 
 class Network(NamedTuple):
@@ -39,14 +41,17 @@ def padded(size: int) -> int:
 _padded = inlined(padded)
 
 
-def layer_table(sizes: list[int], activation: int) -> np.ndarray:
+def layer_table(sizes: list[int], activation: int, layer_norm: bool) -> np.ndarray:
     """Network.layers for sizes [inputs, hidden..., outputs]."""
     rows, flat, packed = [], 0, 0
     for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        rows.append((inputs, outputs, activation if i < len(sizes) - 2 else LINEAR, flat, packed))
-        flat += (inputs + 1) * outputs
+        is_hidden = i < len(sizes) - 2
+        normalised = layer_norm and is_hidden
+        rows.append((inputs, outputs, activation if is_hidden else LINEAR, normalised, flat, packed))
+        flat += (inputs + 1 + 2 * normalised) * outputs
+        packed += 2 * normalised * padded(outputs)
         packed += padded(inputs) * outputs + LANES if outputs <= NARROW else (inputs + 1) * padded(outputs)
-    return np.array([*rows, (sizes[-1], 0, LINEAR, flat, packed)], np.int64)
+    return np.array([*rows, (sizes[-1], 0, LINEAR, False, flat, packed)], np.int64)
 
 
 @inlined
@@ -64,7 +69,8 @@ def _blend(
 @inlined
 def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, packed: np.ndarray) -> None:
     """Write flat + sigma * noise into `packed`, whose padding is left at zero."""
-    for layer in layers[:-1]:
+    for k in range(len(layers) - 1):
+        layer = layers[k]
         inputs, outputs, to = layer[INPUTS], layer[OUTPUTS], layer[PACKED_START]
         for row in range(inputs + 1):  # The biases follow the weights as one more row.
             source = layer[FLAT_START] + row * outputs
@@ -77,6 +83,10 @@ def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, 
                 first = column * (inputs + 1) + (row + 1 if row < inputs else 0) * width
                 at, count = source + column, min(BLOCK, outputs - column)
                 _blend(packed, to + first, 1, flat[at:], noise[at:], sigma, count)
+        for row in range(2 * layer[NORMALISED]):
+            at = layer[FLAT_START] + (inputs + 1 + row) * outputs
+            first = layers[k + 1, PACKED_START] - (2 - row) * _padded(outputs)
+            _blend(packed, first, 1, flat[at:], noise[at:], sigma, outputs)
     end = layers[-1, FLAT_START]
     _blend(packed, layers[-1, PACKED_START], 1, flat[end:], noise[end:], sigma, len(flat) - end)
 
@@ -106,6 +116,21 @@ def _dot_products(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y:
         for i in range(LANES, length, LANES):
             sums = multiply_add(load(packed, row + i, LANES), load(x, i, LANES), sums)
         y[output] = sum_lanes(sums) + packed[start + outputs * length + output]
+
+
+@inlined
+def _normalise(packed: np.ndarray, end: int, y: np.ndarray, count: int) -> None:
+    mean = variance = 0.0
+    for i in range(count):
+        mean += y[i]
+    mean /= count
+    for i in range(count):
+        variance += (y[i] - mean) ** 2
+    scale, length = 1 / math.sqrt(variance / count + NORM_EPSILON), _padded(count)
+    for i in range(0, count, LANES):
+        standard = multiply(multiply_add(load(y, i, LANES), 1.0, -mean), scale)
+        gains, shifts = load(packed, end - 2 * length + i, LANES), load(packed, end - length + i, LANES)
+        store(y, i, multiply_add(standard, gains, shifts))
 
 
 @inlined
@@ -157,6 +182,8 @@ def forward(network: Network, packed: np.ndarray, observation: np.ndarray, work:
                     _full_block(packed, start + column * (inputs + 1), x, inputs, y, column)
                 else:
                     _half_block(packed, start + column * (inputs + 1), x, inputs, y, column)
+        if layers[k, NORMALISED]:
+            _normalise(packed, layers[k + 1, PACKED_START], y, outputs)
         _activate(layers[k, ACTIVATION], y, outputs)
         x, y = y, x
 

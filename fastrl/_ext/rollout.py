@@ -5,7 +5,7 @@ its own random streams and output rows, so results do not depend on which thread
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from fastrl._ext.env_calls import (
     step_slot,
     store_slot,
 )
-from fastrl._ext.heads import Head, act
+from fastrl._ext.heads import Head, draw, to_action
 from fastrl._ext.intrinsics import claim_next
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import Network, pack
@@ -36,6 +36,7 @@ class Desk(NamedTuple):
     sample: np.ndarray
     stream: np.ndarray
     sums: np.ndarray  # (3, observation size): an origin, and the sum and sum of squares about it
+    no_mask: np.ndarray
 
 
 class Batch(NamedTuple):
@@ -51,6 +52,8 @@ class Batch(NamedTuple):
     valid: np.ndarray  # False in the placeholder rows of next-step autoreset
     episode_steps: np.ndarray  # each step's index in its episode
     episode_returns: np.ndarray  # the episode's rewards up to and including this step
+    masks: np.ndarray  # the choices allowed; the last axis is empty where the environment cannot give masks
+    next_masks: np.ndarray
 
 
 class Population(NamedTuple):
@@ -77,50 +80,70 @@ def _fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
     return status, index
 
 
+def collect_with(behave: Any) -> Any:
+    """The batch loop around a way of behaving, to be compiled into a kernel.
+
+    `behave(behaviour, env, age, observation, mask, desk)` fills desk.sample and returns its log-probability.
+    """
+
+    @inlined
+    def collect(
+        task: Task,
+        head: Head,
+        behaviour: Any,
+        episodes: Episodes,
+        policy_streams: np.ndarray,
+        running_returns: np.ndarray,
+        batch: Batch,
+        counter: np.ndarray,
+        slot: Slot,
+        desk: Desk,
+    ) -> tuple[int, int]:
+        while True:
+            env = claim_next(counter)
+            if env >= len(policy_streams):
+                return RUNNING, 0
+            load_slot(episodes, env, slot)
+            desk.stream[0] = policy_streams[env]
+            age, earned = episodes.steps[env], running_returns[env]
+            for t in range(len(batch.rewards)):
+                copy(slot.observation, batch.observations[t, env])
+                log_prob = behave(behaviour, env, age, slot.observation, desk.no_mask, desk)
+                if math.isnan(log_prob):
+                    return _fail(counter, BAD_OUTPUT, env)
+                to_action(head, desk.sample, slot.action)
+                status, reward = step_slot(task, slot)
+                earned += reward
+                terminated, truncated = status == TERMINATED, age + 1 >= task.max_episode_steps
+                copy(desk.sample, batch.samples[t, env])
+                copy(slot.observation, batch.next_observations[t, env])
+                batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
+                batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
+                batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
+                age += 1
+                if status <= TERMINATED and (terminated or truncated):
+                    status, age, earned = reset_slot(task, slot), 0, 0.0
+                if status > TERMINATED:
+                    return _fail(counter, status, env)
+            store_slot(slot, episodes, env)
+            policy_streams[env], episodes.steps[env], running_returns[env] = desk.stream[0], age, earned
+
+    return collect
+
+
+@inlined
+def _sample(policy: Any, env: int, age: int, observation: np.ndarray, mask: np.ndarray, desk: Desk) -> float:
+    network, head, packed = policy
+    return draw(network, head, packed, observation, mask, True, desk.stream, desk.work, desk.sample)
+
+
+_collect_sampled = collect_with(_sample)
+
+
 @kernel
-def collect(
-    task: Task,
-    network: Network,
-    head: Head,
-    packed: np.ndarray,
-    episodes: Episodes,
-    policy_streams: np.ndarray,
-    running_returns: np.ndarray,
-    batch: Batch,
-    counter: np.ndarray,
-    slot: Slot,
-    desk: Desk,
-) -> tuple[int, int]:
-    """Fill `batch` with one shared, sampling policy. Returns (status, env)."""
-    while True:
-        env = claim_next(counter)
-        if env >= len(policy_streams):
-            return RUNNING, 0
-        load_slot(episodes, env, slot)
-        desk.stream[0] = policy_streams[env]
-        age, earned = episodes.steps[env], running_returns[env]
-        for t in range(len(batch.rewards)):
-            copy(slot.observation, batch.observations[t, env])
-            log_prob = act(
-                network, head, packed, slot.observation, True, desk.stream, desk.work, desk.sample, slot.action
-            )
-            if math.isnan(log_prob):
-                return _fail(counter, BAD_OUTPUT, env)
-            status, reward = step_slot(task, slot)
-            earned += reward
-            terminated, truncated = status == TERMINATED, age + 1 >= task.max_episode_steps
-            copy(desk.sample, batch.samples[t, env])
-            copy(slot.observation, batch.next_observations[t, env])
-            batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
-            batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
-            batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
-            age += 1
-            if status <= TERMINATED and (terminated or truncated):
-                status, age, earned = reset_slot(task, slot), 0, 0.0
-            if status > TERMINATED:
-                return _fail(counter, status, env)
-        store_slot(slot, episodes, env)
-        policy_streams[env], episodes.steps[env], running_returns[env] = desk.stream[0], age, earned
+def collect_sampled(*arguments: Any) -> tuple[int, int]:
+    """Fill a batch with one shared, sampling policy: (network, head, packed). Returns (status, env)."""
+    return _collect_sampled(*arguments)
 
 
 @inlined
@@ -163,11 +186,12 @@ def play(
             observation = slot.observation
             if observed:
                 _observe(observation, length == 0, desk.sums)
-            log_prob = act(
-                network, head, desk.packed, observation, explore, desk.stream, desk.work, desk.sample, slot.action
+            log_prob = draw(
+                network, head, desk.packed, observation, desk.no_mask, explore, desk.stream, desk.work, desk.sample
             )
             if math.isnan(log_prob):
                 return _fail(counter, BAD_OUTPUT, episode)
+            to_action(head, desk.sample, slot.action)
             status, reward = step_slot(task, slot)
             earned += reward
             length += 1

@@ -1,21 +1,25 @@
 """The algorithms by name, and loading whichever one a checkpoint holds."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastrl._base import checks
 from fastrl._base.treefile import FilePath, read_tree
 from fastrl.algorithms.core.agent import Agent
 from fastrl.algorithms.core.settings import as_data
+from fastrl.algorithms.ddpg import DDPG
+from fastrl.algorithms.dqn import DQN
 from fastrl.algorithms.es import ES
 from fastrl.algorithms.npo import NPO
 from fastrl.algorithms.ppo import PPO
+from fastrl.algorithms.sac import SAC
+from fastrl.algorithms.td3 import TD3
 from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits, policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
 
-_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, PPO)
+_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, PPO, DQN, DDPG, TD3, SAC)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
 
 
@@ -28,10 +32,13 @@ def load(
     workers: int | None = None,
     total_steps: int | None = None,
     threads: int | None = None,
+    feedback: Callable[..., Any] | None = None,
+    expert: Any = None,
 ) -> Agent[Any]:
     """The agent in a checkpoint or run folder, ready to go on. Arguments replace what was stored.
 
-    Loading imports nothing: pass `env` unless the run used an id that is registered by now.
+    Loading imports nothing: pass `env` unless the run used an id that is registered by now, and pass again
+    any function that was its `feedback` or `expert`.
     """
     tree = read_tree(checkpoint_file(path), ["agent"])
     with interpreting(path):
@@ -41,7 +48,9 @@ def load(
     changes = {"total_steps": total_steps, "threads": threads}
     settings = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
-    arguments |= as_data(settings) | {"initial_policy": None, "preset": False}
+    arguments |= as_data(settings) | {"preset": False}
+    given = {name: value for name, value in {"feedback": feedback, "expert": expert}.items() if value is not None}
+    arguments |= algorithm._arguments_to_restore(tree, policy, given)
     agent = algorithm(**arguments)
     try:
         check_fits(policy, *agent._engine.spaces)

@@ -11,8 +11,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._base.errors import NonFiniteError
 from fastrl.envs.gymnasium_vector import Tidied, scalar
+from fastrl.envs.masks import MASK_KEY, MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
 from fastrl.envs.workers import Workers, shares
+
+_MASK_NAME = f"info[{MASK_KEY!r}]"
 
 
 class Step(NamedTuple):
@@ -25,6 +28,8 @@ class Step(NamedTuple):
     valid: np.ndarray  # False where no step was taken
     observations: np.ndarray  # what to act on next
     info: np.ndarray  # a column for each of info_keys; NaN unless an episode ended with that key
+    successor_masks: np.ndarray
+    masks: np.ndarray
 
 
 class Stepper(abc.ABC):
@@ -34,12 +39,17 @@ class Stepper(abc.ABC):
         self.info_keys = info_keys
         self._observations = ObservationCodec(self.observation_space)
         self._actions = ActionCodec(self.action_space)
+        self._masks = MaskCodec(self.action_space)
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
-        """Start new episodes in the first len(seeds) environments, or in all where that is the only way."""
-        observations = self._reset(seeds)
+    def reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Start new episodes in the first len(seeds) environments, or in all where that is the only way.
+
+        Returns the observations and their action masks.
+        """
+        observations, masks = self._reset(seeds)
         _require_finite("observation", observations)
-        return observations
+        self._masks.require_a_choice(_MASK_NAME, masks)
+        return observations, masks
 
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
         """Step all and restart those that end; or, to play single episodes, step only the `active` ones."""
@@ -48,19 +58,33 @@ class Stepper(abc.ABC):
             _require_finite("observation", step.successors)
             _require_finite("reward", step.rewards)
             _require_finite("observation", step.observations)
+        if not (step.masks.all() and step.successor_masks.all()):
+            # Nothing is chosen after an ending, so there a mask may forbid everything.
+            ended = step.terminated | step.truncated | ~step.valid
+            step.successor_masks[ended & self._masks.blocked(step.successor_masks)] = True
+            if active is not None:
+                step.masks[ended] = True
+            self._masks.require_a_choice(_MASK_NAME, step.masks)
         return step
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
     @abc.abstractmethod
-    def _reset(self, seeds: Sequence[int]) -> np.ndarray: ...
+    def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]: ...
 
     @abc.abstractmethod
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step: ...
 
     def _blank_rows(self) -> np.ndarray:
         return np.zeros((self.num_envs, self._observations.size), self._observations.dtype)
+
+    def _open_masks(self) -> np.ndarray:
+        return np.ones((self.num_envs, self._masks.size), bool)
+
+    def _read_mask(self, info: Any, row: np.ndarray) -> None:
+        if self._masks.size:
+            row[:] = self._masks.rows(_MASK_NAME, info[MASK_KEY], ())[0] if MASK_KEY in info else True
 
     def _blank_info(self) -> np.ndarray:
         return np.full((self.num_envs, len(self.info_keys)), np.nan)
@@ -98,30 +122,35 @@ class ListStepper(Stepper):
         for env in self._envs if self._owned else ():
             env.close()
 
-    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
-        rows = self._blank_rows()
+    def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        rows, masks = self._blank_rows(), self._open_masks()
         for i, seed in enumerate(seeds):
-            self._observations.write(self._envs[i].reset(seed=seed)[0], rows[i : i + 1])
-        return rows
+            observation, details = self._envs[i].reset(seed=seed)
+            self._observations.write(observation, rows[i : i + 1])
+            self._read_mask(details, masks[i])
+        return rows, masks
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
         count = self.num_envs
         successors, rewards, info = self._blank_rows(), np.zeros(count), self._blank_info()
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        decoded, restarts = self._actions.decode(actions, (count,)), []
+        decoded, successor_masks, restarts = self._actions.decode(actions, (count,)), self._open_masks(), []
         for i in range(count) if active is None else np.flatnonzero(active).tolist():
             observation, reward, ended, cut, details = self._envs[i].step(decoded[i])
             self._observations.write(observation, successors[i : i + 1])
+            self._read_mask(details, successor_masks[i])
             rewards[i] = scalar("reward", reward)
             if ended or cut:
                 terminated[i], truncated[i] = bool(ended), bool(cut)
                 info[i] = [scalar(f"info[{key!r}]", details.get(key, np.nan)) for key in self.info_keys]
                 restarts.append(i)
-        observations = successors.copy()
+        observations, masks = successors.copy(), successor_masks.copy()
         for i in restarts if active is None else ():
-            observations[i] = self._observations.encode(self._envs[i].reset()[0])[0]
+            observation, details = self._envs[i].reset()
+            observations[i] = self._observations.encode(observation)[0]
+            self._read_mask(details, masks[i])
         valid = np.ones(count, bool) if active is None else active.copy()
-        return Step(successors, rewards, terminated, truncated, valid, observations, info)
+        return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks)
 
 
 class WorkerStepper(Stepper):
@@ -137,9 +166,10 @@ class WorkerStepper(Stepper):
     def close(self) -> None:
         self._workers.close()
 
-    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         requests = {worker: (seeds[share],) for worker, share in self._shares.items()}
-        return np.concatenate(self._workers.call("_reset", requests))
+        observations, masks = zip(*self._workers.call("_reset", requests), strict=True)
+        return np.concatenate(observations), np.concatenate(masks)
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
         requests = {w: (actions[s], None if active is None else active[s]) for w, s in self._shares.items()}
@@ -172,9 +202,17 @@ class VectorStepper(Stepper):
             raise ValueError(f"{name} has shape {array.shape}, expected ({self.num_envs},)")
         return array.astype(dtype).ravel()
 
-    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         self._resetting[:] = False
-        return self._rows(self._envs.reset(seed=seeds[0])[0])  # Not every VectorEnv takes a list.
+        raw, details = self._envs.reset(seed=seeds[0])  # Not every VectorEnv takes a list.
+        return self._rows(raw), self._masks_in(details)
+
+    def _masks_in(self, details: dict[str, Any]) -> np.ndarray:
+        masks = self._open_masks()
+        if MASK_KEY in details:
+            for i in np.flatnonzero(details.get(f"_{MASK_KEY}", np.ones(self.num_envs))):
+                self._read_mask({MASK_KEY: details[MASK_KEY][i]}, masks[i])
+        return masks
 
     def _step_tidily(self, actions: Any) -> tuple[Any, ...]:
         if self._tidied is None:
@@ -193,21 +231,33 @@ class VectorStepper(Stepper):
         valid = ~self._resetting if active is None else active.copy()
         terminated, truncated = (self._column("an end flag", flags, bool) for flags in (terminated, truncated))
         ended = terminated | truncated
-        observations = self._rows(raw)
-        successors, info = observations.copy(), self._blank_info()
+        observations, masks = self._rows(raw), self._masks_in(details)
+        successors, successor_masks, info = observations.copy(), masks.copy(), self._blank_info()
         if self._mode == AutoresetMode.NEXT_STEP:
-            self._resetting = ended
+            self._resetting, masks[ended] = ended, True
         elif self._mode == AutoresetMode.DISABLED and ended.any():
-            observations[ended] = self._rows(self._envs.reset(options={"reset_mask": ended.copy()})[0])[ended]
+            raw, starts = self._envs.reset(options={"reset_mask": ended.copy()})
+            observations[ended], masks[ended] = self._rows(raw)[ended], self._masks_in(starts)[ended]
         elif ended.any():
             if "final_obs" not in details:
                 raise ValueError("env uses same-step autoreset, but an episode ended without info['final_obs']")
             for i in np.flatnonzero(ended):
                 successors[i] = self._observations.encode(details["final_obs"][i])[0]
+            successor_masks[ended] = self._masks_in(details.get("final_info", {}))[ended]
             details = {**details, **details.get("final_info", {})}
         for column, key in enumerate(self.info_keys):
             if key in details:
                 present = ended & valid & details.get(f"_{key}", True)
                 info[present, column] = [scalar(f"info[{key!r}]", v) for v in np.asarray(details[key])[present]]
         rewards = np.where(valid, self._column("reward", rewards, np.float64), 0.0)
-        return Step(successors, rewards, terminated & valid, truncated & valid, valid, observations, info)
+        return Step(
+            successors,
+            rewards,
+            terminated & valid,
+            truncated & valid,
+            valid,
+            observations,
+            info,
+            successor_masks,
+            masks,
+        )

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fastrl._ext.network import LEAK
+from fastrl._ext.network import LEAK, NORM_EPSILON
 from fastrl.graphs.runtime import tf
 from fastrl.policies.network import NetworkSpec
 
@@ -25,6 +25,10 @@ def scale_inputs(observations: Tensor, shift: Tensor, scale: Tensor, clip: Tenso
 def forward(spec: NetworkSpec, weights: Weights, x: Tensor) -> Tensor:
     for name in spec.layer_names:
         x = tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
+        if f"{name}/gain" in weights:
+            x -= tf.reduce_mean(x, axis=-1, keepdims=True)
+            x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
+            x = x * weights[f"{name}/gain"] + weights[f"{name}/shift"]
         if name != "out":
             x = _ACTIVATIONS[spec.activation](x)
     return x

@@ -2,16 +2,42 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastrl._base.buffers import aligned_zeros
 from fastrl._base.errors import NonFiniteError
-from fastrl._ext import heads
+from fastrl._ext import heads, rollout
 from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
 from fastrl._ext.rollout import Desk
 from fastrl.policies.network import InputScaling, NetworkSpec
+
+
+class Acts(NamedTuple):
+    samples: np.ndarray
+    actions: np.ndarray
+    log_probs: np.ndarray
+
+
+def new_acts(rows: int, action_size: int) -> Acts:
+    return Acts(np.empty((rows, action_size), np.float32), np.empty((rows, action_size)), np.empty(rows, np.float32))
+
+
+def require_finite_output(finite: bool) -> None:
+    if not finite:
+        raise NonFiniteError("the policy's output is NaN or infinite: its weights or inputs are too large")
+
+
+class Behaviour(NamedTuple):
+    """A way to choose actions while collecting, in the form that each engine needs."""
+
+    kernel: Callable[..., tuple[int, int]]  # made with rollout.collect_with
+    argument: Any  # what that kernel's `behave` gets
+    act: Callable[..., Acts]  # (rows, masks, ages, streams, desk), with a row for each environment
+    watch: Callable[..., None] | None = None  # (rows, acts, valid), called from Python after each step
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +46,8 @@ class Actor:
     head: Head
     weights: np.ndarray
     scaling: InputScaling
+    # Appends inputs that only Python can compute to rows of observations.
+    extend: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def action_size(self) -> int:
@@ -35,23 +63,38 @@ class Actor:
         self.spec.pack(self.weights, packed[0])
         return packed
 
-    def new_desk(self) -> Desk:
+    def new_desk(self, *, packs: bool = False) -> Desk:
         return Desk(
             self.spec.new_work(),
-            self.spec.new_packed(1)[0],
+            self.spec.new_packed(1)[0] if packs else np.zeros(0, np.float32),
             aligned_zeros((self.action_size,), np.float32),
             aligned_zeros((1,), np.uint64),
             aligned_zeros((3, self.spec.inputs), np.float64),
+            np.zeros(0, bool),
         )
 
     def act(
-        self, rows: np.ndarray, streams: np.ndarray | None, work: np.ndarray, packed: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(samples, actions, log-probabilities); drawn from `streams` if given, else the likeliest."""
-        shape = (len(rows), self.action_size)
-        results = np.empty(shape, np.float32), np.empty(shape), np.empty(len(rows), np.float32)
+        self,
+        rows: np.ndarray,
+        masks: np.ndarray,
+        streams: np.ndarray | None,
+        desk: Desk,
+        packed: np.ndarray | None = None,
+    ) -> Acts:
+        """Drawn from `streams` if given, else the likeliest."""
+        acts = new_acts(len(rows), self.action_size)
         weights = self.packed if packed is None else packed
         draws = np.zeros(len(rows), np.uint64) if streams is None else streams
-        if not heads.act_rows(self.network, self.head, weights, rows, streams is not None, draws, work, *results):
-            raise NonFiniteError("the policy's output is NaN or infinite: its weights or inputs are too large")
-        return results
+        require_finite_output(
+            heads.act_rows(self.network, self.head, weights, rows, masks, streams is not None, draws, desk.work, *acts)
+        )
+        return acts
+
+    @property
+    def sampling(self) -> Behaviour:
+        """The behaviour of on-policy training."""
+
+        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, desk: Desk) -> Acts:
+            return self.act(rows, masks, streams, desk)
+
+        return Behaviour(rollout.collect_sampled, (self.network, self.head, self.packed[0]), act)

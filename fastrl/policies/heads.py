@@ -10,6 +10,7 @@ from fastrl.arrays import ActionBins
 from fastrl.envs.spaces import choices_of
 
 LINEAR_HEADS = ("continuous", "scaled")
+SQUASHED_HEADS = {"tanh": kernels.TANH, "tanh_gaussian": kernels.TANH_GAUSSIAN}
 # Environments also write "unbounded" as the largest float32.
 _UNBOUNDED = 1e30
 
@@ -19,12 +20,18 @@ def is_binned(name: str) -> bool:
         raise TypeError(f"action_head must be text such as 'continuous' or 'uniform:10', got {name!r}")
     if name.startswith(("uniform:", "custom:")):
         return True
-    checks.choice("action_head", name.removesuffix(":"), [*LINEAR_HEADS, "uniform:K", "custom:-1,...,1"])
+    checks.choice(
+        "action_head", name.removesuffix(":"), [*LINEAR_HEADS, *SQUASHED_HEADS, "uniform:K", "custom:-1,...,1"]
+    )
     return False
 
 
-def has_continuous_outputs(space: Space, name: str) -> bool:
-    return not is_binned(name) and isinstance(space, spaces.Box)
+def has_linear_outputs(space: Space, name: str) -> bool:
+    return not is_binned(name) and name in LINEAR_HEADS and isinstance(space, spaces.Box)
+
+
+def output_count(head: Head) -> int:
+    return int(head.edges[-1]) * (2 if head.kind == kernels.TANH_GAUSSIAN else 1)
 
 
 def _choices(counts: np.ndarray, values: np.ndarray) -> Head:
@@ -34,7 +41,7 @@ def _choices(counts: np.ndarray, values: np.ndarray) -> Head:
 
 def build_head(space: Space, name: str, gaussian: bool, clip: bool) -> Head:
     if not isinstance(space, spaces.Box):
-        if is_binned(name):
+        if is_binned(name) or name in SQUASHED_HEADS:
             raise ValueError(f"action_head {name!r} needs a Box action space, got {space}")
         counts, firsts = choices_of(space)
         checks.fits_in_memory(f"the action space {space}", 64 * sum(counts.tolist()))
@@ -46,9 +53,18 @@ def build_head(space: Space, name: str, gaussian: bool, clip: bool) -> Head:
         return _choices(np.full(len(values), values.shape[1]), values)
     table = np.zeros((4, len(low)))
     table[kernels.RADIUS] = 1.0
-    if name == "scaled":
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+    bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+    if name in SQUASHED_HEADS and not bounded.all():
+        raise ValueError(f"actions that are squashed by tanh need finite bounds, got {space}")
+    if name != "continuous":
         table[kernels.CENTER, bounded] = (low[bounded] + high[bounded]) / 2
         table[kernels.RADIUS, bounded] = (high[bounded] - low[bounded]) / 2
     table[kernels.LOW], table[kernels.HIGH] = (low, high) if clip else (-np.inf, np.inf)
-    return Head(kernels.GAUSSIAN if gaussian else kernels.POINT, np.arange(len(low) + 1), table)
+    kind = SQUASHED_HEADS.get(name, kernels.GAUSSIAN if gaussian else kernels.POINT)
+    return Head(kind, np.arange(len(low) + 1), table)
+
+
+def to_unit(head: Head, actions: np.ndarray) -> np.ndarray:
+    """Rows of continuous actions on the scale of samples, where the bounds are -1 and 1."""
+    radius = head.table[kernels.RADIUS]
+    return ((actions - head.table[kernels.CENTER]) / np.where(radius > 0, radius, np.inf)).astype(np.float32)

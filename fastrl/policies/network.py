@@ -33,16 +33,24 @@ class InputScaling(NamedTuple):
     scale: np.ndarray
     clip: float
 
+    @classmethod
+    def identity(cls, size: int) -> "InputScaling":
+        return cls(frozen(np.zeros(size), np.float32), frozen(np.ones(size), np.float32), math.inf)
+
 
 @dataclasses.dataclass(frozen=True)
 class NetworkSpec:
-    """Layers f(x W + b). The flat vector holds W (row-major), then b, layer by layer, then any log_std."""
+    """Layers f(x W + b), or f(gain * standardised(x W + b) + shift) with layer_norm.
+
+    The flat vector holds W (row-major), b and any gain and shift, layer by layer, then any log_std.
+    """
 
     inputs: int
     hidden: tuple[int, ...]
     outputs: int
     activation: str
     log_stds: int = 0
+    layer_norm: bool = False
 
     def __post_init__(self) -> None:
         checks.fits_in_memory(f"a network with hidden={self.hidden} and {self.inputs} inputs", 32 * self.size)
@@ -57,6 +65,8 @@ class NetworkSpec:
         shapes: dict[str, tuple[int, ...]] = {}
         for name, inputs, outputs in zip(self.layer_names, sizes, sizes[1:], strict=False):
             shapes |= {f"{name}/w": (inputs, outputs), f"{name}/b": (outputs,)}
+            if self.layer_norm and name != "out":
+                shapes |= {f"{name}/gain": (outputs,), f"{name}/shift": (outputs,)}
         return shapes | ({"log_std": (self.log_stds,)} if self.log_stds else {})
 
     @functools.cached_property
@@ -65,7 +75,9 @@ class NetworkSpec:
 
     @functools.cached_property
     def _layers(self) -> np.ndarray:
-        return kernels.layer_table([self.inputs, *self.hidden, self.outputs], ACTIVATIONS[self.activation])
+        return kernels.layer_table(
+            [self.inputs, *self.hidden, self.outputs], ACTIVATIONS[self.activation], self.layer_norm
+        )
 
     def named(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         """Views of the flat vector."""
@@ -80,6 +92,8 @@ class NetworkSpec:
             if name.endswith("/w"):
                 draws = rng.standard_normal(part.shape)
                 part[:] = draws * (output_gain if name == "out/w" else 1.0) / np.linalg.norm(draws, axis=0)
+            elif name.endswith("/gain"):
+                part[:] = 1.0
             elif name == "log_std":
                 part[:] = log_std
         return flat

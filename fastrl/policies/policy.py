@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -11,9 +11,12 @@ from gymnasium import Space, spaces
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
 from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, describe_space, layout, numeric, rebuild_space
 from fastrl.policies.actor import Actor
-from fastrl.policies.heads import build_head, has_continuous_outputs
+from fastrl.policies.critic import Critic
+from fastrl.policies.guidance import Advisor, Guide, missing_expert
+from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, output_count
 from fastrl.policies.network import ACTIVATIONS, InputScaling, NetworkSpec, check_hidden
 
 OUTPUT_GAIN = 0.01
@@ -34,8 +37,10 @@ class Policy:
     """A network, its input statistics and its action head. It never changes, and never needs TensorFlow.
 
     For Box actions, `action_head` is "continuous" (the outputs as they are), "scaled" (-1 and 1 map to the
-    bounds), "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With
-    `log_std`, continuous actions are Gaussian. Other action spaces have categorical outputs.
+    bounds), "tanh" (squashed into them), "tanh_gaussian" (squashed, with a deviation for each observation),
+    "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With `log_std`, the
+    first two are Gaussian. Other action spaces have categorical outputs. A `guided` policy also sees an expert's
+    action and value: see `with_expert`.
     """
 
     def __init__(
@@ -45,9 +50,11 @@ class Policy:
         *,
         hidden: tuple[int, ...] = (64, 64),
         activation: str = "tanh",
+        layer_norm: bool = False,
         action_head: str = "continuous",
         log_std: float | None = None,
         clip_actions: bool = True,
+        guided: bool = False,
         seed: int = 0,
     ) -> None:
         self._observation_space, self._action_space = copy.deepcopy((observation_space, action_space))
@@ -56,21 +63,25 @@ class Policy:
         self._action_head = action_head
         self._clip_actions = checks.boolean("clip_actions", clip_actions)
         initial_log_std = 0.0 if log_std is None else checks.real("log_std", log_std, -50, 50)
-        gaussian = has_continuous_outputs(action_space, action_head) and log_std is not None
+        gaussian = has_linear_outputs(action_space, action_head) and log_std is not None
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
-        inputs = self._observations.size
+        if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
+            raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
+        inputs = self._observations.size + guided * (self._actions.size + 1)
+        self._masks = MaskCodec(self._action_space)
         spec = NetworkSpec(
             inputs,
             check_hidden("hidden", hidden),
-            int(head.edges[-1]),
+            output_count(head),
             checks.choice("activation", activation, ACTIVATIONS),
             self._actions.size if gaussian else 0,
+            checks.boolean("layer_norm", layer_norm),
         )
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         weights = frozen(spec.initial_weights(rng, OUTPUT_GAIN, initial_log_std), np.float32)
-        self._std = frozen(np.ones(inputs), np.float32)
-        unscaled = InputScaling(frozen(np.zeros(inputs), np.float32), self._std, math.inf)
-        self._actor = Actor(spec, head, weights, unscaled)
+        unscaled = InputScaling.identity(inputs)
+        self._std = unscaled.scale
+        self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None)
 
     @property
     def observation_space(self) -> Space:
@@ -102,16 +113,14 @@ class Policy:
     def observation_std(self) -> np.ndarray:
         return self._std.view()
 
-    def act(self, observation: Any, *, rng: np.random.Generator | None = None) -> Any:
-        """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`."""
-        if rng is not None and not isinstance(rng, np.random.Generator):
-            raise TypeError(f"rng must be a numpy.random.Generator, got {rng!r}")
-        batch_shape = self._observations.batch_shape(observation)
-        rows = self._observations.encode(observation, batch_shape)
-        if not np.isfinite(rows).all():
-            raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
-        streams = None if rng is None else rng.integers(2**64, size=len(rows), dtype=np.uint64)
-        return self._actions.decode(self._actor.act(rows, streams, self._actor.spec.new_work())[1], batch_shape)
+    def act(self, observation: Any, *, rng: np.random.Generator | None = None, mask: Any = None) -> Any:
+        """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`.
+
+        `mask` is true for each allowed choice of a Discrete or MultiDiscrete space.
+        """
+        query = read_query(self, observation, rng, mask)
+        acts = self._actor.act(query.rows, query.masks, query.streams, self._actor.new_desk())
+        return self._actions.decode(acts.actions, query.batch_shape)
 
     def with_weights(self, weights: Any) -> "Policy":
         """A copy with another flat vector."""
@@ -119,7 +128,7 @@ class Policy:
 
     def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "Policy":
         """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations."""
-        size = self._observations.size
+        size = self._actor.spec.inputs
         shift = _vector("mean", numeric("mean", mean).ravel(), size)
         spread = _vector("std", numeric("std", std).ravel(), size)
         if spread.min() < 1e-30:
@@ -128,6 +137,19 @@ class Policy:
         policy = self._changed(scaling=InputScaling(shift, frozen(1 / spread, np.float32), limit))
         policy._std = spread
         return policy
+
+    def with_expert(self, expert: Any) -> "Policy":
+        """A copy of a guided policy that consults `expert`: a policy, or a function from one observation to an
+        action or to (action, value)."""
+        if self._actor.extend is None:
+            raise ValueError("expert applies only to a policy that was trained with one")
+        if isinstance(expert, Policy):
+            expert = advisor_of(expert, None)
+        if isinstance(expert, Advisor):
+            check_fits(expert.policy, self._observation_space, self._action_space)
+        elif not callable(expert):
+            raise TypeError(f"expert must be a policy or a function of the observation, got {expert!r}")
+        return self._changed(extend=Guide(expert, self._observation_space, self._actions, self._actor.head))
 
     def save(self, path: FilePath) -> None:
         """Write a file for `fastrl.load_policy`."""
@@ -144,6 +166,28 @@ class Policy:
         policy = object.__new__(Policy)
         vars(policy).update(vars(self), _actor=dataclasses.replace(self._actor, **parts))
         return policy
+
+
+class Query(NamedTuple):
+    """The checked arguments of an `act`, as rows."""
+
+    batch_shape: tuple[int, ...]
+    rows: np.ndarray
+    masks: np.ndarray
+    streams: np.ndarray | None
+
+
+def read_query(policy: Policy, observation: Any, rng: Any = None, mask: Any = None) -> Query:
+    if rng is not None and not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must be a numpy.random.Generator, got {rng!r}")
+    batch_shape = policy._observations.batch_shape(observation)
+    rows = policy._observations.encode(observation, batch_shape)
+    if not np.isfinite(rows).all():
+        raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
+    masks = np.zeros((len(rows), 0), bool) if mask is None else policy._masks.checked("mask", mask, batch_shape)
+    extend = policy._actor.extend
+    streams = None if rng is None else rng.integers(2**64, size=len(rows), dtype=np.uint64)
+    return Query(batch_shape, extend(rows) if extend else rows, masks, streams)
 
 
 def actor_of(policy: Policy) -> Actor:
@@ -171,10 +215,23 @@ def policy_to_tree(policy: Policy) -> Tree:
         "action_space": describe_space(policy.action_space),
         "architecture": architecture_of(policy),
         "weights": actor.weights,
+        "expert": _advisor_to_tree(actor.extend),
         "observation_mean": policy.observation_mean,
         "observation_std": policy.observation_std,
         "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
     }
+
+
+def advisor_of(policy: Policy, critic: Tree | None) -> Advisor:
+    return Advisor(policy, policy._actor, None if critic is None else Critic.from_tree(critic, policy._actor))
+
+
+def _advisor_to_tree(guide: Any) -> Tree | None:
+    """A saved agent's advice is data and travels with the policy. A function must be given again."""
+    if not (isinstance(guide, Guide) and isinstance(guide.expert, Advisor)):
+        return None
+    critic = guide.expert.critic
+    return {"policy": policy_to_tree(guide.expert.policy), "critic": critic and critic.to_tree()}
 
 
 def architecture_of(policy: Policy) -> Tree:
@@ -183,6 +240,8 @@ def architecture_of(policy: Policy) -> Tree:
     return {
         "hidden": spec.hidden,
         "activation": spec.activation,
+        "layer_norm": spec.layer_norm,
+        "guided": actor_of(policy).extend is not None,
         "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
         "log_std": 0.0 if spec.log_stds else None,
         "clip_actions": policy.clip_actions,
@@ -194,4 +253,6 @@ def policy_from_tree(tree: Tree) -> Policy:
         rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"]), **tree["architecture"]
     )
     mean, std, clip = tree["observation_mean"], tree["observation_std"], tree["observation_clip"]
+    if expert := tree["expert"]:
+        policy = policy.with_expert(advisor_of(policy_from_tree(expert["policy"]), expert["critic"]))
     return policy.with_weights(tree["weights"]).with_observation_stats(mean, std, clip=clip)

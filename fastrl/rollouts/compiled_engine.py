@@ -15,7 +15,7 @@ from fastrl._ext.env_calls import Episodes, Slot
 from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
 from fastrl.envs.compiled import CompiledEnv
 from fastrl.envs.runtime import Runtime
-from fastrl.policies.actor import Actor
+from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.records import new_batch, new_outcomes
 
 # What a step costs besides its network, in multiplications.
@@ -33,24 +33,24 @@ class CompiledEngine:
         self._started = False
         self._stations: list[tuple[Slot, Desk]] = []
 
-    def collect(self, actor: Actor, steps: int) -> tuple[Batch, np.ndarray]:
+    def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
         """The next `steps` of every environment, and the logged info of the episodes that ended."""
-        num_envs = len(self._returns)
+        behaviour, num_envs = behaviour or actor.sampling, len(self._returns)
         batch = new_batch(actor, steps, num_envs, np.float32)
         # On copies, so that a fault leaves the environments as they were.
         episodes = Episodes(*(array.copy() for array in self._episodes))
         streams, returns = self._policy_streams.copy(), self._returns.copy()
         if not self._started:
             self._runtime.advance(episodes, self._runtime.new_slot(), np.ones(num_envs, bool))
-        arguments = (actor.packed[0], episodes, streams, returns, batch)
-        self._run(rollout.collect, actor, arguments, "env", num_envs, steps)
+        arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
+        self._run(behaviour.kernel, actor, arguments, "env", num_envs, steps)
         self._episodes, self._policy_streams, self._returns, self._started = episodes, streams, returns, True
         return batch, np.zeros((0, 0))
 
     def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
         """One whole episode for each member, and their logged info."""
         outcomes = new_outcomes(actor, population)
-        arguments = (population, explore, outcomes)
+        arguments = (actor.network, actor.head, population, explore, outcomes)
         steps = self._runtime.task.max_episode_steps
         self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
         return outcomes, np.zeros((0, 0))
@@ -58,8 +58,8 @@ class CompiledEngine:
     def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
         count = worthwhile_threads(self._threads, jobs, jobs * steps * (actor.spec.size + _STEP_COST))
         while len(self._stations) < count:
-            self._stations.append((self._runtime.new_slot(), actor.new_desk()))
-        shared = (self._runtime.task, actor.network, actor.head, *arguments, aligned_zeros((1,), np.int64))
+            self._stations.append((self._runtime.new_slot(), actor.new_desk(packs=True)))
+        shared = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
         results = run_on_threads(lambda thread: kernel(*shared, *self._stations[thread]), count)
         for thread, (status, index) in sorted(enumerate(results), key=lambda pair: pair[1][1]):
             self._runtime.raise_fault(status, f"{unit} {index}", self._stations[thread][0])

@@ -65,9 +65,9 @@ def evaluate(
     source = EnvSource(env, env_kwargs, engine, workers)
     if num_envs is None:
         num_envs = source.fixed_num_envs or min(count, max(_DEFAULT_NUM_ENVS, workers))
-    runner = open_engine(source, source.check_num_envs(num_envs), seed, thread_count(threads), (), limit)
+    actor, num_envs = actor_of(policy), source.check_num_envs(num_envs)
+    runner = open_engine(source, num_envs, seed, thread_count(threads), (), limit, stepped=actor.extend is not None)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)
-        actor = actor_of(policy)
         outcomes, _ = runner.play(actor, unperturbed(actor, seeds.streams(rng, count, 2)), explore)
     return Evaluation(outcomes.returns, outcomes.lengths, source.engine)

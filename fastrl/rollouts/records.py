@@ -9,8 +9,10 @@ from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.policies.actor import Actor
 
 
-def new_batch(actor: Actor, steps: int, num_envs: int, observation_dtype: Any) -> Batch:
-    row_bytes = 2 * actor.spec.inputs * np.dtype(observation_dtype).itemsize + 4 * actor.action_size + 32
+def new_batch(actor: Actor, steps: int, num_envs: int, observation_dtype: Any, mask_size: int = 0) -> Batch:
+    row_bytes = (
+        2 * actor.spec.inputs * np.dtype(observation_dtype).itemsize + 4 * actor.action_size + 2 * mask_size + 32
+    )
     checks.fits_in_memory(f"a batch of {steps} steps from {num_envs} environments", steps * num_envs * row_bytes)
     shape = (steps, num_envs)
     return Batch(
@@ -24,6 +26,8 @@ def new_batch(actor: Actor, steps: int, num_envs: int, observation_dtype: Any) -
         valid=np.ones(shape, bool),
         episode_steps=np.empty(shape, np.int64),
         episode_returns=np.empty(shape),
+        masks=np.empty((*shape, mask_size), bool),
+        next_masks=np.empty((*shape, mask_size), bool),
     )
 
 

@@ -77,6 +77,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             self._threads,
             chosen.log_info,
             getattr(chosen, "max_episode_steps", None),
+            self._calls_python_each_step(),
         )
         self._steps = self._updates = 0
         self._horizon_is_open = "total_steps" not in settings
@@ -99,6 +100,16 @@ class Agent(abc.ABC, Generic[SettingsT]):
     def _settings_for_envs(self, num_envs: int, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults that change when an environment object fixes num_envs."""
         return {"num_envs": num_envs}
+
+    def _calls_python_each_step(self) -> bool:
+        return False
+
+    @classmethod
+    def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that a file's settings cannot hold. `given` has the functions passed to `load`."""
+        for name in given:
+            raise ValueError(f"{name} does not apply to {cls.__name__}")
+        return {"initial_policy": None}
 
     @abc.abstractmethod
     def _new_policy(self) -> Policy: ...
@@ -211,12 +222,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
             raise
 
     def _require_learning_rate(self, steps: int) -> None:
-        total = self._settings.total_steps
-        if value_at(self._settings.learning_rate, steps / total) == 0:
-            raise ValueError(
-                f"learning_rate {self._settings.learning_rate!r} is 0 by step {steps:,} of total_steps={total:,};"
-                " raise total_steps with fastrl.load(path, total_steps=...) or `fastrl resume --total-steps`"
-            )
+        for name, schedule in vars(self._settings).items():
+            if name.endswith("learning_rate") and schedule and self._scheduled(schedule, steps) == 0:
+                raise ValueError(
+                    f"{name} {schedule!r} is 0 by step {steps:,} of total_steps={self._settings.total_steps:,};"
+                    " raise total_steps with fastrl.load(path, total_steps=...) or `fastrl resume --total-steps`"
+                )
 
     def _timed_iteration(self) -> Metrics:
         steps_before, started = self._steps, time.perf_counter()
@@ -234,8 +245,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._history.append(metrics)
         return metrics
 
-    def _scheduled(self, schedule: Schedule) -> float:
-        return value_at(schedule, self._steps / self._settings.total_steps)
+    def _scheduled(self, schedule: Schedule, steps: int | None = None) -> float:
+        return value_at(schedule, (self._steps if steps is None else steps) / self._settings.total_steps)
 
     def _require_finite(self, *arrays: np.ndarray) -> None:
         if not all(np.isfinite(array).all() for array in arrays):
@@ -285,10 +296,14 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._policy, self._history, self._state = policy, history, learner
         self._steps, self._updates = counters["steps"], counters["updates"]
         self._horizon_is_open = counters["horizon_is_open"]
+        self._restored()
         if not episodes_go_on:
             self._forget_episodes()
             message = "a Gymnasium environment's state cannot be stored: training goes on with new episodes"
             warnings.warn(message, stacklevel=3)
+
+    def _restored(self) -> None:
+        """Rebuild whatever derives from the state."""
 
     def _forget_episodes(self) -> None:
         """Drop whatever state belongs to episodes that will not go on."""

@@ -18,7 +18,7 @@ from fastrl.policies.policy import Policy
 
 Check = Callable[[str, Any], Any]
 flag: Check = checks.boolean
-positive: Check = functools.partial(checks.real, positive=True)
+positive = functools.partial(checks.real, positive=True)
 non_negative: Check = functools.partial(checks.real, minimum=0)
 fraction: Check = functools.partial(checks.real, minimum=0, maximum=1)
 count = functools.partial(checks.integer, minimum=1)
@@ -42,7 +42,7 @@ def inherited(owner: Any, name: str, default: Any, *, fixed: bool = False) -> An
     return dataclasses.field(default=default, init=not fixed, metadata=owner.__dataclass_fields__[name].metadata)
 
 
-def _names(name: str, value: Any) -> tuple[str, ...]:
+def check_names(name: str, value: Any) -> tuple[str, ...]:
     names = (value,) if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not all(isinstance(each, str) for each in names):
         raise TypeError(f"{name} must be a list of names, got {value!r}")
@@ -79,7 +79,7 @@ class Settings:
     observation_clip: float = setting(10.0, positive, "Limit on standardised observations.")
     min_observation_std: float = setting(1e-4, positive, "Floor on the deviation that standardises them.")
     initial_policy: Policy | str | None = setting(None, optional(_policy_or_path), "A saved policy to start from.")
-    log_info: tuple[str, ...] = setting((), _names, "Keys of the info at an episode's end to log, as info/KEY.")
+    log_info: tuple[str, ...] = setting((), check_names, "Keys of the info at an episode's end to log, as info/KEY.")
     checkpoint_seconds: float = setting(60.0, non_negative, "Time between checkpoints in a run folder.")
 
     def __post_init__(self) -> None:
@@ -92,8 +92,9 @@ def arguments_of(settings: Any) -> list[dataclasses.Field[Any]]:
 
 
 def as_data(settings: Settings) -> dict[str, Any]:
+    """The arguments, with None for objects and functions."""
     values = {field.name: getattr(settings, field.name) for field in arguments_of(settings)}
-    return {name: None if isinstance(value, Policy) else value for name, value in values.items()}
+    return {name: value if isinstance(value, int | float | str | tuple) else None for name, value in values.items()}
 
 
 def presets_of(algorithm: str) -> dict[str, dict[str, Any]]:

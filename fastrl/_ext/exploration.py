@@ -1,0 +1,103 @@
+"""How off-policy agents behave while they collect: random actions, action noise and parameter noise."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN, Head, all_finite, draw, to_action
+from fastrl._ext.jit import inlined, kernel
+from fastrl._ext.network import Network, pack
+from fastrl._ext.rollout import Desk, collect_with
+from fastrl._ext.streams import gaussian, unit
+
+
+class Explorer(NamedTuple):
+    """Noise has a row for each environment, and starts afresh with each of its episodes."""
+
+    network: Network
+    head: Head
+    weights: np.ndarray
+    packed: np.ndarray  # one row, or with parameter noise each environment's weights + sigma * perturbation
+    perturbations: np.ndarray  # no rows without parameter noise
+    perturbed: np.ndarray  # 1 for the weights that take noise, else 0
+    sigma: np.float32
+    random_share: float  # of the network's actions, which are replaced by uniform ones
+    mentor: np.ndarray  # the packed weights of a second network, whose softmax is sampled
+    mentor_share: float
+    action_noise: np.ndarray  # x <- keep * x + spread * N(0, 1) at each step
+    keep: float
+    spread: float
+
+
+@inlined
+def _draw_uniform(head: Head, mask: np.ndarray, stream: np.ndarray, sample: np.ndarray) -> None:
+    if head.kind != CHOICES:
+        for i in range(len(sample)):
+            sample[i] = 2.0 * unit(stream) - 1.0
+        return
+    choices = allowed = head.edges[1]
+    for j in range(len(mask)):
+        allowed -= not mask[j]
+    remaining = int(unit(stream) * allowed)
+    for j in range(choices):
+        if len(mask) == 0 or mask[j]:
+            if remaining == 0:
+                sample[0] = j
+            remaining -= 1
+
+
+@inlined
+def _explore(explorer: Explorer, env: int, age: int, observation: np.ndarray, mask: np.ndarray, desk: Desk) -> float:
+    head, stream, sample, noise = explorer.head, desk.stream, desk.sample, explorer.action_noise[env]
+    packed = explorer.packed[env if len(explorer.perturbations) else 0]
+    if age == 0:
+        for i in range(len(noise)):
+            noise[i] = 0.0
+        if len(explorer.perturbations):
+            perturbation = explorer.perturbations[env]
+            for i in range(len(perturbation)):
+                perturbation[i] = gaussian(stream) * explorer.perturbed[i]
+            pack(explorer.network.layers, explorer.weights, perturbation, explorer.sigma, packed)
+    samples = head.kind == TANH_GAUSSIAN
+    if explorer.mentor_share > 0 and unit(stream) < explorer.mentor_share:
+        packed, samples = explorer.mentor, True
+    elif explorer.random_share > 0 and unit(stream) < explorer.random_share:
+        _draw_uniform(head, mask, stream, sample)
+        return 0.0
+    outcome = draw(explorer.network, head, packed, observation, mask, samples, stream, desk.work, sample)
+    for i in range(len(noise) if explorer.spread > 0 else 0):
+        noise[i] = explorer.keep * noise[i] + explorer.spread * gaussian(stream)
+        sample[i] = min(max(sample[i] + noise[i], -1.0), 1.0)
+    return outcome
+
+
+_collect_explored = collect_with(_explore)
+
+
+@kernel
+def collect_explored(*arguments: Any) -> tuple[int, int]:
+    """Fill a batch with an Explorer. Returns (status, env)."""
+    return _collect_explored(*arguments)
+
+
+@kernel
+def explore_rows(
+    explorer: Explorer,
+    observations: np.ndarray,
+    masks: np.ndarray,
+    ages: np.ndarray,
+    streams: np.ndarray,
+    desk: Desk,
+    samples: np.ndarray,
+    actions: np.ndarray,
+    outcomes: np.ndarray,
+) -> bool:
+    """One step of each environment. False if a network overflowed."""
+    for env in range(len(observations)):
+        desk.stream[0] = streams[env]
+        outcomes[env] = _explore(explorer, env, ages[env], observations[env], masks[env], desk)
+        streams[env] = desk.stream[0]
+        for i in range(len(desk.sample)):
+            samples[env, i] = desk.sample[i]
+        to_action(explorer.head, desk.sample, actions[env])
+    return all_finite(outcomes)

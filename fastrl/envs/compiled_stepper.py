@@ -1,0 +1,45 @@
+"""A compiled environment one step at a time, for when Python must run between steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastrl._base import seeds
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
+from fastrl._ext.env_calls import Episodes
+from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.runtime import Runtime
+from fastrl.envs.steppers import Step, Stepper
+
+
+class CompiledStepper(Stepper):
+    def __init__(self, env: CompiledEnv, num_envs: int) -> None:
+        super().__init__(num_envs, (env.observation_space, env.action_space), ())
+        self._runtime = Runtime(env)
+        self._episodes = self._runtime.new_episodes(np.zeros(num_envs, np.uint64))
+        self._slot = self._runtime.new_slot()
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def _reset(self, reset_seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        for env, seed in enumerate(reset_seeds):
+            self._episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
+        self._runtime.advance(self._episodes, self._slot, np.ones(self.num_envs, bool))
+        return self._episodes.observations.copy(), self._open_masks()
+
+    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
+        valid = np.ones(self.num_envs, bool) if active is None else active.copy()
+        rewards, terminated, truncated = self._runtime.advance(self._episodes, self._slot, ~valid, actions)
+        successors = self._episodes.observations.copy()
+        if (ended := terminated | truncated).any():
+            self._runtime.advance(self._episodes, self._slot, ended)
+        observations, masks = self._episodes.observations.copy(), self._open_masks()
+        return Step(successors, rewards, terminated, truncated, valid, observations, self._blank_info(), masks, masks)
+
+    def state_dict(self) -> Tree:
+        return {name: array.copy() for name, array in self._episodes._asdict().items()}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self._episodes = Episodes(**checked_like(self.state_dict(), state, "the environments' state"))

@@ -1,0 +1,42 @@
+"""The value of continuous actions, computed without TensorFlow."""
+
+import dataclasses
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
+from fastrl.policies.actor import Actor
+from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
+
+
+def critic_spec(actor: Actor, hidden: tuple[int, ...]) -> NetworkSpec:
+    """A network on the actor's scaled inputs, then the action from -1 to 1."""
+    policy = actor.spec
+    return NetworkSpec(policy.inputs + actor.action_size, hidden, 1, policy.activation, layer_norm=policy.layer_norm)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Critic:
+    """The smallest estimate of one or more networks, whose weights are the rows of `weights`."""
+
+    spec: NetworkSpec
+    weights: np.ndarray
+    scaling: InputScaling
+
+    def q(self, rows: np.ndarray, unit_actions: np.ndarray) -> np.ndarray:
+        shift, scale, clip = self.scaling
+        inputs = np.concatenate([np.clip((rows - shift) * scale, -clip, clip), unit_actions], axis=1)
+        as_given = InputScaling.identity(self.spec.inputs)
+        return np.min([self.spec.predict(flat, as_given, inputs, 1)[:, 0] for flat in self.weights], axis=0)
+
+    def to_tree(self) -> Tree:
+        return {"hidden": self.spec.hidden, "weights": self.weights.copy()}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, actor: Actor) -> "Critic":
+        spec = critic_spec(actor, check_hidden("the critic's hidden", tree["hidden"]))
+        count = checks.integer("the number of critics", len(tree["weights"]), 1, 2)
+        weights = checked_like(np.zeros((count, spec.size), np.float32), tree["weights"], "the critic's weights")
+        return cls(spec, weights, actor.scaling)

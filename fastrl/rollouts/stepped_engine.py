@@ -1,0 +1,193 @@
+"""Steps environments from Python, with the compiled forward pass."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fastrl._base import checks, seeds
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
+from fastrl._ext.rollout import Batch, Outcomes, Population
+from fastrl.envs.compiled_stepper import CompiledStepper
+from fastrl.envs.masks import MaskCodec
+from fastrl.envs.source import EnvSource
+from fastrl.envs.steppers import Step, Stepper
+from fastrl.policies.actor import Actor, Behaviour
+from fastrl.rollouts.records import new_batch, new_outcomes
+
+# Where an environment has no time limit, a deterministic policy can go round in circles for ever.
+ENDLESS_EPISODE_STEPS = 100_000
+
+
+def _reset_seeds(streams: np.ndarray) -> list[int]:
+    return (streams >> np.uint64(34)).tolist()  # Some environments take only an int32.
+
+
+def _extended(step: Step, actor: Actor) -> Step:
+    if actor.extend is None:
+        return step
+    successors = actor.extend(step.successors)
+    observations, restarted = successors.copy(), (step.observations != step.successors).any(axis=1)
+    if restarted.any():
+        observations[restarted] = actor.extend(step.observations[restarted])
+    return step._replace(successors=successors, observations=observations)
+
+
+class SteppedEngine:
+    def __init__(
+        self, source: EnvSource, num_envs: int, seed: int, info_keys: Sequence[str], max_episode_steps: int | None
+    ) -> None:
+        self._source, self._num_envs, self._seed, self._info_keys = source, num_envs, seed, info_keys
+        self._max_episode_steps = max_episode_steps
+        self._stepper: Stepper | None = None
+        self._running: Tree | None = None
+        self._starts = 0
+        with self._open() as stepper:
+            self.spaces = stepper.observation_space, stepper.action_space
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Stepper]:
+        if self._stepper is None:
+            compiled, count = self._source.compiled, self._num_envs
+            self._stepper = CompiledStepper(compiled, count) if compiled else self._source.open(count, self._info_keys)
+        try:
+            yield self._stepper
+        except BaseException:
+            self._running = None  # The episodes are in an unknown state, and any workers are gone.
+            if self._source.workers:
+                self.close()
+            raise
+
+    def _start_episodes(self, stepper: Stepper, actor: Actor) -> Tree:
+        count = self._num_envs
+        env_streams = seeds.streams(seeds.generator(self._seed, "envs", self._starts), count)
+        streams = seeds.streams(seeds.generator(self._seed, "actions", self._starts), count)
+        self._starts += 1
+        observations, masks = stepper.reset(_reset_seeds(env_streams))
+        return {
+            "observations": actor.extend(observations) if actor.extend else observations,
+            "masks": masks,
+            "streams": streams,
+            "ages": np.zeros(count, np.int64),
+            "returns": np.zeros(count),
+        }
+
+    def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
+        """The next `steps` of every environment, and the logged info of the episodes that ended."""
+        behaviour = behaviour or actor.sampling
+        with self._open() as stepper:
+            running = self._running or self._start_episodes(stepper, actor)
+            observations, masks, ages, returns = (running[key] for key in ("observations", "masks", "ages", "returns"))
+            if observations.shape[1] != actor.spec.inputs:
+                raise ValueError(f"the stored observations have {observations.shape[1]} of {actor.spec.inputs} inputs")
+            batch = new_batch(actor, steps, self._num_envs, observations.dtype, masks.shape[1])
+            desk, info = actor.new_desk(), [np.zeros((0, len(self._info_keys)))]
+            for t in range(steps):
+                acts = behaviour.act(observations, masks, ages, running["streams"], desk)
+                step = _extended(stepper.step(acts.actions), actor)
+                if behaviour.watch:
+                    behaviour.watch(observations, acts, step.valid)
+                returns += step.rewards
+                batch.samples[t], batch.log_probs[t] = acts.samples, acts.log_probs
+                batch.observations[t], batch.next_observations[t] = observations, step.successors
+                batch.masks[t], batch.next_masks[t] = masks, step.successor_masks
+                batch.rewards[t], batch.valid[t] = step.rewards, step.valid
+                batch.terminated[t], batch.truncated[t] = step.terminated, step.truncated
+                batch.episode_steps[t], batch.episode_returns[t] = ages, returns
+                ages += step.valid
+                if (ended := step.terminated | step.truncated).any():
+                    ages[ended], returns[ended] = 0, 0.0
+                    info.append(step.info[ended])
+                observations, masks = step.observations, step.masks
+            self._running = {**running, "observations": observations, "masks": masks}
+        return batch, np.concatenate(info)
+
+    def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
+        """One whole episode for each member, and their logged info.
+
+        Every environment plays one episode per wave. Taking the first to finish would favour short ones.
+        """
+        outcomes = new_outcomes(actor, population)
+        info = np.full((len(outcomes.returns), len(self._info_keys)), np.nan)
+        self._running = None
+        with self._open() as stepper:
+            for first in range(0, len(info), self._num_envs):
+                members = np.arange(first, min(first + self._num_envs, len(info)))
+                self._play_wave(stepper, actor, population, explore, members, outcomes, info)
+        return outcomes, info
+
+    def _play_wave(
+        self,
+        stepper: Stepper,
+        actor: Actor,
+        population: Population,
+        explore: bool,
+        members: np.ndarray,
+        outcomes: Outcomes,
+        info: np.ndarray,
+    ) -> None:
+        seated = np.resize(members, self._num_envs)
+        packed = None
+        if population.sigmas.any():
+            packed = actor.spec.new_packed(self._num_envs)
+            for row, member in zip(packed, members, strict=False):
+                noise = population.noise[population.offsets[member] :]
+                actor.spec.pack(population.center, row, noise, population.sigmas[member])
+        streams = population.streams[seated, 1] if explore else None
+        observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))
+        if actor.extend:
+            observations = actor.extend(np.resize(observations[: len(members)], observations.shape))
+        active, desk = np.arange(self._num_envs) < len(members), actor.new_desk()
+        for age in range(1, (self._max_episode_steps or ENDLESS_EPISODE_STEPS) + 1):
+            if (watched := active & population.observed[seated]).any():
+                rows, seen = seated[watched], observations[watched]
+                deviation = seen - outcomes.means[rows]
+                outcomes.means[rows] += deviation / age
+                outcomes.squared_deviations[rows] += deviation * (seen - outcomes.means[rows])
+            step = stepper.step(actor.act(observations, masks, streams, desk, packed).actions, active)
+            playing = seated[active]
+            outcomes.returns[playing] += step.rewards[active]
+            outcomes.lengths[playing], info[playing] = age, step.info[active]
+            active &= ~(step.terminated | step.truncated)
+            if not active.any():
+                return
+            masks = step.masks
+            if actor.extend:
+                observations[active] = actor.extend(step.observations[active])
+            else:
+                observations = step.observations
+        if self._max_episode_steps is None:
+            message = f"an episode was cut after {ENDLESS_EPISODE_STEPS:,} steps; set max_episode_steps"
+            warnings.warn(message, stacklevel=2)
+
+    def state_dict(self) -> Tree:
+        state: Tree = {"started": self._starts > 0, "starts": self._starts}
+        if self._running and isinstance(self._stepper, CompiledStepper):
+            state |= {"stepper": self._stepper.state_dict(), "running": copy.deepcopy(self._running)}
+        return state
+
+    def load_state_dict(self, state: Tree) -> bool:
+        """Returns whether the running episodes go on where they were."""
+        starts, running = checks.integer("starts", state.get("starts", int(state["started"]))), None
+        if "running" in state and isinstance(self._stepper, CompiledStepper):
+            count, inputs = self._num_envs, np.shape(state["running"]["observations"])[-1]
+            expected = {
+                "observations": np.zeros((count, inputs), np.float32),
+                "masks": np.zeros((count, MaskCodec(self.spaces[1]).size), bool),
+                "streams": np.zeros(count, np.uint64),
+                "ages": np.zeros(count, np.int64),
+                "returns": np.zeros(count),
+            }
+            running = checked_like(expected, state["running"], "the running episodes")
+            running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
+            self._stepper.load_state_dict(state["stepper"])
+        self._starts, self._running = starts, running
+        return running is not None or not state["started"]
+
+    def close(self) -> None:
+        if self._stepper and not self._source.compiled:  # A compiled one holds only its state, which stays.
+            stepper, self._stepper, self._running = self._stepper, None, None
+            stepper.close()
