@@ -67,6 +67,31 @@ def standardize(
                 out[row, column] = <floating>max(-clip, min(clip, value))
 
 
+def center(const floating[::1] x, const uint8_t[::1] valid, bint scale, floating[::1] out):
+    """Standardise the valid entries among themselves. Returns their variance."""
+    cdef Py_ssize_t i, count = 0
+    cdef double first = 0, total = 0, squares = 0, mean, factor
+    with nogil:
+        # Offsets from one of the entries make equal entries give exact zeros.
+        for i in range(x.shape[0]):
+            if valid[i]:
+                first = x[i]
+                break
+        for i in range(x.shape[0]):
+            if valid[i]:
+                total += x[i] - first
+                count += 1
+        count = max(count, 1)
+        mean = first + total / count
+        for i in range(x.shape[0]):
+            if valid[i]:
+                squares += (x[i] - mean) * (x[i] - mean)
+        factor = 1 / (sqrt(squares / count) + 1e-8) if scale else 1
+        for i in range(x.shape[0]):
+            out[i] = <floating>((x[i] - mean) * factor) if valid[i] else 0
+    return squares / count
+
+
 def divide_by_moving_deviation(
     double[::1] rewards, const int64_t[::1] lengths, double alpha, double mean, double variance
 ):

@@ -104,16 +104,11 @@ def mask(name: str, value: Any, shape: Shape) -> np.ndarray:
     return np.ones(shape, np.bool_) if value is None else flags(name, value, shape)
 
 
-def whole(name: str, value: Any) -> np.ndarray:
-    array = numeric(name, value)
-    if array.dtype.kind not in "iu" and array.size:
-        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
-    return array
-
-
 def integers(name: str, value: Any, low: int = 0, high: int = 2**62, ndim: int | None = None) -> np.ndarray:
     """int64 within inclusive bounds. A copy, so that no other thread can change it after the check."""
-    array = whole(name, value).copy()
+    array = numeric(name, value).copy()
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     if ndim is not None and array.ndim != ndim:
         raise ValueError(f"{name} must be {ndim}-dimensional, got shape {array.shape}")
     if array.size and np.count_nonzero(wrong := (array < low) | (array > high)):

@@ -63,7 +63,8 @@ class NoiseTable:
         weights = _inputs.floats("weights", weights, offsets.shape, np.float64)
         total = np.zeros(n)
         reductions.weighted_slices(self._noise, offsets, weights, total)
-        return total.astype(np.float32)
+        with np.errstate(over="ignore"):
+            return _inputs.floats("the weighted sum", total, dtype=np.float32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NoiseTable, (self.size, self._seed)

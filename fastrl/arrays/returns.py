@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl._base import checks
+from fastrl._base.errors import NonFiniteError
+from fastrl._ext import reductions
 from fastrl._ext import returns as kernels
 from fastrl.arrays import _inputs
 
@@ -96,12 +98,9 @@ def center_advantages(advantages: ArrayLike, *, valid: ArrayLike | None = None, 
     advantages = _inputs.numeric("advantages", advantages)
     valid = _inputs.mask("valid", valid, advantages.shape)
     advantages = _inputs.floats("advantages", advantages, valid=valid)
-    result = np.zeros_like(advantages)
-    chosen = advantages[valid].astype(np.float64)
-    if chosen.size:
-        chosen -= chosen[0]  # Equal advantages then give exact zeros.
-        chosen -= chosen.mean()
-        result[valid] = chosen / (chosen.std() + 1e-8) if scale else chosen
+    result = np.empty(advantages.shape, advantages.dtype)
+    if not math.isfinite(reductions.center(advantages.ravel(), valid.ravel(), scale, result.ravel())):
+        raise NonFiniteError("advantages are too large: their variance must be finite in float64")
     return result
 
 
@@ -124,5 +123,5 @@ def _time_grids(
 
 def _result(name: str, grid: np.ndarray, shape: _inputs.Shape) -> np.ndarray:
     result = grid.reshape(shape)
-    _inputs.require_finite(f"the {name} overflow {grid.dtype}: they", result)
+    _inputs.require_finite(f"the summed {name}", result)
     return result

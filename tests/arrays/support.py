@@ -1,5 +1,8 @@
 """Seeded property tests, and the many forms in which one array can arrive."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +15,7 @@ float_types = st.sampled_from([np.float32, np.float64])
 def for_all(**strategies):
     """Run a test on drawn arguments, among them a generator `rng`."""
     draws = given(rng=st.integers(0, 2**32).map(np.random.default_rng), **strategies)
-    return lambda test: settings(derandomize=True, database=None, deadline=None, max_examples=80)(draws(test))
+    return lambda test: settings(max_examples=80)(draws(test))
 
 
 def disguised(rng, array):
@@ -45,3 +48,11 @@ def refused(error, pattern, call, owner):
     before = owner.state_dict()
     np.testing.assert_raises_regex(error, pattern, call)
     np.testing.assert_equal(owner.state_dict(), before)
+
+
+def run_page(name):
+    """Run the Python blocks of a docs page in order, and return them."""
+    page = (Path(__file__).parents[2] / "docs" / name).read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    exec(compile(code, name, "exec"), {})
+    return code

@@ -89,7 +89,7 @@ def test_centring_without_scaling():
         ({"values": [[0], [0]]}, ValueError, r"values must have shape \(2,\), got \(2, 1\)"),
         ({"rewards": [0, np.nan]}, ValueError, r"rewards must be finite, got nan at index \(1,\)"),
         ({"next_values": [np.inf, 0]}, ValueError, "next_values must be finite"),
-        ({"rewards": [1e308, 1e308]}, ValueError, "overflow"),
+        ({"rewards": [1e308, 1e308]}, ValueError, "the summed advantages must be finite"),
         ({"terminated": [0, 2]}, ValueError, "terminated must hold booleans"),
         ({"valid": [True]}, ValueError, "valid must have shape"),
         ({"rewards": 1.0}, ValueError, "rewards must have at least"),

@@ -2,8 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
@@ -13,6 +14,9 @@ from fastrl.arrays.replay.schema import Field, Schema
 
 if TYPE_CHECKING:
     from fastrl._base.treefile import FilePath
+
+# Attributes by name. They are all built before any is set, so a failure on the way changes nothing.
+Parts = dict[str, Any]
 
 
 class Memory(ABC):
@@ -39,7 +43,7 @@ class Memory(ABC):
     def clear(self) -> None:
         """Forget all content. The generator runs on."""
         with self._lock:
-            self._start_empty()
+            vars(self).update(self._empty())
 
     def state_dict(self) -> State:
         """A copy of the settings, the content and the generator."""
@@ -57,13 +61,12 @@ class Memory(ABC):
         require_keys("state's settings", state["settings"], settings)
         for name, own in settings.items():
             given = state["settings"][name]
-            if (given == own) is not True:
+            if isinstance(given, np.ndarray) or given != own:
                 raise ValueError(f"state's {name} must be this memory's {own}, got {given!r:.200}")
         rng = restored_generator(state["rng"])
-        install = self._checked(state["content"])
+        parts = self._restored(state["content"])
         with self._lock:
-            install()
-            self._rng = rng
+            vars(self).update(parts, _rng=rng)
 
     def save(self, path: "FilePath") -> None:
         """Write an HDF5 file, which replaces any earlier one only once it is complete."""
@@ -105,11 +108,11 @@ class Memory(ABC):
         return {"capacity": self._capacity, "fields": self._schema.describe()}
 
     @abstractmethod
-    def _start_empty(self) -> None: ...
+    def _empty(self) -> Parts: ...
 
     @abstractmethod
     def _content(self) -> State: ...
 
     @abstractmethod
-    def _checked(self, content: Any) -> Callable[[], None]:
-        """Validate what `_content` gave, and return the function that puts it in place."""
+    def _restored(self, content: Any) -> Parts:
+        """The inverse of `_content`, which trusts nothing that it is given."""

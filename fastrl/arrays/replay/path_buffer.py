@@ -1,6 +1,5 @@
 """A memory of whole paths."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from fastrl._base import checks
 from fastrl.arrays import _inputs
 from fastrl.arrays._state import State, require_keys
 from fastrl.arrays.paths import split_paths
-from fastrl.arrays.replay.memory import Memory
+from fastrl.arrays.replay.memory import Memory, Parts
 from fastrl.arrays.replay.schema import Batch, Fields, parse_fields
 
 _ARRAY_OVERHEAD = 128
@@ -26,7 +25,7 @@ class PathBuffer(Memory):
     def __init__(self, capacity: int, fields: Fields, *, seed: int = 0) -> None:
         super().__init__(capacity, parse_fields(fields), seed)
         self._require_room(f"capacity {self._capacity:,}", self._capacity, self._capacity)
-        self._start_empty()
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -57,8 +56,8 @@ class PathBuffer(Memory):
         overhead = _ARRAY_OVERHEAD * len(self._schema.fields)
         checks.fits_in_memory(what, paths * overhead + steps * self._schema.row_bytes)
 
-    def _start_empty(self) -> None:
-        self._paths, self._oldest = [], 0
+    def _empty(self) -> Parts:
+        return {"_paths": [], "_oldest": 0}
 
     def _content(self) -> State:
         """All steps end to end, oldest path first."""
@@ -69,15 +68,11 @@ class PathBuffer(Memory):
             "steps": dict(zip(self._schema.fields, columns, strict=True)),
         }
 
-    def _checked(self, content: Any) -> Callable[[], None]:
+    def _restored(self, content: Any) -> Parts:
         require_keys("state's content", content, ("lengths", "steps"))
         lengths = _inputs.integers("state's lengths", content["lengths"], 1, ndim=1)
         checks.integer("state's number of paths", len(lengths), 0, self._capacity)
         columns = self._schema.batch_columns("state's steps", content["steps"])
         pieces = [split_paths(column, lengths) for column in columns]
         paths = [[piece.copy() for piece in path] for path in zip(*pieces, strict=True)]
-
-        def install() -> None:
-            self._paths, self._oldest = paths, 0
-
-        return install
+        return {"_paths": paths, "_oldest": 0}

@@ -1,6 +1,5 @@
 """A ring of packed rows, drawn uniformly or by priority."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from fastrl._ext.replay import draw_indices
 from fastrl.arrays import _inputs
 from fastrl.arrays._state import State, require_keys
 from fastrl.arrays.replay import priorities
-from fastrl.arrays.replay.memory import Memory
+from fastrl.arrays.replay.memory import Memory, Parts
 from fastrl.arrays.replay.schema import Batch, Field
 
 SAMPLE_NAMES = ("indices", "weights")
@@ -20,6 +19,9 @@ class Ring(Memory):
     """The k-th row ever added lies at index k % capacity."""
 
     _CONTENT: tuple[str, ...] = ("added", "rows", "priorities")
+    _rows: np.ndarray
+    _added: int
+    _priorities: priorities.Priorities | None
 
     def __init__(
         self, capacity: int, fields: dict[str, Field], seed: int, alpha: float | None, overhead: int = 0
@@ -29,15 +31,15 @@ class Ring(Memory):
         row_bytes = self._schema.row_bytes + overhead + (0 if alpha is None else priorities.BYTES_PER_ROW)
         checks.fits_in_memory(f"capacity {self._capacity:,}", self._capacity * row_bytes)
         self._drawn_bytes = row_bytes + 16  # With its random number and its index.
-        self._start_empty()
+        self.clear()
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
-    def _start_empty(self) -> None:
+    def _empty(self) -> Parts:
         rows = self._schema.new_rows(self._capacity)
         fresh = None if self._alpha is None else priorities.Priorities(self._capacity, self._alpha)
-        self._rows, self._added, self._priorities = rows, 0, fresh
+        return {"_rows": rows, "_added": 0, "_priorities": fresh}
 
     def _count_in(self, count: int) -> None:
         added = self._added
@@ -87,15 +89,11 @@ class Ring(Memory):
             "priorities": self._priorities and self._priorities.state_dict(size),
         }
 
-    def _checked(self, content: Any) -> Callable[[], None]:
+    def _restored(self, content: Any) -> Parts:
         require_keys("state's content", content, self._CONTENT)
         added = checks.integer("state's added", content["added"], 0, 2**62)
         size = min(added, self._capacity)
         self._schema.require_names("state's rows", content["rows"])
         rows = self._schema.new_rows(self._capacity, self._schema.columns(content["rows"], (size,)))
         restored = self._priorities and self._priorities.restored(content["priorities"], size)
-
-        def install() -> None:
-            self._rows, self._added, self._priorities = rows, added, restored
-
-        return install
+        return {"_rows": rows, "_added": added, "_priorities": restored}

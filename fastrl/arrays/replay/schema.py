@@ -103,7 +103,7 @@ class Schema:
 def converted(
     name: str, value: Any, shape: _inputs.Shape, dtype: np.dtype, valid: np.ndarray | None = None
 ) -> np.ndarray:
-    """Floats may be rounded to a narrower float; any other change of a value is an error."""
+    """A float dtype may round the values; for any other, a change is an error."""
     array = _inputs.numeric(name, value, shape)
     if array.dtype == dtype:
         flags = array.flags
