@@ -1,15 +1,19 @@
 """Checks of scalar arguments. Each error names the argument, what came and what is expected."""
 
+import contextlib
 import difflib
 import math
 import numbers
 import reprlib
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
@@ -70,6 +74,9 @@ def memory_limit() -> int:
         cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
         if cap != psutil.RLIM_INFINITY:
             limit = min(limit, cap)
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No container, or "max".
+            limit = min(limit, int(file.read_text()))
     return limit
 
 

@@ -52,7 +52,9 @@ def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
 
 def read_tree(path: FilePath, kinds: Collection[str], only: Collection[str] | None = None) -> Tree:
     """Read a file of one of `kinds`, or `only` some of its top-level entries."""
-    with open(Path(path), "rb") as stream:
+    if Path(path).exists() and not Path(path).is_file():  # Opening a pipe could wait for ever.
+        raise FileFormatError(f"cannot read {path}: it is not a regular file")
+    with open(path, "rb") as stream:
         try:
             with h5py.File(stream, "r") as file:
                 return _read(file, os.fstat(stream.fileno()).st_size, kinds, only)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache, NullCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.ccallback import CFunc
 
 # Kernels never allocate, so they can do without Numba's atomic reference counts.
@@ -41,15 +41,28 @@ def _digest_of_sources(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
+class _LabelledFiles(IndexDataCacheFile):
+    """Processes that compile at once can give two entries one file name, so each file says what it holds."""
+
+    def save(self, key: Any, data: Any) -> None:
+        super().save(key, (key, data))
+
+    def load(self, key: Any) -> Any:
+        label, data = super().load(key) or (None, None)
+        return data if label == key else None
+
+
 class _SourceCache(FunctionCache):
     """Numba's cache watches one file. This one also watches every file that a kernel can call into."""
 
     def __init__(self, owner: Callable[..., Any]) -> None:
         super().__init__(owner)
-        self._digest = _digest_of_sources(Path(__file__).parent)
+        self._digests = tuple(_digest_of_sources(Path(file).parent) for file in (__file__, owner.__code__.co_filename))
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _LabelledFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return str(signature), codegen.magic_tuple(), self._digest
+        return str(signature), codegen.magic_tuple(), self._digests, numba.config.BOUNDSCHECK
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         try:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from fastrl._base import checks, seeds
+from fastrl._base.errors import NonFiniteError
 from fastrl._ext.rollout import Population
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.agent import Agent
@@ -31,7 +32,7 @@ class ESSettings(Settings):
     optimizer: str = setting("adam", s.one_of(("adam", "sgd")), "adam, or sgd with momentum 0.9.")
     weight_decay: float = setting(0.005, s.non_negative, "Coefficient of the L2 penalty on the weights.")
     action_head: str = setting(
-        "continuous", s.check_action_head, "For Box actions: continuous, scaled, uniform:K or custom:-1,...,1."
+        "scaled", s.check_action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
     )
     clip_actions: bool = setting(True, s.flag, "Clip continuous actions to their bounds.")
     max_episode_steps: int | None = setting(None, s.optional(s.count), "Cut training episodes at this length.")
@@ -86,6 +87,8 @@ class ES(Agent[ESSettings]):
             observed=(rng.random(2 * pairs) < chosen.observation_stats_rate) & chosen.normalize_observations,
         )
         outcomes, info = self._engine.play(actor, population, explore=False)
+        if not np.isfinite(outcomes.returns).all():
+            raise NonFiniteError("an episode's rewards add up to infinity; scale them down")
 
         ranks = centered_ranks(outcomes.returns).reshape(pairs, 2)
         gradient = self._table.weighted_sum(offsets, ranks[:, 0] - ranks[:, 1], size) / chosen.population

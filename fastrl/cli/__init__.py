@@ -24,10 +24,11 @@ def _raised_by_fastrl(error: Exception) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 2 after bad input, with 1 after a failure while running, and with 130 after Ctrl-C."""
-    from fastrl.cli.commands import commands  # Not above: worker processes import this module too.
-
-    sys.path.append(os.getcwd())  # For module:Id, where the module lies beside the user.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For module:Id, where the module lies beside the user.
     try:
+        from fastrl.cli.commands import commands  # Not above: worker processes import this module too.
+
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(f"warning: {message}", err=True)
             commands.main(arguments, "fastrl", standalone_mode=False)
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except click.ClickException as error:
         _fail(error.format_message(), 2)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         sys.exit(130)
     except (EnvError, NonFiniteError) as error:
         if error.__cause__:

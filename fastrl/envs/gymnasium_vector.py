@@ -35,7 +35,10 @@ class Tidied(gymnasium.Wrapper):
 
 
 def local_vector(make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> SyncVectorEnv:
-    return SyncVectorEnv([lambda: Tidied(make())] * count, autoreset_mode=mode)
+    envs = SyncVectorEnv([lambda: Tidied(make())] * count, autoreset_mode=mode)
+    if len({id(env.unwrapped) for env in envs.envs}) < count:
+        raise ValueError("env is a factory that returns the same object each time; it must make a new one")
+    return envs
 
 
 class _Share:
@@ -43,7 +46,10 @@ class _Share:
 
     def __init__(self, make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> None:
         self.envs = local_vector(make, count, mode)
-        self.call, self.close = self.envs.call, self.envs.close
+        self.set_attr, self.close = self.envs.set_attr, self.envs.close
+
+    def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        return self.envs.call(name, *arguments, **keywords)
 
     def describe(self) -> tuple[Any, ...]:
         envs = self.envs
@@ -70,6 +76,7 @@ def _merge_info(merged: dict[str, Any], part: dict[str, Any], share: slice, num_
             continue
         if key not in merged:
             merged[key] = np.full((num_envs, *value.shape[1:]), None if value.dtype == object else 0, value.dtype)
+        merged[key] = merged[key].astype(np.result_type(merged[key], value), copy=False)  # Such as 0 here, 0.5 there.
         merged[key][share] = value
 
 
@@ -107,12 +114,19 @@ class WorkerVectorEnv(VectorEnv):
         rewards, terminated, truncated = (np.concatenate([reply[i] for reply in replies]) for i in (1, 2, 3))
         return observations, rewards, terminated, truncated, info
 
-    def call(self, name: str) -> tuple[Any, ...]:
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
         """Each environment's attribute, or the result of its method."""
-        replies = self._workers.call("call", dict.fromkeys(range(len(self._shares)), (name,)))
+        replies = self._workers.call("call", dict.fromkeys(range(len(self._shares)), (name, arguments, keywords)))
         return tuple(value for reply in replies for value in reply)
 
     get_attr = call
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Give each environment its entry of a list or tuple, or else the one value."""
+        each = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(each) != self.num_envs:
+            raise ValueError(f"values has {len(each)} entries, expected {self.num_envs}")
+        self._workers.call("set_attr", {worker: (name, each[share]) for worker, share in enumerate(self._shares)})
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")

@@ -40,6 +40,8 @@ def register(env_id: str, env: CompiledEnv | Callable[..., CompiledEnv]) -> None
 def find_spec(env_id: str) -> EnvSpec:
     """The spec of 'Id-v0', of 'Id' in its latest version, or of 'module:Id-v0' after importing the module."""
     module, _, name = env_id.rpartition(":")
+    if module.startswith("."):
+        raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: expected a name like my.module")
     if module:
         try:
             importlib.import_module(module)

@@ -1,14 +1,9 @@
-"""Compiles a CompiledEnv, gives it memory, and turns its faults into exceptions."""
+"""Gives a CompiledEnv its code and memory, and turns its faults into exceptions."""
 
-import functools
 import math
-import types
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core.errors import NumbaError
 
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
@@ -17,51 +12,7 @@ from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
-
-
-def _python(function: Any) -> Any:
-    return getattr(function, "py_func", function)
-
-
-def _names_used(code: types.CodeType) -> set[str]:
-    nested = (_names_used(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    return set(code.co_names).union(*nested)
-
-
-def _jit(function: Any, done: dict[Any, Any]) -> Any:
-    """Compile a function with bounds checks, and with it the user's helper functions that it calls."""
-    function = _python(function)
-    if function in done:
-        return done[function]
-
-    def convert(value: Any) -> Any:
-        plain = _python(value)
-        if not isinstance(plain, types.FunctionType) or plain.__module__.split(".")[0] in ("numba", "numpy"):
-            return value
-        return _jit(plain, done)
-
-    scope = dict(function.__globals__)
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
-    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    done[function] = numba.njit(twin, boundscheck=True, error_model="numpy", forceinline=True)
-    scope.update({name: convert(scope[name]) for name in _names_used(function.__code__) & scope.keys()})
-    for cell, original in zip(cells, function.__closure__ or (), strict=True):
-        cell.cell_contents = convert(original.cell_contents)
-    return done[function]
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(reset: Callable[..., Any], step: Callable[..., Any]) -> Any:
-    # Users' functions can read any file's globals, which no disk cache could watch.
-    built_in = all(str(function.__module__).startswith("fastrl.envs.") for function in (reset, step))
-    done: dict[Any, Any] = {}
-    try:
-        return env_calls.build_call(_jit(reset, done), _jit(step, done), step if built_in else None)
-    except (NumbaError, TypeError) as error:
-        raise TypeError(
-            "cannot compile the environment. It needs reset(state, obs, rng) and step(state, action, obs, rng)"
-            f" -> (reward, terminated), in Python that Numba supports. Numba says: {error}"
-        ) from error
+from fastrl.envs.user_code import compile_call, python_function
 
 
 class Runtime:
@@ -69,7 +20,7 @@ class Runtime:
 
     def __init__(self, env: CompiledEnv, max_episode_steps: int | None = None) -> None:
         self.env = env
-        self._call = _compile(_python(env.reset), _python(env.step))
+        self._call = compile_call(env.reset, env.step)
         self.state_size = len(env.initial_state)
         self.action_size = math.prod(env.action_space.shape or ())
         self.observation_size = math.prod(env.observation_space.shape)
@@ -122,7 +73,7 @@ class Runtime:
             raise NonFiniteError(f"the policy's output is NaN or infinite in {where}: its weights are too large")
         name, action = ("reset", ()) if status == env_calls.RESET_RAISED else ("step", (slot.action,))
         try:
-            _python(getattr(self.env, name))(slot.state, *action, slot.observation, Random(slot.stream))
+            python_function(getattr(self.env, name))(slot.state, *action, slot.observation, Random(slot.stream))
         except Exception as error:
             raise EnvError(f"{name} raised {type(error).__name__} in {where}: {error}") from error
         raise EnvError(f"{name} raised an exception in {where}, but not when repeated in plain Python")

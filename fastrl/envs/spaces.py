@@ -171,10 +171,14 @@ def describe_space(space: Space) -> dict[str, Any]:
     return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
 
 
+def _key(stored: Any) -> Any:
+    return tuple(map(_key, stored)) if isinstance(stored, list) else stored  # Files hold tuples as lists.
+
+
 def rebuild_space(data: Mapping[str, Any]) -> Space:
     match data["type"]:
         case "Dict":
-            return spaces.Dict([(key, rebuild_space(part)) for key, part in data["parts"]])
+            return spaces.Dict([(_key(key), rebuild_space(part)) for key, part in data["parts"]])
         case "Tuple":
             return spaces.Tuple([rebuild_space(part) for part in data["parts"]])
         case "Box":

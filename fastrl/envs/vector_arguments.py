@@ -1,6 +1,5 @@
 """The arguments of VectorEnv.reset, as Gymnasium defines them."""
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from fastrl._base.seeds import check_seed
 def spread_seeds(seed: Any, num_envs: int) -> list[int | None]:
     if seed is None:
         return [None] * num_envs
-    if isinstance(seed, numbers.Number):
+    if not isinstance(seed, list | tuple) and np.ndim(seed) == 0:
         return [check_seed(seed) + env for env in range(num_envs)]
     if len(seed) != num_envs:
         raise ValueError(f"seed has {len(seed)} entries, expected one for each of {num_envs} environments")
