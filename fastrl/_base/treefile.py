@@ -47,7 +47,7 @@ def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
             for keys, array in arrays:
                 file[_dataset_name(keys)] = array
         if sink.error:
-            raise OSError(sink.error.errno, sink.error.strerror, os.fspath(path))
+            raise sink.error
 
 
 def read_tree(path: FilePath, kinds: Collection[str], only: Collection[str] | None = None) -> Tree:

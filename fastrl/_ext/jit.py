@@ -8,21 +8,35 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.ccallback import CFunc
+from numba.core.registry import CPUDispatcher
 
 # Kernels never allocate, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
+class _Helper(CPUDispatcher):
+    def __call__(self, *arguments: Any) -> Any:
+        with np.errstate(over="ignore"):  # Integers wrap around, as they do in compiled code.
+            return self.py_func(*arguments)
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        # Numba would compile a copy for each constant argument, although inlining folds constants anyway.
+        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+
 def inlined(function: Callable[..., Any]) -> Any:
-    """Compile a helper into each kernel that calls it."""
-    return numba.njit(function, forceinline=True, **_OPTIONS)
+    """Compile a helper into each kernel that calls it. Called from Python, it runs as plain Python."""
+    # Entry points from Python and C would only add to the time it takes to compile.
+    options = {**_OPTIONS, "nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return _Helper(function, targetoptions=options)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point on first call, and keep it on disk."""
-    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher = numba.njit(function, no_cfunc_wrapper=True, **_OPTIONS)
     dispatcher._cache = _disk_cache(function)
     return dispatcher
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,24 +12,31 @@ from fastrl._base.errors import NonFiniteError
 from fastrl._ext.rollout import Population
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.schedules import Schedule
+from fastrl.algorithms.core.schedules import Schedule, check_schedule, value_at
 from fastrl.algorithms.core.settings import Settings, inherited, setting
 from fastrl.arrays import NoiseTable, centered_ranks
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.storage.history import Metrics
 
 
+def _check_sigma(name: str, value: Any) -> Schedule:
+    schedule = check_schedule(name, value, positive=True)
+    checks.real(f"the end of {name}", value_at(schedule, 1.0), positive=True)  # At 0 nothing is left to compare.
+    return schedule
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ESSettings(Settings):
     total_steps: int = inherited(Settings, "total_steps", 10_000_000)
     num_envs: int = inherited(Settings, "num_envs", 16)
-    learning_rate: Schedule = inherited(Settings, "learning_rate", 0.02)
+    activation: str = inherited(Settings, "activation", "relu")  # With tanh, Pendulum stays in a local optimum.
+    learning_rate: Schedule = inherited(Settings, "learning_rate", 0.03)
     observation_clip: float = inherited(Settings, "observation_clip", 5.0)
     min_observation_std: float = inherited(Settings, "min_observation_std", 0.01)
     population: int = setting(
         128, functools.partial(checks.integer, minimum=2), "Members of a generation, in mirrored pairs."
     )
-    sigma: Schedule = setting(0.05, s.positive_schedule, "Deviation of the weight perturbations.")
+    sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.")
     optimizer: str = setting("adam", s.one_of(("adam", "sgd")), "adam, or sgd with momentum 0.9.")
     weight_decay: float = setting(0.005, s.non_negative, "Coefficient of the L2 penalty on the weights.")
     action_head: str = setting(

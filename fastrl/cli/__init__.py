@@ -12,6 +12,8 @@ import click
 
 from fastrl._base.errors import EnvError, NonFiniteError
 
+_BAD_PATHS = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+
 
 def _fail(message: object, code: int) -> NoReturn:
     click.echo(f"error: {message}", err=True)
@@ -46,5 +48,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, TypeError, OSError) as error:
         if not _raised_by_fastrl(error) and not (isinstance(error, OSError) and error.filename):
             raise  # The user's own code failed, and they need its traceback.
-        is_bad_input = not isinstance(error, OSError) or isinstance(error, FileNotFoundError)
+        is_bad_input = not isinstance(error, OSError) or isinstance(error, _BAD_PATHS)
         _fail(" ".join(str(error).split()), 2 if is_bad_input else 1)

@@ -35,7 +35,7 @@ def _globals_used(function: types.FunctionType) -> dict[str, Any]:
     return {name: scope[name] for name in sorted(_names_used(function.__code__) & scope.keys())}
 
 
-def _fingerprint(value: Any, names: set[str], outer: tuple[Any, ...] = ()) -> Hashable:
+def _fingerprint(value: Any, names: set[str], outer: tuple[Any, ...] = ()) -> Any:
     """All that Numba would freeze into the compiled code, given the attribute `names` that the caller reads."""
     if any(value is each for each in outer):
         return None
@@ -66,7 +66,9 @@ def _jit(function: Any, done: dict[Any, Any]) -> Any:
     scope = dict(function.__globals__)
     cells = tuple(types.CellType() for _ in function.__closure__ or ())
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    done[function] = numba.njit(twin, boundscheck=True, error_model="numpy", forceinline=True)
+    done[function] = numba.njit(
+        twin, boundscheck=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+    )
     scope.update({name: convert(value) for name, value in _globals_used(function).items()})
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         cell.cell_contents = convert(original.cell_contents)

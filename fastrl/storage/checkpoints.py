@@ -8,9 +8,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree, read_tree
-from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.policies.policy import Policy, policy_from_tree
 
 CHECKPOINT_NAME = "checkpoint.h5"
@@ -85,12 +86,17 @@ def env_arguments(
     """The stored environment, with what the caller passed in its place. Imports nothing that it names."""
     with interpreting(path):
         stored = stored or {"id": None, "module": "", "kwargs": None, "engine": "auto", "workers": 0}
-        env_id, kwargs = stored["id"] and str(stored["id"]), _untagged(stored["kwargs"])
+        env_id, kwargs = stored["id"], _untagged(stored["kwargs"])
+        if not (
+            isinstance(env_id, str | None) and isinstance(stored["module"], str) and isinstance(kwargs, dict | None)
+        ):
+            raise TypeError("the environment's id and module must be text, and its arguments a dict")
         full_id = f"{stored['module']}:{env_id}" if stored["module"] else env_id
-        stored_engine, stored_workers = stored["engine"], stored["workers"]
+        stored_engine = checks.choice("engine", stored["engine"], ENGINES)
+        stored_workers = checks.integer("workers", stored["workers"], 0, MAX_WORKERS)
     if env is None and not env_id:
         raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
-    if env is None and (":" in env_id or env_id not in gymnasium.registry):
+    if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
         raise ValueError(
             f"{path} was trained on {env_id!r}, which is not registered; register it first,"
             f" or pass it again as env={full_id!r} (or --env)"

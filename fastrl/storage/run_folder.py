@@ -31,11 +31,17 @@ def _as_toml(value: Any) -> Any:
     return value if isinstance(value, bool | int | float) else str(value)
 
 
+def _is_nan(cell: Any) -> bool:
+    return isinstance(cell, float) and math.isnan(cell)
+
+
 def _csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    cells = (["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    return text.getvalue().encode()
+    lines = []
+    for row in rows:
+        # The writer quotes only the line breaks of its own terminator, so it keeps the default that has both.
+        csv.writer(text := io.StringIO()).writerow("" if _is_nan(cell) else cell for cell in row)
+        lines.append(text.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines).encode()
 
 
 class RunFolder:

@@ -1,0 +1,155 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import fastrl
+from fastrl.cli import main
+from tests.training.support import assert_same_run, iterate
+
+TINY = "--no-preset --hidden 8 --population 8 --noise-table-size 1e5"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process: (exit status, standard output, standard error)."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line):
+        try:
+            main(line.split())
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_train_eval_and_resume(cli):
+    status, out, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200 --seed 5 --out run")
+    assert status == 0
+    assert "compiled engine" in err
+    assert re.search(r"3,200/3,200 steps, return -\d+\.\d, [\d,]+ steps/s", err)
+    assert re.fullmatch(r"saved run.checkpoint.h5 after 3,200 steps\nreturn -.* over 20 episodes .*\n", out)
+
+    result = json.loads(cli("eval run --episodes 3 --seed 2 --json --engine gymnasium")[1])
+    expected = fastrl.evaluate(fastrl.load_policy("run"), "Pendulum-v1", episodes=3, seed=2, engine="gymnasium")
+    assert (result["returns"], result["mean"]) == (expected.returns.tolist(), expected.mean)
+
+    assert "--total-steps extends it" in cli("resume run")[2]
+    assert cli("resume run --total-steps 6400 --quiet --eval-episodes 0")[::2] == (0, "")
+    cli(f"train es Pendulum-v1 {TINY} --total-steps 6400 --seed 5 --out whole")
+    assert_same_run(fastrl.load("run"), fastrl.load("whole"))
+
+
+def test_flags_reach_the_settings_and_the_preset_fills_the_rest(cli):
+    flags = "--hidden 8 --num-envs 2 --rollout-steps 32 --batch-size 32 --epochs 2 --total-steps 1"
+    flags += " --learning-rate linear:1e-3,1e-4 --max-grad-norm none --no-normalize-rewards"
+    assert "preset Pendulum-v1" in cli(f"train PPO Pendulum-v1 {flags}")[2]
+    settings = fastrl.load("runs/ppo-Pendulum-v1-1").settings
+    assert (settings.hidden, settings.max_grad_norm, settings.normalize_rewards) == ((8,), None, False)
+    assert (settings.learning_rate, settings.gamma) == ("linear:1e-3,1e-4", fastrl.PPO("Pendulum-v1").settings.gamma)
+
+
+def test_each_run_gets_a_folder_of_its_own(cli):
+    line = f"train es CartPole-v1 {TINY} --total-steps 1"
+    assert [cli(line)[0], cli(line)[0], cli(f"{line} --out runs/es-CartPole-v1-1")[0]] == [0, 0, 2]
+    assert sorted(os.listdir("runs")) == ["es-CartPole-v1-1", "es-CartPole-v1-2"]
+
+
+def test_an_env_in_a_module_beside_the_user(cli, monkeypatch):
+    monkeypatch.setattr("gymnasium.envs.registration.registry", registry := dict(sys.modules["gymnasium"].registry))
+    monkeypatch.setattr("gymnasium.registry", registry)
+    Path("beside.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'tests.toy_envs:Counter')")
+    status, out, _ = cli(f'train es beside:Mine-v0 {TINY} --total-steps 1 --env-kwargs {{"length":7}}')
+    assert (status, "return 7.0" in out) == (0, True)
+
+
+def test_list_and_help(cli):
+    assert re.search(r"(?s)ppo .*Acrobot-v1.*Compiled.*MountainCarContinuous-v0", cli("list")[1])
+    assert re.search(r"--clip-range.*\s+.*0\.2", cli("train ppo --help")[1])
+    assert fastrl.__version__ in cli("--version")[1]
+    assert cli("")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian ppo CartPole-v1", "did you mean 'train'"),
+        ("train pppo CartPole-v1", "did you mean 'ppo'"),
+        ("train ppo Cartpol-v1", "did you mean 'CartPole-v1'"),
+        ("train ppo CartPole-v1 --learning-rat 1", "--learning-rate"),
+        ("train ppo CartPole-v1 --total_steps 1", "--total-steps"),
+        ("train ppo CartPole-v1 --activation rleu", "did you mean '"),
+        ("train ppo CartPole-v1 --gamma 2", "gamma must be at most 1"),
+        ("train ppo CartPole-v1 --gamma nan", "gamma must be finite"),
+        ("train ppo CartPole-v1 --total-steps 1.5", "whole number"),
+        ("train ppo CartPole-v1 --total-steps inf", "whole number"),
+        ("train ppo CartPole-v1 --hidden 64x64", "such as 64,64"),
+        ("train ppo CartPole-v1 --env-kwargs g=1", "JSON"),
+        ('train ppo CartPole-v1 --env-kwargs {"g":1}', "'g'"),
+        ("train ppo CartPole-v1 --initial-policy absent.h5", "absent.h5"),
+        ("train ppo CartPole-v1 --out junk.h5/run", "junk.h5"),
+        ("train ppo", "ENV"),
+        ("train es CartPole-v1 --population 3", "even"),
+        ("eval absent", "does not exist"),
+        ("eval .", "checkpoint.h5"),
+        ("eval junk.h5", "not a fastrl file"),
+        ("resume junk.h5", "--out"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):
+    Path("junk.h5").write_text("junk")
+    status, out, err = cli(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert os.listdir() == ["junk.h5"]
+
+
+def test_failures_of_the_environment(cli):
+    line = f'train es tests.toy_envs:Faulty-v0 {TINY} --env-kwargs {{"fault":"%s"}}'
+    status, _, err = cli(line % "reward")
+    assert (status, "NaN or infinite reward" in err.splitlines()[-1]) == (1, True)
+    with pytest.raises(KeyError, match="gearbox"):  # Users need the traceback of their own code.
+        cli(line % "raise")
+
+
+@pytest.mark.parametrize(
+    ("number", "status", "flags"),
+    [(signal.SIGINT, 130, ""), (signal.SIGTERM, -signal.SIGTERM, "--engine gymnasium --workers 1")],
+)
+def test_a_signal_to_the_process_group_saves_the_run(tmp_path, number, status, flags):
+    command = [sys.executable, "-m", "fastrl", *f"train es CartPole-v1 {TINY} --total-steps 1e12 {flags}".split()]
+    log = tmp_path / "metrics.csv"
+
+    def as_in_a_terminal():  # A test run in the background would hand down an ignored SIGINT.
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    with subprocess.Popen([*command, "--out", tmp_path], stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal) as child:
+        try:
+            while child.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
+                time.sleep(0.01)
+            os.killpg(child.pid, number)
+            assert b"Traceback" not in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+    assert child.returncode == status
+    saved = fastrl.load(tmp_path, workers=0)
+    assert saved.updates == log.read_text().count("\n") - 1 >= 2
+    unbroken = fastrl.ES("CartPole-v1", engine=saved.engine, preset=False, **vars(saved.settings))
+    assert_same_run(saved, iterate(unbroken, saved.updates))
+
+
+def test_a_terminal_gets_a_bar(cli, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
+    err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200")[2]
+    assert re.search(r"\r100%\|.*return -\d+\.\d, [\d,]+ steps/s", err)
