@@ -29,7 +29,7 @@ _FOLLOW_SCHEDULE = -1.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNSettings(OffPolicySettings):
-    normalize_observations: bool = inherited(OffPolicySettings, "normalize_observations", False)
+    layer_norm: bool = inherited(OffPolicySettings, "layer_norm", True)
     buffer_size: int = inherited(OffPolicySettings, "buffer_size", 100_000)
     gradient_steps: int = inherited(OffPolicySettings, "gradient_steps", 32)
     batch_size: int = inherited(OffPolicySettings, "batch_size", 64)
@@ -43,7 +43,7 @@ class DQNSettings(OffPolicySettings):
     epsilon: Schedule = setting("linear:1,0.02,0.2", share_schedule, "Share of random actions.")
     double_q: bool = setting(True, s.flag, "Let the online network choose the action that the target scores.")
     dueling: bool = setting(False, s.flag, "Split the last hidden layer into a value and an advantage stream.")
-    huber_delta: float | None = setting(1.0, s.optional(s.positive), "Where the loss turns linear; none means never.")
+    huber_delta: float | None = setting(20.0, s.optional(s.positive), "Where the loss turns linear; none means never.")
     rl_importance: Schedule = setting("linear:0,1,0.5", share_schedule, "With feedback, the share of Q's actions.")
 
     def __post_init__(self) -> None:
@@ -78,7 +78,10 @@ class DQN(OffPolicyAgent[DQNSettings]):
         if (isinstance(parts, dict) and "feedback" in parts) != (feedback is not None):
             missing = "the run learned from a function; pass it again as fastrl.load(path, feedback=...)"
             raise ValueError(missing if feedback is None else "feedback was given, but the run had none")
-        return {**super()._arguments_to_restore(checkpoint, policy, given), "feedback": feedback}
+        return {
+            **super()._arguments_to_restore(checkpoint, policy, given),
+            **({"feedback": feedback} if feedback else {"rl_importance": 1}),
+        }
 
     @property
     def epsilon(self) -> float:

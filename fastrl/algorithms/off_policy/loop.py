@@ -81,15 +81,14 @@ class OffPolicyAgent(Agent[SettingsT]):
     def _set_up(self) -> None:
         chosen, actor = self._settings, actor_of(self._policy)
         self._actions = ActionCodec(self._policy.action_space)
-        is_raw = self.engine == "gymnasium" and actor.extend is None
-        self._observation_field = (
-            (actor.spec.inputs,),
-            ObservationCodec(self._policy.observation_space).dtype if is_raw else np.float32,
-        )
-        states: dict[str, Any] = {"obs": self._observation_field}
-        if self.engine == "gymnasium" and (choices := MaskCodec(self._policy.action_space).size):
-            states["mask"] = ((choices,), bool)
-        self._is_masked = "mask" in states
+        # The fields do not depend on the engine, so that a run can be resumed on the other one.
+        dtype = np.float32 if actor.extend else ObservationCodec(self._policy.observation_space).dtype
+        self._observation_field = ((actor.spec.inputs,), dtype)
+        self._choices = MaskCodec(self._policy.action_space).size
+        states: dict[str, Any] = {
+            "obs": self._observation_field,
+            **({"mask": ((self._choices,), bool)} if self._choices else {}),
+        }
         row_bytes = actor.spec.inputs * np.dtype(self._observation_field[1]).itemsize + 4 * actor.action_size + 8
         checks.fits_in_memory(f"buffer_size={chosen.buffer_size:,}", row_bytes * chosen.buffer_size)
         checks.fits_in_memory(f"batch_size={chosen.batch_size:,}", 64 * actor.spec.inputs * chosen.batch_size)
@@ -137,6 +136,9 @@ class OffPolicyAgent(Agent[SettingsT]):
         try:
             batch, info = self._engine.collect(actor, steps, behaviour)
             valid = None if batch.valid.all() else batch.valid
+            masks = {"mask": batch.masks, "next_mask": batch.next_masks} if self._choices else {}
+            if not batch.masks.size:
+                masks = dict.fromkeys(masks, np.ones((*batch.valid.shape, self._choices), bool))
             self._replay.add(
                 obs=batch.observations,
                 next_obs=batch.next_observations,
@@ -145,7 +147,7 @@ class OffPolicyAgent(Agent[SettingsT]):
                 terminated=batch.terminated,
                 truncated=batch.truncated,
                 valid=valid,
-                **({"mask": batch.masks, "next_mask": batch.next_masks} if self._is_masked else {}),
+                **masks,
             )
         except BaseException:
             self._replay.end_episodes()  # Whatever comes next does not follow from the stored steps.
@@ -174,6 +176,8 @@ class OffPolicyAgent(Agent[SettingsT]):
         rng = seeds.generator(chosen.seed, "updates", self._updates)
         rows = self._replay.sample(chosen.batch_size, beta=self._scheduled(chosen.priority_beta), batches=length)
         indices = rows.pop("indices", np.zeros(0))
+        if self.engine == "compiled":  # Its masks allow everything.
+            rows = {name: column for name, column in rows.items() if not name.endswith("mask")}
         learner, knobs = self._prepare(rows, np.pad(positions, (0, length - count), "edge"), rng)
         knobs |= {"learning_rate": rate, **({"max_grad_norm": chosen.max_grad_norm} if chosen.max_grad_norm else {})}
         scaling = actor_of(self._policy).scaling

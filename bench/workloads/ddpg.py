@@ -1,0 +1,7 @@
+"""DDPG with 64 updates every 64 steps."""
+
+from workloads._off_policy import OffPolicyWorkload
+
+PEER = "sbx"
+_WORKLOAD = OffPolicyWorkload("DDPG", "Pendulum-v1", batch_size=128, train_every=64, gradient_steps=64, steps=2560)
+ours, theirs = _WORKLOAD.ours, _WORKLOAD.theirs

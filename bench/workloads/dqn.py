@@ -1,0 +1,7 @@
+"""DQN with 128 updates every 256 steps."""
+
+from workloads._off_policy import OffPolicyWorkload
+
+PEER = "sbx"
+_WORKLOAD = OffPolicyWorkload("DQN", "CartPole-v1", batch_size=64, train_every=256, gradient_steps=128, steps=5120)
+ours, theirs = _WORKLOAD.ours, _WORKLOAD.theirs
