@@ -26,6 +26,7 @@ setup(
             "initializedcheck": BOUNDS_CHECKS,
             "wraparound": False,
             "cdivision": True,
+            "show_performance_hints": not BOUNDS_CHECKS,
         },
     ),
     # Forced, so that a checked build is never mistaken for an up-to-date unchecked one.

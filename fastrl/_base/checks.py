@@ -17,6 +17,8 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 
 def integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
+    if type(value) is int and minimum <= value <= maximum:  # The usual case, without the slow abstract classes.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
     if int(value) < minimum:
@@ -30,7 +32,7 @@ def real(
     name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf, *, positive: bool = False
 ) -> float:
     """A finite number within inclusive bounds."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
     number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
     if not math.isfinite(number):

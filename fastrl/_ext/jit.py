@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.ccallback import CFunc
 from numba.core.registry import CPUDispatcher
+
+log = logging.getLogger("fastrl.kernels")
 
 # Kernels never allocate, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -80,11 +83,14 @@ class _SourceCache(FunctionCache):
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(signature, target_context)
+            found = super().load_overload(signature, target_context)
         except Exception:  # A damaged cache only costs a compilation.
             with contextlib.suppress(OSError):
                 self.flush()
-            return None
+            found = None
+        if found is None:
+            log.info("compiling the kernel %r for this CPU; later runs load it from disk", self._py_func.__name__)
+        return found
 
     def save_overload(self, signature: Any, data: Any) -> None:
         with contextlib.suppress(OSError):

@@ -1,15 +1,21 @@
 """fastrl train, resume, eval and list."""
 
+import contextlib
 import itertools
 import json
+import logging
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+from tqdm import tqdm
 
 import fastrl
 from fastrl._base import checks
+from fastrl._ext import jit
 from fastrl.algorithms.catalog import ALGORITHMS, load
 from fastrl.algorithms.core.agent import Agent
 from fastrl.algorithms.core.settings import presets_of
@@ -57,8 +63,26 @@ def _evaluate_file(path: Path, env: Any, env_kwargs: Any, engine: Any, workers: 
     return evaluate(load_policy(path), **env_arguments(path, stored, env, env_kwargs, engine, workers), **options)
 
 
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _compilations_shown() -> Iterator[None]:
+    """Explains why a first run stands still for a while."""
+    level, handler = jit.log.level, _AboveTheBar()
+    jit.log.setLevel(logging.INFO)
+    jit.log.addHandler(handler)
+    try:
+        yield
+    finally:
+        jit.log.removeHandler(handler)
+        jit.log.setLevel(level)
+
+
 def _run(agent: Agent[Any], out: Path, quiet: bool, eval_episodes: int) -> None:
-    with agent:
+    with agent, contextlib.nullcontext() if quiet else _compilations_shown():
         try:
             agent.learn(out=out, progress=not quiet)
         except KeyboardInterrupt:

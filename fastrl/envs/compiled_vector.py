@@ -46,9 +46,10 @@ class CompiledVectorEnv(VectorEnv):
         return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        if not self._started.all():
+        # count_nonzero is far cheaper to call than all() and any(), which shows with few environments.
+        if np.count_nonzero(self._started) < self.num_envs:
             raise gymnasium.error.ResetNeeded("call reset() before step()")
-        if self.autoreset_mode == AutoresetMode.DISABLED and self._ended.any():
+        if self.autoreset_mode == AutoresetMode.DISABLED and np.count_nonzero(self._ended):
             raise gymnasium.error.ResetNeeded(
                 f"env {self._ended.argmax()} has ended; call reset(options={{'reset_mask': mask}}) before step()"
             )
@@ -58,17 +59,17 @@ class CompiledVectorEnv(VectorEnv):
         info: dict[str, Any] = {}
         if self.autoreset_mode != AutoresetMode.SAME_STEP:
             self._ended = ended
-        elif ended.any():
-            last, finals = self._observations(), np.full(len(ended), None, object)
-            for env in np.flatnonzero(ended):
+        elif np.count_nonzero(ended):
+            last, finals = self._observations(), np.empty(len(ended), object)
+            for env in ended.nonzero()[0]:
                 finals[env] = last[env]
             info = {"final_obs": finals, "_final_obs": ended, "final_info": {}, "_final_info": ended.copy()}
             self._runtime.advance(self._episodes, self._slot, ended)
         return self._observations(), rewards, terminated, truncated, info
 
     def _observations(self) -> np.ndarray:
-        space = self._runtime.env.observation_space
-        return self._episodes.observations.astype(space.dtype).reshape(-1, *space.shape)
+        space: Any = self.observation_space
+        return self._episodes.observations.astype(space.dtype).reshape(space.shape)
 
 
 class CompiledSingleEnv(gymnasium.Env):

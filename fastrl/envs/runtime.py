@@ -59,7 +59,8 @@ class Runtime:
         rows = np.zeros((0, self.action_size)) if actions is None else actions
         results = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
         status, env = env_calls.advance_envs(self.task, slot, episodes, resets, steps, rows, *results)
-        self.raise_fault(status, f"env {env}", slot)
+        if status != env_calls.RUNNING:
+            self.raise_fault(status, f"env {env}", slot)
         return results
 
     def raise_fault(self, status: int, where: str, slot: Slot) -> None:

@@ -132,6 +132,10 @@ class ActionCodec:
         if self.size == 0:
             raise ValueError(f"the action space {space} is empty")
         self._rounds = isinstance(space, spaces.Box) and space.dtype.kind != "f"
+        self._limits = None
+        if not isinstance(space, spaces.Box):
+            counts, firsts = choices_of(space)
+            self._limits = firsts.astype(np.float64)[None], (firsts + counts - 1.0)[None]
 
     def decode(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Any:
         actions = (np.rint(rows) if self._rounds else rows).astype(self.space.dtype)
@@ -144,14 +148,13 @@ class ActionCodec:
         if array.shape != batch_shape + self.shape:
             raise ValueError(f"actions have shape {array.shape}, expected {batch_shape + self.shape}")
         rows = np.array(array, np.float64, order="C").reshape(-1, self.size)
-        values = rows[used]
-        if isinstance(self.space, spaces.Box):
-            allowed = np.isfinite(values)
+        if self._limits is None:
+            allowed = np.isfinite(rows)
         else:
-            counts, firsts = choices_of(self.space)
-            allowed = (values >= firsts) & (values < firsts + counts) & (values == np.floor(values))
-        if not allowed.all():
-            raise ValueError(f"actions hold {values[~allowed][0]:g}, which is not in {self.space}")
+            nearest = np.minimum(np.maximum(np.floor(rows), self._limits[0]), self._limits[1])
+            allowed = nearest == rows
+        if np.count_nonzero(allowed) < allowed.size and len(wrong := rows[used][~allowed[used]]):
+            raise ValueError(f"actions hold {wrong[0]:g}, which is not in {self.space}")
         return rows
 
 

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import re
@@ -153,3 +154,14 @@ def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
     err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200")[2]
     assert re.search(r"\r100%\|.*return -\d+\.\d, [\d,]+ steps/s", err)
+
+
+@pytest.mark.parametrize(("flag", "notices"), [("", 1), ("--quiet", 0)])
+def test_a_compilation_is_announced(cli, monkeypatch, flag, notices):
+    Path("fresh.py").write_text("from fastrl._ext.jit import kernel\n\n@kernel\ndef twice(x):\n    return 2 * x\n")
+    monkeypatch.syspath_prepend(os.getcwd())
+    monkeypatch.delitem(sys.modules, "fresh", raising=False)
+    twice, iteration = importlib.import_module("fresh").twice, fastrl.ES._iterate
+    monkeypatch.setattr(fastrl.ES, "_iterate", lambda agent: twice(1) and iteration(agent))
+    out, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200 {flag}")[1:]
+    assert (out.count("compiling"), err.count("compiling the kernel 'twice'")) == (0, notices)
