@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,7 +87,8 @@ def _run(agent: Agent[Any], out: Path, quiet: bool, eval_episodes: int) -> None:
         try:
             agent.learn(out=out, progress=not quiet)
         except KeyboardInterrupt:
-            click.echo(f"interrupted; continue with: fastrl resume {out}", err=True)
+            env = ["--env", agent._config()["env"]] if agent._source.module else []
+            click.echo(f"interrupted; continue with: {shlex.join(['fastrl', 'resume', str(out), *env])}", err=True)
             raise
     click.echo(f"saved {out / CHECKPOINT_NAME} after {agent.steps:,} steps")
     if eval_episodes:
