@@ -3,11 +3,12 @@
 docs/files.md describes the layout. Nothing in a file is ever imported or run.
 """
 
+import contextlib
 import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -52,12 +53,19 @@ def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
 
 def read_tree(path: FilePath, kinds: Collection[str], only: Collection[str] | None = None) -> Tree:
     """Read a file of one of `kinds`, or `only` some of its top-level entries."""
+    with opened(path) as file:
+        return _read(file, kinds, only)
+
+
+@contextlib.contextmanager
+def opened(path: FilePath) -> Iterator[h5py.File]:
+    """An HDF5 file to read. Whatever goes wrong in the block becomes a FileFormatError that names it."""
     if Path(path).exists() and not Path(path).is_file():  # Opening a pipe could wait for ever.
         raise FileFormatError(f"cannot read {path}: it is not a regular file")
     with open(path, "rb") as stream:
         try:
             with h5py.File(stream, "r") as file:
-                return _read(file, os.fstat(stream.fileno()).st_size, kinds, only)
+                yield file
         except FileFormatError as error:
             raise FileFormatError(f"cannot read {path}: {error}") from None
         except (OSError, LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -107,7 +115,7 @@ class _DeferredErrors:
         return guarded
 
 
-def _read(file: h5py.File, file_size: int, kinds: Collection[str], only: Collection[str] | None) -> Tree:
+def _read(file: h5py.File, kinds: Collection[str], only: Collection[str] | None) -> Tree:
     if "fastrl_format_version" not in file.attrs:
         raise FileFormatError("it is an HDF5 file, but not one written by fastrl")
     version = _integer_attribute(file, "fastrl_format_version")
@@ -115,7 +123,7 @@ def _read(file: h5py.File, file_size: int, kinds: Collection[str], only: Collect
         raise FileFormatError(
             f"it has format version {version}, and this fastrl reads 1 to {FORMAT_VERSION}; upgrade fastrl"
         )
-    datasets = _plain_datasets(file, file_size)
+    datasets = plain_datasets(file)
     if datasets[_MANIFEST].nbytes > MAX_MANIFEST_BYTES:
         raise FileFormatError(f"its manifest is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
     manifest = json.loads(_verified(datasets[_MANIFEST], _integer_attribute(file, "manifest_crc32")).tobytes())
@@ -143,8 +151,9 @@ def _integer_attribute(file: h5py.File, name: str) -> int:
     return int(file.attrs[name])
 
 
-def _plain_datasets(file: h5py.File, file_size: int) -> dict[str, h5py.Dataset]:
+def plain_datasets(file: h5py.File) -> dict[str, h5py.Dataset]:
     """Every dataset by name, refusing whatever could reach outside the file or expand beyond its size."""
+    file_size = file.id.get_filesize()  # HDF5 refuses to open a file that is shorter than it claims.
     datasets = {}
     groups = [("", file)]
     objects = declared = 0
