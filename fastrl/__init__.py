@@ -8,6 +8,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "ES": "algorithms.es",
     "NPO": "algorithms.npo",
+    "VPG": "algorithms.vpg",
+    "TRPO": "algorithms.trpo",
+    "TNPG": "algorithms.trpo",
+    "REPS": "algorithms.reps",
+    "HAPG": "algorithms.hapg",
     "PPO": "algorithms.ppo",
     "DQN": "algorithms.dqn",
     "DDPG": "algorithms.ddpg",
@@ -28,6 +33,7 @@ _HOMES = {
     "PrioritizedReplayBuffer": "arrays",
     "ReplayBuffer": "arrays",
     "RunningStats": "arrays",
+    "TransitionBuffer": "arrays",
     "gae": "arrays",
     "split_paths": "arrays",
 }

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN, Head, all_finite, draw, to_action
+from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN, Head, all_finite, draw, recall, retain, to_action
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import Network, pack
 from fastrl._ext.rollout import Desk, collect_with
@@ -95,7 +95,11 @@ def explore_rows(
     """One step of each environment. False if a network overflowed."""
     for env in range(len(observations)):
         desk.stream[0] = streams[env]
+        if len(desk.memories):
+            recall(desk.memories[env], desk.work)
         outcomes[env] = _explore(explorer, env, ages[env], observations[env], masks[env], desk)
+        if len(desk.memories):
+            retain(desk.work, desk.memories[env])
         streams[env] = desk.stream[0]
         for i in range(len(desk.sample)):
             samples[env, i] = desk.sample[i]

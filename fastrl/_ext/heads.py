@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import INPUTS, PACKED_START, Network, forward
+from fastrl._ext.network import INPUTS, MEMORY, PACKED_START, Network, copy_floats, forward
 from fastrl._ext.streams import gaussian, unit
 
 CHOICES, POINT, GAUSSIAN, TANH, TANH_GAUSSIAN = range(5)
@@ -99,6 +99,23 @@ def to_action(head: Head, sample: np.ndarray, action: np.ndarray) -> None:
 
 
 @inlined
+def _pick(
+    head: Head,
+    outputs: np.ndarray,
+    log_stds: np.ndarray,
+    mask: np.ndarray,
+    explore: bool,
+    stream: np.ndarray,
+    sample: np.ndarray,
+) -> float:
+    if not all_finite(outputs):
+        return math.nan
+    if head.kind == CHOICES:
+        return _choose(head, outputs, mask, explore, stream, sample)
+    return _draw_point(head, outputs, log_stds, explore, stream, sample)
+
+
+@inlined
 def draw(
     network: Network,
     head: Head,
@@ -115,12 +132,20 @@ def draw(
     `mask` is empty, or says for each of the CHOICES whether it is allowed.
     """
     forward(network, packed, observation, work)
-    outputs = work[0][: network.layers[-1, INPUTS]]
-    if not all_finite(outputs):
-        return math.nan
-    if head.kind == CHOICES:
-        return _choose(head, outputs, mask, explore, stream, sample)
-    return _draw_point(head, outputs, packed[network.layers[-1, PACKED_START] :], explore, stream, sample)
+    outputs, log_stds = work[0][: network.layers[-1, INPUTS]], packed[network.layers[-1, PACKED_START] :]
+    return _pick(head, outputs, log_stds, mask, explore, stream, sample)
+
+
+@inlined
+def recall(memory: np.ndarray, work: np.ndarray) -> None:
+    if len(memory):
+        copy_floats(memory, 0, work[MEMORY], 0, len(memory))
+
+
+@inlined
+def retain(work: np.ndarray, memory: np.ndarray) -> None:
+    if len(memory):
+        copy_floats(work[MEMORY], 0, memory, 0, len(memory))
 
 
 @kernel
@@ -133,17 +158,46 @@ def act_rows(
     explore: bool,
     streams: np.ndarray,
     work: np.ndarray,
+    memories: np.ndarray,
     samples: np.ndarray,
     actions: np.ndarray,
     log_probs: np.ndarray,
 ) -> bool:
-    """Act on each row, with one shared row of `packed` or one each. False if a network overflowed."""
+    """Act on each row, with one shared row of `packed` or one each, and advance any memories.
+
+    False if a network overflowed.
+    """
     for row in range(len(observations)):
         weights, sample = packed[row if len(packed) > 1 else 0], samples[row]
+        if len(memories):
+            recall(memories[row], work)
         log_probs[row] = draw(
             network, head, weights, observations[row], masks[row], explore, streams[row:], work, sample
         )
         if math.isnan(log_probs[row]):
             return False
+        if len(memories):
+            retain(work, memories[row])
         to_action(head, sample, actions[row])
+    return True
+
+
+@kernel
+def pick_rows(
+    head: Head,
+    outputs: np.ndarray,
+    log_stds: np.ndarray,
+    masks: np.ndarray,
+    explore: bool,
+    streams: np.ndarray,
+    samples: np.ndarray,
+    actions: np.ndarray,
+    log_probs: np.ndarray,
+) -> bool:
+    """As `act_rows`, from a network's outputs, which it overwrites."""
+    for row in range(len(outputs)):
+        log_probs[row] = _pick(head, outputs[row], log_stds, masks[row], explore, streams[row:], samples[row])
+        if math.isnan(log_probs[row]):
+            return False
+        to_action(head, samples[row], actions[row])
     return True

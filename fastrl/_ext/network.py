@@ -1,12 +1,13 @@
-"""The forward pass of a dense network, on weights packed for the vector units.
+"""The forward pass of a network, on weights packed for the vector units.
 
 A wide layer is packed in blocks of columns: the block's biases, then one row per input, so that the
 block's sums stay in registers while its weights stream past. A narrow layer would leave most lanes
 idle that way, so it is packed transposed, as one dot product per output, followed by its biases.
 A normalised layer ends with its gains and its shifts.
+
+A convolution is such a layer applied to each patch, and a recurrent cell is two of them and its gates.
 """
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -23,6 +24,18 @@ LEAK = 0.2
 NORM_EPSILON = 1e-5
 # The columns of Network.layers.
 INPUTS, OUTPUTS, ACTIVATION, NORMALISED, FLAT_START, PACKED_START = range(6)
+NO_CELL, GRU, LSTM = range(3)
+# The rows of `work` after the first two. Only networks with Extras have them.
+MEMORY, SPARE, GATES = range(2, 5)
+
+
+class Extras(NamedTuple):
+    """What a network has besides a chain of dense layers."""
+
+    pixels: int  # the leading inputs, which are an image of (height, width, channels)
+    convolutions: np.ndarray  # for each leading layer: input width, channels, size, stride, output height and width
+    join: int  # the layer whose inputs end with the inputs that are not pixels
+    cell: int  # with one, the two layers before the last are its maps of the input and of the state
 
 
 class Network(NamedTuple):
@@ -32,6 +45,7 @@ class Network(NamedTuple):
     shift: np.ndarray  # float32; the input is clip((observation - shift) * scale, +-clip)
     scale: np.ndarray
     clip: float
+    extras: Extras | None
 
 
 def padded(size: int) -> int:
@@ -41,17 +55,15 @@ def padded(size: int) -> int:
 _padded = inlined(padded)
 
 
-def layer_table(sizes: list[int], activation: int, layer_norm: bool) -> np.ndarray:
-    """Network.layers for sizes [inputs, hidden..., outputs]."""
+def layer_table(layers: list[tuple[int, int, int, bool]]) -> np.ndarray:
+    """Network.layers, from each layer's inputs, outputs, activation and whether it is normalised."""
     rows, flat, packed = [], 0, 0
-    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        is_hidden = i < len(sizes) - 2
-        normalised = layer_norm and is_hidden
-        rows.append((inputs, outputs, activation if is_hidden else LINEAR, normalised, flat, packed))
+    for inputs, outputs, activation, normalised in layers:
+        rows.append((inputs, outputs, activation, normalised, flat, packed))
         flat += (inputs + 1 + 2 * normalised) * outputs
         packed += 2 * normalised * padded(outputs)
         packed += padded(inputs) * outputs + LANES if outputs <= NARROW else (inputs + 1) * padded(outputs)
-    return np.array([*rows, (sizes[-1], 0, LINEAR, False, flat, packed)], np.int64)
+    return np.array([*rows, (layers[-1][1], 0, LINEAR, False, flat, packed)], np.int64)
 
 
 @inlined
@@ -164,28 +176,128 @@ def _activate(activation: int, y: np.ndarray, count: int) -> None:
 
 
 @inlined
-def forward(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
-    """Leave one observation's outputs in work[0]. Both rows of `work` fit the widest padded layer."""
-    layers = network.layers
-    x, y = work[1 - len(layers) % 2], work[len(layers) % 2]
+def _layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    """It may overwrite the padding of both x and y."""
+    inputs, outputs, start = layers[k, INPUTS], layers[k, OUTPUTS], layers[k, PACKED_START]
+    if outputs <= NARROW:
+        _dot_products(packed, start, x, inputs, y, outputs)
+    else:
+        for column in range(0, outputs, BLOCK):
+            if outputs - column > LANES:
+                _full_block(packed, start + column * (inputs + 1), x, inputs, y, column)
+            else:
+                _half_block(packed, start + column * (inputs + 1), x, inputs, y, column)
+    if layers[k, NORMALISED]:
+        _normalise(packed, layers[k + 1, PACKED_START], y, outputs)
+    _activate(layers[k, ACTIVATION], y, outputs)
+
+
+@inlined
+def _scale(network: Network, observation: np.ndarray, first: int, count: int, x: np.ndarray) -> None:
     clip = np.float32(network.clip)
-    for i in range(len(observation)):
-        value = (np.float32(observation[i]) - network.shift[i]) * network.scale[i]
+    for i in range(count):
+        at = np.uint64(first + i)
+        value = (np.float32(observation[at]) - network.shift[at]) * network.scale[at]
         x[i] = min(max(value, -clip), clip)
-    for k in range(len(layers) - 1):
-        inputs, outputs, start = layers[k, INPUTS], layers[k, OUTPUTS], layers[k, PACKED_START]
-        if outputs <= NARROW:
-            _dot_products(packed, start, x, inputs, y, outputs)
+
+
+@inlined
+def copy_floats(source: np.ndarray, first: int, target: np.ndarray, to: int, count: int) -> None:
+    for i in range(count):
+        target[np.uint64(to + i)] = source[np.uint64(first + i)]
+
+
+@kernel
+def _called_layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    """One copy of the code for the several places below."""
+    _layer(layers, k, packed, x, y)
+
+
+@inlined
+def _convolve(
+    layers: np.ndarray, k: int, shape: np.ndarray, packed: np.ndarray, x: np.ndarray, patch: np.ndarray, y: np.ndarray
+) -> None:
+    width, channels, size, stride, rows, columns = shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]
+    for row in range(rows):
+        for column in range(columns):
+            for line in range(size):
+                corner = ((row * stride + line) * width + column * stride) * channels
+                for i in range(0, size * channels, NARROW):  # The next line overwrites any excess.
+                    store(patch, line * size * channels + i, load(x, corner + i, NARROW))
+            _called_layer(layers, k, packed, patch, y[(row * columns + column) * layers[k, OUTPUTS] :])
+
+
+@inlined
+def _gate(x: np.ndarray, h: np.ndarray, at: int) -> Any:
+    """sigmoid(x + h), by way of tanh."""
+    return multiply_add(_tanh(multiply(multiply_add(load(x, at, LANES), 1.0, load(h, at, LANES)), 0.5)), 0.5, 0.5)
+
+
+@inlined
+def _remember(
+    layers: np.ndarray, k: int, cell: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray, work: np.ndarray
+) -> None:
+    """Advance work[MEMORY], which is h or [h, c], and leave h in x."""
+    size, memory, spare, h = layers[k + 1, INPUTS], work[MEMORY], work[SPARE], work[GATES]
+    _called_layer(layers, k, packed, x, y)
+    copy_floats(memory, 0, spare, 0, size)
+    _called_layer(layers, k + 1, packed, spare, h)
+    for i in range(0, size, LANES):
+        if cell == GRU:  # reset, update, candidate
+            new = _tanh(multiply_add(_gate(y, h, i), load(h, 2 * size + i, LANES), load(y, 2 * size + i, LANES)))
+            store(x, i, multiply_add(_gate(y, h, size + i), multiply_add(new, -1.0, load(memory, i, LANES)), new))
+        else:  # input, forget, candidate, output
+            new = _tanh(multiply_add(load(y, 2 * size + i, LANES), 1.0, load(h, 2 * size + i, LANES)))
+            kept = multiply(_gate(y, h, size + i), load(memory, size + i, LANES))
+            store(spare, i, multiply_add(_gate(y, h, i), new, kept))
+            store(x, i, multiply(_gate(y, h, 3 * size + i), _tanh(load(spare, i, LANES))))
+    copy_floats(x, 0, memory, 0, size)
+    copy_floats(spare, 0, memory, size, size if cell == LSTM else 0)
+
+
+@kernel
+def _forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
+    extras: Any = network.extras
+    layers, last, others = network.layers, len(network.layers) - 2, len(observation) - extras.pixels
+    chain = last - 2 if extras.cell else last
+    x, y = work[1 - chain % 2], work[chain % 2]
+    _scale(network, observation, 0, extras.pixels, x)
+    for k in range(chain + 1):
+        if k == extras.join:
+            _scale(network, observation, extras.pixels, others, x[layers[k, INPUTS] - others :])
+        if k == chain:
+            break
+        if k < len(extras.convolutions):
+            _convolve(layers, k, extras.convolutions[k], packed, x, work[SPARE], y)
         else:
-            for column in range(0, outputs, BLOCK):
-                if outputs - column > LANES:
-                    _full_block(packed, start + column * (inputs + 1), x, inputs, y, column)
-                else:
-                    _half_block(packed, start + column * (inputs + 1), x, inputs, y, column)
-        if layers[k, NORMALISED]:
-            _normalise(packed, layers[k + 1, PACKED_START], y, outputs)
-        _activate(layers[k, ACTIVATION], y, outputs)
+            _called_layer(layers, k, packed, x, y)
         x, y = y, x
+    if extras.cell:
+        _remember(layers, chain, extras.cell, packed, x, y, work)
+    _called_layer(layers, last, packed, x, y)
+
+
+@inlined
+def _forward(network: Network, extras: Any, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
+    # Numba settles this by the argument's type, so that dense networks pay nothing for the others.
+    if extras is None:
+        layers = network.layers
+        x, y = work[1 - len(layers) % 2], work[len(layers) % 2]
+        _scale(network, observation, 0, len(observation), x)
+        for k in range(len(layers) - 1):
+            _layer(layers, k, packed, x, y)
+            x, y = y, x
+    else:
+        _forward_with_extras(network, packed, observation, work)
+
+
+@inlined
+def forward(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
+    """Leave one observation's outputs in work[0] and the last layer's inputs in work[1], and advance any memory.
+
+    Each row of `work` fits the widest layer and its padding.
+    """
+    _forward(network, network.extras, packed, observation, work)
 
 
 @kernel
@@ -193,11 +305,28 @@ def pack_weights(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma:
     pack(layers, flat, noise, sigma, packed)
 
 
+class Trace(NamedTuple):
+    """What a pass over rows leaves behind. A last axis of 0 leaves that part out."""
+
+    outputs: np.ndarray
+    hidden: np.ndarray
+    memories: np.ndarray
+    next_memories: np.ndarray
+
+
 @kernel
-def forward_rows(
-    network: Network, packed: np.ndarray, observations: np.ndarray, work: np.ndarray, outputs: np.ndarray
+def trace_rows(
+    network: Network, packed: np.ndarray, observations: np.ndarray, follows: np.ndarray, work: np.ndarray, trace: Trace
 ) -> None:
+    """Each row starts from its entry in trace.memories. One that `follows` first gets that from the row before."""
+    size = trace.memories.shape[1]
     for row in range(len(observations)):
+        if size:
+            if row and follows[row]:
+                copy_floats(work[MEMORY], 0, trace.memories[row], 0, size)
+            copy_floats(trace.memories[row], 0, work[MEMORY], 0, size)
         forward(network, packed, observations[row], work)
-        for i in range(outputs.shape[1]):
-            outputs[row, i] = work[0, i]
+        copy_floats(work[0], 0, trace.outputs[row], 0, trace.outputs.shape[1])
+        copy_floats(work[1], 0, trace.hidden[row], 0, trace.hidden.shape[1])
+        if size:
+            copy_floats(work[MEMORY], 0, trace.next_memories[row], 0, size)

@@ -22,10 +22,10 @@ from fastrl._ext.env_calls import (
     step_slot,
     store_slot,
 )
-from fastrl._ext.heads import Head, draw, to_action
+from fastrl._ext.heads import Head, draw, recall, retain, to_action
 from fastrl._ext.intrinsics import claim_next
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import Network, pack
+from fastrl._ext.network import MEMORY, Network, pack
 
 
 class Desk(NamedTuple):
@@ -37,6 +37,7 @@ class Desk(NamedTuple):
     stream: np.ndarray
     sums: np.ndarray  # (3, observation size): an origin, and the sum and sum of squares about it
     no_mask: np.ndarray
+    memories: np.ndarray  # of a recurrent network that acts on rows, one for each
 
 
 class Batch(NamedTuple):
@@ -49,11 +50,13 @@ class Batch(NamedTuple):
     next_observations: np.ndarray  # the true successors, also where an episode ends
     terminated: np.ndarray
     truncated: np.ndarray
-    valid: np.ndarray  # False in the placeholder rows of next-step autoreset
+    valid: np.ndarray  # False in padding, and in the placeholder rows of next-step autoreset
     episode_steps: np.ndarray  # each step's index in its episode
     episode_returns: np.ndarray  # the episode's rewards up to and including this step
     masks: np.ndarray  # the choices allowed; the last axis is empty where the environment cannot give masks
     next_masks: np.ndarray
+    memories: np.ndarray  # a recurrent network's state before the step; the last axis is empty for others
+    next_memories: np.ndarray
 
 
 class Population(NamedTuple):
@@ -80,10 +83,36 @@ def _fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
     return status, index
 
 
+@inlined
+def _forget(work: np.ndarray) -> None:
+    for i in range(work.shape[1] if len(work) > MEMORY else 0):
+        work[MEMORY, i] = 0.0
+
+
+@inlined
+def _record_start(batch: Batch, t: int, env: int, slot: Slot, desk: Desk) -> None:
+    copy(slot.observation, batch.observations[t, env])
+    if len(desk.work) > MEMORY:
+        retain(desk.work, batch.memories[t, env])
+
+
+@inlined
+def _record_result(batch: Batch, t: int, env: int, slot: Slot, desk: Desk, numbers: tuple[Any, ...]) -> None:
+    log_prob, reward, terminated, truncated, age, earned = numbers
+    copy(desk.sample, batch.samples[t, env])
+    copy(slot.observation, batch.next_observations[t, env])
+    if len(desk.work) > MEMORY:
+        retain(desk.work, batch.next_memories[t, env])
+    batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
+    batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
+    batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
+
+
 def collect_with(behave: Any) -> Any:
     """The batch loop around a way of behaving, to be compiled into a kernel.
 
     `behave(behaviour, env, age, observation, mask, desk)` fills desk.sample and returns its log-probability.
+    The first row of batch.memories comes filled.
     """
 
     @inlined
@@ -106,8 +135,9 @@ def collect_with(behave: Any) -> Any:
             load_slot(episodes, env, slot)
             desk.stream[0] = policy_streams[env]
             age, earned = episodes.steps[env], running_returns[env]
+            recall(batch.memories[0, env], desk.work)
             for t in range(len(batch.rewards)):
-                copy(slot.observation, batch.observations[t, env])
+                _record_start(batch, t, env, slot, desk)
                 log_prob = behave(behaviour, env, age, slot.observation, desk.no_mask, desk)
                 if math.isnan(log_prob):
                     return _fail(counter, BAD_OUTPUT, env)
@@ -115,14 +145,11 @@ def collect_with(behave: Any) -> Any:
                 status, reward = step_slot(task, slot)
                 earned += reward
                 terminated, truncated = status == TERMINATED, age + 1 >= task.max_episode_steps
-                copy(desk.sample, batch.samples[t, env])
-                copy(slot.observation, batch.next_observations[t, env])
-                batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
-                batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
-                batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
+                _record_result(batch, t, env, slot, desk, (log_prob, reward, terminated, truncated, age, earned))
                 age += 1
                 if status <= TERMINATED and (terminated or truncated):
                     status, age, earned = reset_slot(task, slot), 0, 0.0
+                    _forget(desk.work)
                 if status > TERMINATED:
                     return _fail(counter, status, env)
             store_slot(slot, episodes, env)
@@ -165,12 +192,17 @@ def play(
     population: Population,
     explore: bool,
     outcomes: Outcomes,
+    batch: Batch,
     counter: np.ndarray,
     slot: Slot,
     desk: Desk,
 ) -> tuple[int, int]:
-    """Play whole episodes, each with its own weights. Returns (status, episode)."""
-    held = (-1, np.float32(0.0))
+    """Play whole episodes, each with its own weights. Returns (status, episode).
+
+    Unless `batch` has no steps, each episode is recorded in a column of it, and cut where that ends.
+    """
+    held, records = (-1, np.float32(0.0)), len(batch.rewards) > 0
+    limit = min(task.max_episode_steps, len(batch.rewards)) if records else task.max_episode_steps
     while True:
         episode = claim_next(counter)
         if episode >= len(population.offsets):
@@ -182,8 +214,11 @@ def play(
         slot.stream[0], desk.stream[0] = population.streams[episode, 0], population.streams[episode, 1]
         observed = population.observed[episode]
         status, length, earned = reset_slot(task, slot), 0, 0.0
-        while status == RUNNING and length < task.max_episode_steps:
+        _forget(desk.work)
+        while status == RUNNING and length < limit:
             observation = slot.observation
+            if records:
+                _record_start(batch, length, episode, slot, desk)
             if observed:
                 _observe(observation, length == 0, desk.sums)
             log_prob = draw(
@@ -194,6 +229,9 @@ def play(
             to_action(head, desk.sample, slot.action)
             status, reward = step_slot(task, slot)
             earned += reward
+            if records:
+                numbers = log_prob, reward, status == TERMINATED, length + 1 == limit, length, earned
+                _record_result(batch, length, episode, slot, desk, numbers)
             length += 1
         if status > TERMINATED:
             return _fail(counter, status, episode)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
+from fastrl.algorithms.architecture import MEMORY, without
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
 from fastrl.algorithms.core.settings import inherited, setting
@@ -28,6 +29,7 @@ _FOLLOW_SCHEDULE = -1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+@without(*MEMORY)
 class DQNSettings(OffPolicySettings):
     layer_norm: bool = inherited(OffPolicySettings, "layer_norm", True)
     buffer_size: int = inherited(OffPolicySettings, "buffer_size", 100_000)
@@ -109,20 +111,26 @@ class DQN(OffPolicyAgent[DQNSettings]):
         return self._scheduled(schedule) if self._state[name] == _FOLLOW_SCHEDULE else self._state[name]
 
     def _calls_python_each_step(self) -> bool:
-        return self._ask is not None
+        return self._ask is not None or super()._calls_python_each_step()
 
     def _new_policy(self) -> Policy:
         chosen, action_space = self._settings, self._engine.spaces[1]
         if not isinstance(action_space, spaces.Discrete):
             others = "DDPG, TD3, SAC, PPO or ES" if isinstance(action_space, spaces.Box) else "PPO or ES"
             raise ValueError(f"DQN needs Discrete actions, got {action_space}; use {others}")
-        return Policy(
+        policy = Policy(
             *self._engine.spaces,
             hidden=chosen.hidden,
             activation=chosen.activation,
             layer_norm=chosen.layer_norm,
             seed=chosen.seed,
+            **chosen.architecture(),
         )
+        if self._ask and actor_of(policy).frames:
+            raise ValueError(
+                "feedback rates observations as they came, so images cannot be resized, stacked or reordered"
+            )
+        return policy
 
     def _set_up(self) -> None:
         self._state = {"epsilon": _FOLLOW_SCHEDULE, "rl_importance": _FOLLOW_SCHEDULE}

@@ -1,175 +1,209 @@
-"""On-policy optimisation of a surrogate objective: the core that PPO and its relatives configure."""
+"""On-policy optimisation of a surrogate objective: the core that PPO, VPG, TRPO and TNPG configure."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
 from fastrl._base import checks, seeds
+from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.graph_threads import GraphThreads
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
-from fastrl.algorithms.core.settings import Settings, setting
+from fastrl.algorithms.core.settings import setting
+from fastrl.algorithms.on_policy.agent import OnPolicyAgent
+from fastrl.algorithms.on_policy.baselines import NetworkBaseline, explained_variance, new_baseline
+from fastrl.algorithms.on_policy.settings import BaselineSettings, TrustRegionSettings, iterations
 from fastrl.arrays import RewardScaler, center_advantages, gae
-from fastrl.policies.network import NetworkSpec, check_hidden
+from fastrl.policies import distributions
+from fastrl.policies.network import NetworkSpec
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.storage.history import Metrics
 
+if TYPE_CHECKING:
+    from fastrl.graphs.npo import PolicyModel
+    from fastrl.graphs.tables import Table
+
 LOSSES = ("vanilla", "surrogate", "surrogate_clip")
+OPTIMIZERS = ("adam", "batch_adam", "trust_region", "penalized")
+ENTROPY_METHODS = ("regularized", "max", "no_entropy")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NPOSettings(Settings):
+class NPOSettings(TrustRegionSettings, BaselineSettings):
     loss: str = setting("surrogate_clip", s.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.")
-    value_hidden: tuple[int, ...] | None = setting(
-        None, s.optional(check_hidden), "Sizes of the value network's hidden layers; none means as hidden."
+    optimizer: str = setting(
+        "adam",
+        s.one_of(OPTIMIZERS),
+        "adam (minibatches), batch_adam (one step), trust_region, or penalized (L-BFGS with a KL penalty).",
     )
+    lbfgs_iterations: int = setting(20, iterations, "L-BFGS iterations for each penalty that is tried.")
     rollout_steps: int = setting(256, s.count, "Steps per environment and iteration.")
-    batch_size: int = setting(128, s.count, "The most rows in a minibatch.")
-    epochs: int = setting(10, s.count, "Passes over each iteration's steps.")
-    gamma: float = setting(0.99, s.fraction, "Discount.")
     gae_lambda: float = setting(0.95, s.fraction, "Trades the advantages' bias (0) against their variance (1).")
     clip_range: Schedule = setting(0.2, s.positive_schedule, "How far the probability ratio may move from 1.")
     entropy_coef: Schedule = setting(0.0, check_schedule, "Weight of the entropy bonus.")
-    value_coef: float = setting(0.5, s.non_negative, "Weight of the value loss.")
-    max_grad_norm: float | None = setting(0.5, s.optional(s.positive), "Limit on the gradient's norm.")
-    normalize_rewards: bool = setting(True, s.flag, "Scale rewards by the deviation of their running return.")
-    normalize_advantages: bool = setting(True, s.flag, "Standardise each iteration's advantages.")
-    initial_log_std: float = setting(0.0, checks.real, "Log of the first deviation of continuous actions.")
-    action_head: str = setting(
-        "scaled", s.check_action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
+    entropy_method: str = setting(
+        "regularized",
+        s.one_of(ENTROPY_METHODS),
+        "The bonus joins the loss (regularized), the reward (max), or no_entropy.",
     )
-    clip_actions: bool = setting(True, s.flag, "Clip continuous actions to their bounds.")
+    sampled_entropy: bool = setting(False, s.flag, "Take -log p of the action drawn for the entropy.")
+    softplus_entropy: bool = setting(False, s.flag, "Pass the entropy through softplus, which keeps it positive.")
+    value_coef: float = setting(0.5, s.non_negative, "Weight of the value loss, where adam minimises both.")
+    normalize_advantages: bool = setting(True, s.flag, "Standardise each iteration's advantages.")
+    positive_advantages: bool = setting(False, s.flag, "Then shift them so that all are above 0.")
+    log_kl: bool = setting(True, s.flag, "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.")
+    centres_with_max_entropy: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.entropy_method == "no_entropy" and self.entropy_coef != 0:
+            raise ValueError(f"entropy_method='no_entropy' needs entropy_coef=0, got {self.entropy_coef!r}")
+        if self.entropy_method == "max" and self.normalize_advantages and not self.centres_with_max_entropy:
+            raise ValueError("entropy_method='max' needs normalize_advantages=False")
+        if self.value_learning_rate is not None and self.fits_jointly:
+            raise ValueError(
+                "value_learning_rate does not apply to optimizer='adam', which has one rate for both networks"
+            )
+
+    @property
+    def fits_jointly(self) -> bool:
+        """Whether one optimiser moves the policy and the baseline."""
+        return self.optimizer == "adam" and self.baseline != "linear"
 
 
-def minibatch_order(rng: np.random.Generator, valid: np.ndarray, batch_size: int, epochs: int) -> np.ndarray:
-    """Shuffled indices of the valid rows, a minibatch per row, padded with -1 to a shape that never changes.
-
-    The rows are dealt evenly, so 65 in minibatches of 64 give 33 and 32 rather than 64 and 1.
-    """
-    rows, width = np.flatnonzero(valid).astype(np.int32), min(batch_size, valid.size)
-    order = np.full((epochs * math.ceil(valid.size / width), width), -1, np.int32)
-    count = math.ceil(len(rows) / width)
-    dealt = np.full(count * width, -1, np.int32)
-    for epoch in range(epochs):
-        dealt[: len(rows)] = rows[rng.permutation(len(rows))]
-        order[epoch * count : (epoch + 1) * count] = dealt.reshape(width, count).T
-    return order
+SettingsT = TypeVar("SettingsT", bound=NPOSettings)
 
 
-class NPO(Agent[NPOSettings]):
-    """Policy optimisation with a choice of surrogate loss, a value network and GAE."""
+class NPO(OnPolicyAgent[SettingsT]):
+    """Policy optimisation with a choice of loss, optimiser, entropy method and baseline, and GAE."""
 
     name = "npo"
-    settings_class = NPOSettings
+    settings_class: ClassVar[Any] = NPOSettings
 
     def _settings_for_envs(self, num_envs: int, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults = self.settings_class()
         steps = math.ceil(defaults.rollout_steps * defaults.num_envs / num_envs)
         return {"num_envs": num_envs, "rollout_steps": given.get("rollout_steps", max(steps, 16))}
 
-    def _steps_per_iteration(self) -> int:
-        return self._settings.rollout_steps * self._settings.num_envs
+    def _steps_per_iteration(self) -> int | None:
+        return math.prod(self._batch_shape())
+
+    def _batch_shape(self) -> tuple[int, int]:
+        return self._settings.rollout_steps, self._settings.num_envs
+
+    def _baseline_spec(self) -> NetworkSpec:
+        return actor_of(self._policy).spec
 
     def _new_policy(self) -> Policy:
-        chosen = self._settings
-        return Policy(
-            *self._engine.spaces,
-            hidden=chosen.hidden,
-            activation=chosen.activation,
-            action_head=chosen.action_head,
-            log_std=chosen.initial_log_std,
-            clip_actions=chosen.clip_actions,
-            seed=chosen.seed,
-        )
+        return self._settings.new_policy(*self._engine.spaces, value_head=self._settings.baseline == "shared")
 
     def _set_up(self) -> None:
-        chosen, policy = self._settings, actor_of(self._policy).spec
-        checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * self._steps_per_iteration() * chosen.epochs)
-        hidden = chosen.hidden if chosen.value_hidden is None else chosen.value_hidden
-        self._value = NetworkSpec(policy.inputs, hidden, 1, chosen.activation)
-        self._state = {
-            "value_weights": self._value.initial_weights(seeds.generator(chosen.seed, "value weights"), 1.0),
-            "adam": np.zeros((2, policy.size + self._value.size), np.float32),
-        }
-        self._reward_scaler = RewardScaler(chosen.num_envs, gamma=chosen.gamma)
-        self._graph_threads = GraphThreads(chosen.threads)
-        self._parts |= {"rewards": self._reward_scaler, "graph": self._graph_threads}
+        super()._set_up()
+        chosen, (steps, lanes) = self._settings, self._batch_shape()
+        checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * lanes * chosen.epochs)
+        self._baseline = new_baseline(chosen, self._baseline_spec(), self._threads, lanes, not chosen.fits_jointly)
+        self._state |= self._baseline.initial_state()
+        if chosen.optimizer in ("adam", "batch_adam"):
+            self._state["adam"] = np.zeros((2, len(self._flat(self._state))), np.float32)
+        elif chosen.optimizer == "penalized":
+            self._state["kl_penalty"] = 1.0
+        self._reward_scaler = self._parts["rewards"] = RewardScaler(lanes, gamma=chosen.gamma)
 
     def _forget_episodes(self) -> None:
         self._reward_scaler.reset()
+        if "value_memories" in self._state:
+            self._state["value_memories"][:] = 0
 
     def _iterate(self) -> Metrics:
-        chosen = self._settings
-        batch, info = self._engine.collect(actor_of(self._policy), chosen.rollout_steps)
+        chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
+        batch, info = self._engine.collect(actor, chosen.rollout_steps)
         if not batch.valid.any():
             return {}
-        rewards, flags = batch.rewards, (batch.terminated, batch.truncated)
-        if chosen.normalize_rewards:
-            rewards = self._reward_scaler(rewards, *flags, batch.valid)
-        values, next_values = self._values(batch)
-        advantages, returns = gae(
-            rewards, values, next_values, *flags, gamma=chosen.gamma, gae_lambda=chosen.gae_lambda, valid=batch.valid
-        )
-        unexplained, spread = advantages[batch.valid].var(), returns[batch.valid].var()
-        if chosen.normalize_advantages:
-            advantages = center_advantages(advantages, valid=batch.valid)
-        metrics = self._update(batch, advantages, returns)
-        # Only now, so that the update saw the observations scaled as the rollout did.
-        if chosen.normalize_observations:
-            self._observation_stats.update(batch.observations, valid=None if batch.valid.all() else batch.valid)
-            self._adopt_observation_stats()
-        self._recent.add_ended(batch, info)
-        self._steps += int(batch.valid.sum())
-        return {**metrics, "explained_variance": float(1 - unexplained / spread) if spread else math.nan}
+        values = self._baseline.values(state, batch, actor)
+        columns, explained = self._targets(batch, self._rewards(batch), values.now, values.next)
+        table = self._table(batch, **columns, **values.columns)
+        flat, updates, metrics = self._improve(state, table, self._model())
+        if not chosen.fits_jointly:
+            metrics |= self._baseline.fit(state, batch, table, self._value_rate())
+        elif "value_weights" in state:
+            state["value_weights"] = flat[actor.spec.size :]
+        self._require_finite(np.array([*metrics.values()]))
+        self._commit(flat[: actor.spec.size], state, updates, [(batch, info)])
+        return {**metrics, "explained_variance": explained}
 
-    def _values(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The values of each step's observation and of its true successor."""
+    def _rewards(self, batch: Batch) -> np.ndarray:
+        """What the policy is trained to collect, before any scaling."""
+        chosen = self._settings
+        if chosen.entropy_method != "max":
+            return batch.rewards
+        if chosen.sampled_entropy:
+            bonus = -batch.log_probs
+        else:
+            bonus = np.zeros(batch.valid.shape)
+            bonus[batch.valid] = distributions.of_steps(actor_of(self._policy), batch, self._threads).entropy()
+        bonus = np.logaddexp(0, bonus) if chosen.softplus_entropy else bonus
+        return batch.rewards + self._scheduled(chosen.entropy_coef) * bonus
 
-        def predict(observations: np.ndarray) -> np.ndarray:
-            rows, scaling = observations.reshape(-1, self._value.inputs), actor_of(self._policy).scaling
-            return self._value.predict(self._state["value_weights"], scaling, rows, self._threads)[:, 0]
-
-        values = predict(batch.observations).reshape(batch.rewards.shape)
-        # Elsewhere the successor is the next row, or follows a termination and does not count.
-        unseen = batch.truncated.copy()
-        unseen[-1] = True
-        next_values = np.roll(values, -1, axis=0)
-        next_values[unseen] = predict(batch.next_observations[unseen])
+    def _targets(
+        self, batch: Batch, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """The advantages and returns, and the share of the returns' variance that the baseline explains."""
+        chosen, flags, valid = self._settings, (batch.terminated, batch.truncated), batch.valid
         self._require_finite(values, next_values)
-        return values, next_values
-
-    def _update(self, batch: Batch, advantages: np.ndarray, returns: np.ndarray) -> Metrics:
-        self._graph_threads.start()
-        from fastrl.graphs import npo as graph
-
-        chosen, actor, size = self._settings, actor_of(self._policy), batch.valid.size
-        knobs = graph.Knobs(
-            learning_rate=self._scheduled(chosen.learning_rate),
-            clip_range=self._scheduled(chosen.clip_range),
-            entropy_coef=self._scheduled(chosen.entropy_coef),
-            value_coef=chosen.value_coef,
-            max_grad_norm=chosen.max_grad_norm or math.inf,
-            observation_clip=actor.scaling.clip,
-            updates_before=self._updates,
+        if chosen.normalize_rewards:
+            rewards = self._reward_scaler(rewards, *flags, valid)
+        advantages, returns = gae(
+            rewards, values, next_values, *flags, gamma=chosen.gamma, gae_lambda=chosen.gae_lambda, valid=valid
         )
+        explained = explained_variance(advantages, returns, valid)
+        if chosen.normalize_advantages:
+            advantages = center_advantages(advantages, valid=valid)
+        if chosen.positive_advantages:
+            advantages = advantages - advantages[valid].min() + 1e-8
+        return {"advantages": advantages, "returns": returns}, explained
+
+    def _value_rate(self) -> float:
+        return self._scheduled(self._settings.value_learning_rate or self._settings.learning_rate)
+
+    def _flat(self, state: Tree) -> np.ndarray:
+        """What the optimiser moves."""
+        if self._settings.fits_jointly and "value_weights" in state:
+            return np.concatenate([self._policy.weights, state["value_weights"]])
+        return self._policy.weights
+
+    def _improve(
+        self, state: Tree, table: "Table", model: "PolicyModel", **knobs: float
+    ) -> tuple[np.ndarray, int, Metrics]:
+        """The new flat vector, the count of updates with these, and the metrics."""
+        from fastrl.algorithms.on_policy import updates
+        from fastrl.graphs.npo import Surrogate
+
+        chosen, old, value = self._settings, self._flat(state), None
+        if chosen.fits_jointly and isinstance(self._baseline, NetworkBaseline):
+            value = self._baseline.spec if chosen.baseline == "network" else "shared"
+        objective = Surrogate(model, chosen.loss, chosen.sampled_entropy, chosen.softplus_entropy, value)
+        knobs["clip_range"], knobs["value_coef"] = self._scheduled(chosen.clip_range), chosen.value_coef
+        knobs["entropy_coef"] = self._scheduled(chosen.entropy_coef) if chosen.entropy_method == "regularized" else 0.0
+        max_kl = self._scheduled(chosen.max_kl)
+
+        if chosen.optimizer == "trust_region":
+            flat, metrics = updates.natural_step(objective, table, old, knobs, chosen, max_kl)
+            return flat, self._updates + 1, metrics
+        if chosen.optimizer == "penalized":
+            penalty = state["kl_penalty"]
+            flat, metrics = updates.penalized_step(
+                objective, table, old, knobs, penalty, max_kl, chosen.lbfgs_iterations
+            )
+            state["kl_penalty"] = metrics["kl_penalty"]
+            return flat, self._updates + 1, metrics
+        adam = updates.Adam(state["adam"], self._updates, self._scheduled(chosen.learning_rate), chosen.max_grad_norm)
         rng = seeds.generator(chosen.seed, "minibatches", self._updates)
-        order = minibatch_order(rng, batch.valid, chosen.batch_size, chosen.epochs)
-        model = graph.Model(actor.spec, self._value, tuple(np.diff(actor.head.edges).tolist()), chosen.loss)
-        with np.errstate(over="ignore"):
-            columns = [part.reshape(size, -1) for part in (batch.samples, batch.log_probs, advantages, returns)]
-            table = np.concatenate(columns, axis=1, dtype=np.float32)
-            numbers = np.concatenate([knobs, actor.scaling.shift, actor.scaling.scale], dtype=np.float32)
-        state = np.vstack([np.concatenate([actor.weights, self._state["value_weights"]]), self._state["adam"]])
-        state, figures = graph.minibatch_update(model)(
-            state, batch.observations.reshape(size, -1), table, order, numbers
-        )
-        self._require_finite(state, figures)
-        self._policy = self._policy.with_weights(state[0, : actor.spec.size])
-        self._state = {"value_weights": state[0, actor.spec.size :], "adam": state[1:]}
-        self._updates += int((order[:, 0] >= 0).sum())
-        return {**dict(zip(graph.METRICS, figures.tolist(), strict=True)), "learning_rate": knobs.learning_rate}
+        minibatches = table.shuffled(rng, chosen.batch_size, chosen.epochs) if chosen.optimizer == "adam" else None
+        flat, metrics = adam.descend(objective, table, old, knobs, minibatches)
+        state["adam"] = adam.moments
+        if chosen.log_kl:
+            metrics |= updates.measure_kl(objective, table, old, flat)
+        return flat, adam.updates, {**metrics, "learning_rate": adam.rate}

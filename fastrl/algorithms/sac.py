@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastrl._base import checks
+from fastrl.algorithms.architecture import MEMORY, without
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.settings import inherited, setting
 from fastrl.algorithms.off_policy.actor_critic import ActorCritic, ActorCriticSettings
@@ -19,6 +20,7 @@ def _fixed(name: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+@without(*MEMORY)
 class SACSettings(ActorCriticSettings):
     entropy_coef: float = setting(0.2, s.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
     tune_entropy: bool = setting(True, s.flag, "Adjust entropy_coef until the policy has target_entropy.")

@@ -2,15 +2,29 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
-from fastrl.graphs.networks import Tensor, forward, unflatten
+from fastrl.graphs.networks import Past, Tensor, forward, unflatten
 from fastrl.graphs.off_policy import Tensors, Update, descend, follow, gradient_of, weighted_mean
 from fastrl.graphs.runtime import tf
 from fastrl.policies.network import NetworkSpec
 from fastrl.policies.players import Players
+
+
+class History(NamedTuple):
+    """Stands for `inputs` in recurrent networks: sequences from their start, of which the last rows count."""
+
+    rows: Tensor
+    sequences: int
+    skipped: int
+
+    def outputs(self, spec: NetworkSpec, flat: Tensor) -> Tensor:
+        count = self.rows.shape[0]
+        past = Past(tf.zeros((count // self.sequences, self.sequences)), tf.zeros((count, spec.memory_size)))
+        return forward(spec, unflatten(spec, flat), self.rows, past)[self.skipped :]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +34,24 @@ class Networks:
     critic_count: int
     players: Players | None
     guided: bool
+    summary: NetworkSpec | None = None  # with a recurrent actor; its weights follow each critic's
+    sequence_length: int = 0
 
     @property
     def action_size(self) -> int:
-        return self.critic.inputs - self.actor.inputs
+        return self.critic.inputs - self.actor.inputs - self.actor.recurrent_size
+
+    def with_histories(self, rows: Tensors) -> Tensors:
+        if self.summary is None:
+            return rows
+        count = rows["obs"].shape[0] // self.sequence_length
+        # A successor's past begins with its sequence's first observation.
+        longer = tf.concat([rows["obs"][:count], rows["next_obs"]], axis=0)
+        return rows | {"obs": History(rows["obs"], count, 0), "next_obs": History(longer, count, count)}
 
     def outputs(self, flat: Tensor, inputs: Tensor) -> Tensor:
+        if self.summary:
+            return inputs.outputs(self.actor, flat)
         return forward(self.actor, unflatten(self.actor, flat), inputs)
 
     def action(self, flat: Tensor, inputs: Tensor) -> Tensor:
@@ -41,11 +67,20 @@ class Networks:
 
     def q(self, flat: Tensor, inputs: Tensor, actions: Tensor) -> list[Tensor]:
         """Each critic's estimates, of shape (rows,)."""
-        joint = tf.concat([inputs, actions], axis=1)
-        return [
-            forward(self.critic, unflatten(self.critic, part), joint)[:, 0]
-            for part in tf.split(flat, self.critic_count)
-        ]
+        estimates = []
+        for own in tf.split(flat, self.critic_count):
+            seen = [inputs]
+            if self.summary:
+                own, summary = tf.split(own, [self.critic.size, self.summary.size])
+                seen = [inputs.rows[inputs.skipped :], inputs.outputs(self.summary, summary)]
+            estimates.append(
+                forward(self.critic, unflatten(self.critic, own), tf.concat([*seen, actions], axis=1))[:, 0]
+            )
+        return estimates
+
+    def mean(self, values: Tensor, rows: Tensors) -> Tensor:
+        """Without the padding of sequences."""
+        return weighted_mean(values, rows) if self.summary else tf.reduce_mean(values)
 
     def least_q(self, flat: Tensor, inputs: Tensor, actions: Tensor) -> Tensor:
         first, *others = self.q(flat, inputs, actions)
@@ -60,13 +95,13 @@ class Networks:
             return weighted_mean(tf.add_n([tf.square(q - targets) for q in estimates]), rows), estimates
 
         gradient, loss, estimates = gradient_of(squared_error, nets["critics"])
-        decayed = np.zeros(self.critic.size, np.float32)
+        decayed = np.zeros(nets["critics"].shape[0] // self.critic_count, np.float32)
         for layer in self.critic.layer_names[:-1]:
-            self.critic.named(decayed)[f"{layer}/w"][:] = 1
+            self.critic.named(decayed[: self.critic.size])[f"{layer}/w"][:] = 1
         gradient += knobs["critic_l2"] * np.tile(decayed, self.critic_count) * nets["critics"]
         changed = descend(nets, "critics", gradient, knobs, learning_rate=knobs["value_learning_rate"])
         errors = tf.add_n([tf.abs(q - targets) for q in estimates]) / self.critic_count
-        return Update(changed, [loss / self.critic_count, tf.reduce_mean(estimates[0])], errors)
+        return Update(changed, [loss / self.critic_count, self.mean(estimates[0], rows)], errors)
 
     def imitation_loss(self, actions: Tensor, q: Tensor, rows: Tensors, knobs: Tensors) -> Tensor:
         """The distance from the expert's action, scaled by the size of Q so that its weight suits any rewards."""
@@ -87,7 +122,7 @@ class DeterministicLearner:
     figure_count = 3
 
     def update(self, nets: Tensors, rows: Tensors, knobs: Tensors) -> Update:
-        networks = self.networks
+        networks, rows = self.networks, self.networks.with_histories(rows)
         next_action = networks.action(nets["actor_target"], rows["next_obs"])
         if "target_noise" in rows:
             next_action = tf.clip_by_value(next_action + rows["target_noise"], -1.0, 1.0)
@@ -99,7 +134,7 @@ class DeterministicLearner:
         def actor_loss(flat: Tensor) -> tuple[Tensor, None]:
             actions = networks.action(flat, rows["obs"])
             q = networks.q(critics, rows["obs"], actions)[0]
-            return networks.imitation_loss(actions, q, rows, knobs) - tf.reduce_mean(q), None
+            return networks.imitation_loss(actions, q, rows, knobs) - networks.mean(q, rows), None
 
         def move() -> tuple[Tensors, Tensor]:
             gradient, loss, _ = gradient_of(actor_loss, nets["actor"])

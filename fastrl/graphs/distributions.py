@@ -1,4 +1,4 @@
-"""Likelihood and entropy of the kernel's samples."""
+"""Likelihood, entropy and KL divergence of the kernel's samples."""
 
 import math
 
@@ -6,6 +6,8 @@ from fastrl.graphs.networks import Tensor, Weights
 from fastrl.graphs.runtime import tf
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+# Its probability is exactly 0, and unlike -inf it gives no NaN when multiplied by that.
+_IMPOSSIBLE = -1e30
 
 
 class Gaussian:
@@ -19,6 +21,19 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return tf.reduce_sum(tf.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TAU, self.mean.shape), axis=-1)
 
+    def parameters(self) -> list[Tensor]:
+        return [self.mean, self.log_std]
+
+    def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The weighted Fisher matrix of the `parameters`, times changes of them."""
+        shares = weights[:, None] if self.log_std.shape.rank > 1 else tf.reduce_sum(weights)
+        return [changes[0] * tf.exp(-2 * self.log_std) * weights[:, None], 2 * changes[1] * shares]
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """KL(self || other)."""
+        shrink, gap = self.log_std - other.log_std, (self.mean - other.mean) * tf.exp(-other.log_std)
+        return tf.reduce_sum(0.5 * (tf.math.expm1(2 * shrink) + tf.square(gap)) - shrink, axis=-1)
+
 
 class Choices:
     """Independent categorical choices, among counts[i] consecutive outputs each."""
@@ -30,7 +45,7 @@ class Choices:
             columns = [i * self.width + j for i, count in enumerate(counts) for j in range(count)]
             sources = dict(zip(columns, range(len(columns)), strict=True))
             spread = [sources.get(column, len(columns)) for column in range(len(counts) * self.width)]
-            outputs = tf.gather(tf.pad(outputs, [[0, 0], [0, 1]], constant_values=-1e30), spread, axis=1)
+            outputs = tf.gather(tf.pad(outputs, [[0, 0], [0, 1]], constant_values=_IMPOSSIBLE), spread, axis=1)
         self.log_probs = tf.nn.log_softmax(tf.reshape(outputs, [-1, len(counts), self.width]))
 
     def log_prob(self, samples: Tensor) -> Tensor:
@@ -40,6 +55,22 @@ class Choices:
     def entropy(self) -> Tensor:
         return -tf.reduce_sum(tf.exp(self.log_probs) * self.log_probs, axis=(1, 2))
 
+    def parameters(self) -> list[Tensor]:
+        return [self.log_probs]
 
-def distribution(outputs: Tensor, weights: Weights, counts: tuple[int, ...]) -> Gaussian | Choices:
-    return Gaussian(outputs, weights["log_std"]) if "log_std" in weights else Choices(outputs, counts)
+    def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The weighted Fisher matrix of the `parameters`, times changes of them."""
+        return [changes[0] * tf.exp(self.log_probs) * weights[:, None, None]]
+
+    def kl(self, other: "Choices") -> Tensor:
+        """KL(self || other)."""
+        return tf.reduce_sum(tf.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=(1, 2))
+
+
+def distribution(
+    outputs: Tensor, weights: Weights, counts: tuple[int, ...], masks: Tensor | None = None
+) -> Gaussian | Choices:
+    """`masks` is above 0 for each output that may be chosen."""
+    if "log_std" in weights:
+        return Gaussian(outputs, weights["log_std"])
+    return Choices(outputs if masks is None else tf.where(masks > 0, outputs, _IMPOSSIBLE), counts)

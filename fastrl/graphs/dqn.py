@@ -25,7 +25,7 @@ class QLearner:
         weights = unflatten(self.spec, flat)
         if self.dueling:
             # The first half of the last layer gives V, and the second half advantages of mean 0.
-            output, value_units = weights["out/w"], self.spec.hidden[-1] // 2
+            output, value_units = weights["out/w"], weights["out/w"].shape[0] // 2
             mean = tf.reduce_mean(output, axis=1, keepdims=True)
             weights["out/w"] = tf.where(tf.range(output.shape[0])[:, None] < value_units, mean, output - mean)
         return forward(self.spec, weights, inputs)

@@ -1,16 +1,23 @@
 """The kernel's networks as differentiable graphs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastrl._ext.network import LEAK, NORM_EPSILON
 from fastrl.graphs.runtime import tf
+from fastrl.policies.images import Encoder
 from fastrl.policies.network import NetworkSpec
 
 Tensor = Any
 Weights = dict[str, Tensor]
 
-_ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu, "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK)}
+# tf.nn.relu has no slope at 0, so zero inputs and zero biases would leave every unit dead for good.
+_ACTIVATIONS = {
+    "tanh": tf.tanh,
+    "relu": lambda x: tf.maximum(x, 0.0),
+    "elu": tf.nn.elu,
+    "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK),
+}
 
 
 def unflatten(spec: NetworkSpec, flat: Tensor) -> Weights:
@@ -22,13 +29,76 @@ def scale_inputs(observations: Tensor, shift: Tensor, scale: Tensor, clip: Tenso
     return tf.clip_by_value((tf.cast(observations, tf.float32) - shift) * scale, -clip, clip)
 
 
-def forward(spec: NetworkSpec, weights: Weights, x: Tensor) -> Tensor:
-    for name in spec.layer_names:
-        x = tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
-        if f"{name}/gain" in weights:
-            x -= tf.reduce_mean(x, axis=-1, keepdims=True)
-            x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
-            x = x * weights[f"{name}/gain"] + weights[f"{name}/shift"]
-        if name != "out":
-            x = _ACTIVATIONS[spec.activation](x)
-    return x
+class Past(NamedTuple):
+    """For rows that are interleaved sequences, time first: where each sequence's memory comes from."""
+
+    starts: Tensor  # (time, sequences), above 0 where a row does not follow the one before; the first never does
+    memories: Tensor  # (rows, memory size), read at those rows
+
+
+def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
+    return tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
+
+
+def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
+    x = _affine(weights, name, x)
+    if spec.layer_norm:
+        x -= tf.reduce_mean(x, axis=-1, keepdims=True)
+        x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
+        x = x * weights[f"{name}/gain"] + weights[f"{name}/shift"]
+    return _ACTIVATIONS[spec.activation](x)
+
+
+def _encode(spec: NetworkSpec, encoder: Encoder, weights: Weights, pixels: Tensor) -> Tensor:
+    x = tf.reshape(pixels, [-1, *encoder.shapes[0]])
+    for i, (_, _, stride) in enumerate(encoder.convolutions):
+        x = tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID") + weights[f"conv{i}/b"]
+        x = _ACTIVATIONS[spec.activation](x)
+    return tf.reshape(x, [-1, math.prod(encoder.shapes[-1])])
+
+
+def _gru(weights: Weights, x: Tensor, memory: Tensor) -> Tensor:
+    x, h = tf.split(x, 3, axis=1), tf.split(_affine(weights, "gru_state", memory), 3, axis=1)
+    candidate = tf.tanh(x[2] + tf.sigmoid(x[0] + h[0]) * h[2])
+    return candidate + tf.sigmoid(x[1] + h[1]) * (memory - candidate)
+
+
+def _lstm(weights: Weights, x: Tensor, memory: Tensor) -> Tensor:
+    h, c = tf.split(memory, 2, axis=1)
+    admit, keep, candidate, show = tf.split(x + _affine(weights, "lstm_state", h), 4, axis=1)
+    c = tf.sigmoid(keep) * c + tf.sigmoid(admit) * tf.tanh(candidate)
+    return tf.concat([tf.sigmoid(show) * tf.tanh(c), c], axis=1)
+
+
+def _unroll(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past) -> Tensor:
+    (length, width), cell = past.starts.shape, _gru if spec.recurrent == "gru" else _lstm
+    inputs = tf.reshape(_affine(weights, f"{spec.recurrent}_input", x), [length, width, -1])
+    stored = tf.reshape(past.memories, [length, width, spec.memory_size])
+    # A TensorArray's gradient takes one slice at a step, where that of indexing would add up whole arrays.
+    steps = tf.TensorArray(x.dtype, length, element_shape=inputs.shape[1:]).unstack(inputs)
+
+    def advance(t: Tensor, memory: Tensor, results: Any) -> tuple[Tensor, Tensor, Any]:
+        restarts, restored = tf.stop_gradient(past.starts[t][:, None]) > 0, tf.stop_gradient(stored[t])
+        memory = cell(weights, steps.read(t), tf.where(restarts, restored, memory))
+        return t + 1, memory, results.write(t, memory)
+
+    start = tf.constant(0), stored[0], tf.TensorArray(x.dtype, length, element_shape=stored.shape[1:])
+    results = tf.while_loop(lambda t, *_: t < length, advance, start, maximum_iterations=length)[2]
+    return tf.reshape(results.stack(), [length * width, spec.memory_size])[:, : spec.recurrent_size]
+
+
+def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
+    """The outputs for rows of scaled inputs. A recurrent network needs their `past`."""
+    join_after, others = None, None
+    if encoder := spec.encoder:
+        join_after, others = encoder.join_after, x[:, encoder.pixels :]
+        x = _encode(spec, encoder, weights, x[:, : encoder.pixels])
+    for depth in range(len(spec.hidden) + 1):
+        if depth == join_after:
+            x = tf.concat([x, others], axis=1)
+        if depth < len(spec.hidden):
+            x = _dense(spec, weights, f"l{depth}", x)
+    if spec.recurrent:
+        assert past is not None
+        x = _unroll(spec, weights, x, past)
+    return _affine(weights, "out", x)

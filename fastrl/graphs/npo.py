@@ -1,121 +1,130 @@
-"""The update of the NPO family: a policy loss and a value loss, minimised over every minibatch in one call."""
+"""The losses of the NPO family."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-
-from fastrl.graphs.distributions import distribution
-from fastrl.graphs.networks import Tensor, forward, scale_inputs, unflatten
-from fastrl.graphs.optimizers import adam, clip_norm
-from fastrl.graphs.runtime import compiled, tf
+from fastrl.graphs.distributions import Choices, Gaussian, distribution
+from fastrl.graphs.networks import Past, Tensor, Weights, forward, unflatten
+from fastrl.graphs.runtime import tf
+from fastrl.graphs.tables import Knobs, Rows, mean
+from fastrl.policies.actor import Actor
 from fastrl.policies.network import NetworkSpec
 
-ADAM_EPSILON = 1e-5
-METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 
-
-class Knobs(NamedTuple):
-    """Numbers that may change between calls without a new compilation."""
-
-    learning_rate: float
-    clip_range: float
-    entropy_coef: float
-    value_coef: float
-    max_grad_norm: float
-    observation_clip: float
-    updates_before: float
-
-
-class Rows(NamedTuple):
-    """A minibatch. Rows of weight 0 are padding."""
-
-    inputs: Tensor
-    samples: Tensor
-    log_probs: Tensor
-    advantages: Tensor
-    returns: Tensor
-    weights: Tensor
-
-
-def _clipped_surrogate(log_prob: Tensor, ratio: Tensor, advantages: Tensor, knobs: Knobs) -> Tensor:
-    clipped = tf.clip_by_value(ratio, 1 - knobs.clip_range, 1 + knobs.clip_range)
-    return tf.minimum(ratio * advantages, clipped * advantages)
-
-
-OBJECTIVES = {
-    "vanilla": lambda log_prob, ratio, advantages, knobs: log_prob * advantages,
-    "surrogate": lambda log_prob, ratio, advantages, knobs: ratio * advantages,
-    "surrogate_clip": _clipped_surrogate,
-}
+def outputs_of(spec: NetworkSpec, weights: Weights, rows: Rows, memories: str = "memories") -> Tensor:
+    """A recurrent network reads its own column of `memories`."""
+    return forward(spec, weights, rows["inputs"], Past(rows["starts"], rows[memories]) if spec.recurrent else None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
-    """All that shapes the graph. Its flat vector is the policy's weights, then the value network's."""
+class PolicyModel:
+    """A policy in the graph."""
 
-    policy: NetworkSpec
-    value: NetworkSpec
+    spec: NetworkSpec
     choice_counts: tuple[int, ...]
-    objective: str
+
+    @classmethod
+    def of(cls, actor: Actor) -> "PolicyModel":
+        return cls(actor.spec, tuple((actor.head.edges[1:] - actor.head.edges[:-1]).tolist()))
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("",)
+
+    def actions(self, flat: Tensor, rows: Rows) -> tuple[Gaussian | Choices, Tensor]:
+        """The distribution of each row's action, and all of the network's outputs."""
+        weights = unflatten(self.spec, flat)
+        outputs = outputs_of(self.spec, weights, rows)
+        scores = outputs[:, : sum(self.choice_counts)]
+        return distribution(scores, weights, self.choice_counts, rows.get("masks")), outputs
+
+    def distributions(self, flat: Tensor, rows: Rows) -> list[Any]:
+        return [self.actions(flat, rows)[0]]
+
+    def penalty(self, flat: Tensor, rows: Rows, knobs: Knobs) -> Tensor:
+        """What the model itself adds to the loss."""
+        return 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyObjective:
+    """What the losses that move a policy have in common."""
+
+    policy: PolicyModel
+
+    @property
+    def convolutional(self) -> bool:
+        return self.policy.spec.convolutional
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.policy.parts
+
+    def distributions(self, flat: Tensor, rows: Rows) -> list[Any]:
+        return self.policy.distributions(flat[: self.policy.size], rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueLoss:
+    spec: NetworkSpec
+    figures = ("value_loss",)
+
+    @property
+    def convolutional(self) -> bool:
+        return self.spec.convolutional
 
     def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
-        """The total, and the figures of METRICS but the last."""
-        policy_flat, value_flat = tf.split(flat, [self.policy.size, self.value.size])
-        weights = unflatten(self.policy, policy_flat)
-        actions = distribution(forward(self.policy, weights, rows.inputs), weights, self.choice_counts)
-        values = forward(self.value, unflatten(self.value, value_flat), rows.inputs)[:, 0]
-        log_prob = actions.log_prob(rows.samples)
-        log_ratio = log_prob - rows.log_probs
-        ratio = tf.exp(log_ratio)
-        terms = [
-            -OBJECTIVES[self.objective](log_prob, ratio, rows.advantages, knobs),
-            tf.square(values - rows.returns),
-            actions.entropy(),
-            ratio - 1 - log_ratio,
-            tf.cast(tf.abs(ratio - 1) > knobs.clip_range, ratio.dtype),
-        ]
-        means = [tf.reduce_sum(term * rows.weights) for term in terms]
-        return means[0] + knobs.value_coef * means[1] - knobs.entropy_coef * means[2], means
+        values = outputs_of(self.spec, unflatten(self.spec, flat), rows, "value_memories")[:, 0]
+        error = mean(tf.square(values - rows["returns"]), rows)
+        return error, [error]
 
 
-@functools.lru_cache(maxsize=32)
-def minibatch_update(model: Model) -> Callable[..., list[np.ndarray]]:
-    """(state, observations, table, order, numbers) -> (state, metrics).
+@dataclasses.dataclass(frozen=True)
+class Surrogate(PolicyObjective):
+    """-mean(A log p), -mean(A p / p_old) or its clipped form, less the entropy bonus, plus any value loss.
 
-    state: the flat vector and Adam's two moments, as rows.
-    table: for each observation its sample, log-probability, advantage and return.
-    order: a row of indices for each update. -1 is padding, and rows of nothing else come last.
-    numbers: the Knobs, then the observations' shift and scale.
+    `value` is a network whose weights follow the policy's in the flat vector, or "shared" for the policy's
+    own last output.
     """
-    inputs = model.policy.inputs
 
-    def update(state: Tensor, observations: Tensor, table: Tensor, order: Tensor, numbers: Tensor) -> list[Tensor]:
-        scalars, shift, scale = tf.split(numbers, [len(Knobs._fields), inputs, inputs])
-        knobs = Knobs(*tf.unstack(scalars))
-        used = tf.cast(order >= 0, tf.float32)
-        row_weights = used / tf.maximum(tf.reduce_sum(used, axis=1, keepdims=True), 1.0)
-        # Padding repeats a real row, so that it cannot overflow where the real ones do not.
-        indices = tf.where(order >= 0, order, order[:, :1])
-        count = tf.reduce_sum(tf.cast(order[:, 0] >= 0, tf.int32))
+    kind: str
+    sampled_entropy: bool = False
+    softplus_entropy: bool = False
+    value: NetworkSpec | str | None = None
 
-        def step(i: Tensor, flat: Tensor, mean: Tensor, square: Tensor, totals: Tensor) -> tuple[Tensor, ...]:
-            picked = indices[i]
-            columns = tf.gather(table, picked)
-            x = scale_inputs(tf.gather(observations, picked), shift, scale, knobs.observation_clip)
-            rows = Rows(x, columns[:, :-3], columns[:, -3], columns[:, -2], columns[:, -1], row_weights[i])
-            with tf.GradientTape() as tape:
-                tape.watch(flat)
-                loss, figures = model.loss(flat, rows, knobs)
-            gradient, norm = clip_norm(tape.gradient(loss, flat), knobs.max_grad_norm)
-            number = knobs.updates_before + tf.cast(i + 1, tf.float32)
-            stepped = adam(flat, mean, square, gradient, number, knobs.learning_rate, ADAM_EPSILON)
-            return i + 1, *stepped, totals + tf.stack([*figures, norm])
+    @property
+    def figures(self) -> tuple[str, ...]:
+        clipped = ["clip_fraction"] if self.kind == "surrogate_clip" else []
+        return ("policy_loss", *(["value_loss"] if self.value else []), "entropy", "approx_kl", *clipped)
 
-        start = (tf.constant(0), *tf.unstack(state), tf.zeros(len(METRICS)))
-        _, *stepped, totals = tf.while_loop(lambda i, *_: i < count, step, start)
-        return [tf.stack(stepped), totals / tf.cast(count, tf.float32)]
+    def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
+        own, rest = tf.split(flat, [self.policy.size, flat.shape[0] - self.policy.size])
+        actions, outputs = self.policy.actions(own, rows)
+        log_prob, advantages = actions.log_prob(rows["samples"]), rows["advantages"]
+        log_ratio = log_prob - rows["log_probs"]
+        ratio = tf.exp(log_ratio)
+        gain = (log_prob if self.kind == "vanilla" else ratio) * advantages
+        terms = {"entropy": actions.entropy(), "approx_kl": ratio - 1 - log_ratio}
+        if self.kind == "surrogate_clip":
+            limit = knobs["clip_range"]
+            gain = tf.minimum(gain, tf.clip_by_value(ratio, 1 - limit, 1 + limit) * advantages)
+            terms["clip_fraction"] = tf.cast(tf.abs(ratio - 1) > limit, ratio.dtype)
+        means = {name: mean(term, rows) for name, term in {"policy_loss": -gain, **terms}.items()}
 
-    return compiled(update)
+        bonus = -log_prob if self.sampled_entropy else terms["entropy"]
+        bonus = tf.nn.softplus(bonus) if self.softplus_entropy else bonus
+        # Without the ratio, the gradient of -log p would be zero on average, and not the entropy's.
+        bonus = ratio * bonus if self.sampled_entropy else bonus
+        total = means["policy_loss"] - knobs["entropy_coef"] * mean(bonus, rows) + self.policy.penalty(own, rows, knobs)
+
+        if isinstance(self.value, NetworkSpec):
+            means["value_loss"] = ValueLoss(self.value).loss(rest, rows, knobs)[0]
+        elif self.value:
+            means["value_loss"] = mean(tf.square(outputs[:, -1] - rows["returns"]), rows)
+        if self.value:
+            total += knobs["value_coef"] * means["value_loss"]
+        return total, [means[name] for name in self.figures]

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl.graphs.networks import Tensor, scale_inputs
 from fastrl.graphs.optimizers import adam, clip_norm
-from fastrl.graphs.runtime import compiled, tf
+from fastrl.graphs.runtime import compiled, fused, tf
 from fastrl.policies.network import InputScaling
 
 Tensors = dict[str, Tensor]
@@ -63,7 +63,11 @@ def weighted_mean(terms: Tensor, rows: Tensors) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _compiled_run(
-    learner: Learner, sizes: tuple[tuple[str, int], ...], row_names: tuple[str, ...], knob_names: tuple[str, ...]
+    learner: Learner,
+    sizes: tuple[tuple[str, int], ...],
+    row_names: tuple[str, ...],
+    knob_names: tuple[str, ...],
+    convolutional: bool,
 ) -> Callable[..., list[np.ndarray]]:
     def run(packed: Tensor, numbers: Tensor, *columns: Tensor) -> list[Tensor]:
         table = dict(zip(row_names, columns, strict=True))
@@ -90,14 +94,21 @@ def _compiled_run(
             tf.zeros(learner.figure_count),
             tf.zeros((length, batch_size * ("weights" in table))),
         )
-        _, nets, totals, errors = tf.while_loop(lambda i, *_: i < count, step, start)
+        _, nets, totals, errors = tf.while_loop(lambda i, *_: i < count, fused(step) if convolutional else step, start)
         return [tf.concat([nets[name] for name, _ in sizes], 0), totals / knobs["count"], errors]
 
-    return compiled(run)
+    return compiled(run, whole=not convolutional)
 
 
 def run_updates(
-    learner: Learner, nets: Arrays, rows: Arrays, knobs: dict[str, float], scaling: InputScaling, done: int, count: int
+    learner: Learner,
+    nets: Arrays,
+    rows: Arrays,
+    knobs: dict[str, float],
+    scaling: InputScaling,
+    done: int,
+    count: int,
+    convolutional: bool = False,
 ) -> tuple[Arrays, np.ndarray, np.ndarray]:
     """Update on the first `count` minibatches in `rows`, after `done` earlier updates.
 
@@ -107,7 +118,7 @@ def run_updates(
     sizes = tuple((name, len(flat)) for name, flat in nets.items())
     with np.errstate(over="ignore"):
         numbers = np.concatenate([list(knobs.values()), scaling.shift, scaling.scale], dtype=np.float32)
-    run = _compiled_run(learner, sizes, tuple(rows), tuple(knobs))
+    run = _compiled_run(learner, sizes, tuple(rows), tuple(knobs), convolutional)
     packed, figures, errors = run(np.concatenate(list(nets.values())), numbers, *rows.values())
     parts = np.split(packed, np.cumsum([size for _, size in sizes[:-1]]))
     return dict(zip(nets, parts, strict=True)), figures, errors

@@ -53,9 +53,18 @@ def use_threads(wanted: int | None) -> int:
     return count
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., list[np.ndarray]]:
-    """An XLA function from arrays to a list of arrays, run on the CPU and compiled once per shape."""
-    graph = tf.function(function, jit_compile=True, autograph=False)
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a graph, compiled on its own."""
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def compiled(function: Callable[..., Any], whole: bool = True) -> Callable[..., list[np.ndarray]]:
+    """An XLA function from arrays to a list of arrays, run on the CPU and compiled once per shape.
+
+    XLA's convolutions are ten times slower inside its own loops. A function with those is not compiled `whole`,
+    and passes the bodies of its loops through `fused`.
+    """
+    graph = tf.function(function, jit_compile=whole, autograph=False)
     traces: dict[Any, Any] = {}
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ from fastrl._ext import heads, rollout
 from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
 from fastrl._ext.rollout import Desk
+from fastrl.policies.images import Frames
 from fastrl.policies.network import InputScaling, NetworkSpec
 
 
@@ -48,6 +49,18 @@ class Actor:
     scaling: InputScaling
     # Appends inputs that only Python can compute to rows of observations.
     extend: Callable[[np.ndarray], np.ndarray] | None = None
+    # Turns rows of observations into the network's inputs, where the two differ.
+    frames: Frames | None = None
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether Python must run between an environment's steps."""
+        return self.extend is not None or self.frames is not None
+
+    @property
+    def state_size(self) -> int:
+        """What the actor carries from step to step: any recurrent memory, then any stack of frames."""
+        return self.spec.memory_size + (self.frames.pixels if self.frames and self.frames.count > 1 else 0)
 
     @property
     def action_size(self) -> int:
@@ -63,7 +76,8 @@ class Actor:
         self.spec.pack(self.weights, packed[0])
         return packed
 
-    def new_desk(self, *, packs: bool = False) -> Desk:
+    def new_desk(self, *, packs: bool = False, rows: int = 0) -> Desk:
+        """A recurrent actor needs to know on how many `rows` it will act."""
         return Desk(
             self.spec.new_work(),
             self.spec.new_packed(1)[0] if packs else np.zeros(0, np.float32),
@@ -71,6 +85,7 @@ class Actor:
             aligned_zeros((1,), np.uint64),
             aligned_zeros((3, self.spec.inputs), np.float64),
             np.zeros(0, bool),
+            np.zeros((rows, self.spec.memory_size), np.float32),
         )
 
     def act(
@@ -81,13 +96,14 @@ class Actor:
         desk: Desk,
         packed: np.ndarray | None = None,
     ) -> Acts:
-        """Drawn from `streams` if given, else the likeliest."""
+        """Drawn from `streams` if given, else the likeliest. Advances desk.memories."""
+        if (self.spec.recurrent or len(desk.memories)) and len(desk.memories) != len(rows):
+            raise ValueError(f"a recurrent policy needs a state for each of {len(rows)} rows, got {len(desk.memories)}")
         acts = new_acts(len(rows), self.action_size)
         weights = self.packed if packed is None else packed
         draws = np.zeros(len(rows), np.uint64) if streams is None else streams
-        require_finite_output(
-            heads.act_rows(self.network, self.head, weights, rows, masks, streams is not None, draws, desk.work, *acts)
-        )
+        arguments = rows, masks, streams is not None, draws, desk.work, desk.memories
+        require_finite_output(heads.act_rows(self.network, self.head, weights, *arguments, *acts))
         return acts
 
     @property

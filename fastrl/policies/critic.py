@@ -12,9 +12,15 @@ from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
 
 
 def critic_spec(actor: Actor, hidden: tuple[int, ...]) -> NetworkSpec:
-    """A network on the actor's scaled inputs, then the action from -1 to 1."""
+    """A network on the actor's scaled inputs, then any summary of the past, then the action from -1 to 1."""
     policy = actor.spec
-    return NetworkSpec(policy.inputs + actor.action_size, hidden, 1, policy.activation, layer_norm=policy.layer_norm)
+    inputs = policy.inputs + policy.recurrent_size + actor.action_size
+    return NetworkSpec(inputs, hidden, 1, policy.activation, layer_norm=policy.layer_norm, encoder=policy.encoder)
+
+
+def summary_spec(actor: Actor) -> NetworkSpec | None:
+    """The recurrent network by which a recurrent actor's critic sums up the observations so far."""
+    return dataclasses.replace(actor.spec, outputs=actor.spec.recurrent_size) if actor.spec.recurrent else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

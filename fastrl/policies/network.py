@@ -12,8 +12,12 @@ from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._ext import network as kernels
+from fastrl._ext.network import Trace
+from fastrl.policies.images import Encoder
 
 ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU, "elu": kernels.ELU, "lrelu": kernels.LEAKY_RELU}
+CELLS = {"gru": kernels.GRU, "lstm": kernels.LSTM}
+_GATES = {"gru": 3, "lstm": 4}
 MAX_LAYERS = 64
 
 
@@ -38,10 +42,18 @@ class InputScaling(NamedTuple):
         return cls(frozen(np.zeros(size), np.float32), frozen(np.ones(size), np.float32), math.inf)
 
 
+class Layer(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of W, whose last axis is the outputs
+    activated: bool = False
+    normalised: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class NetworkSpec:
     """Layers f(x W + b), or f(gain * standardised(x W + b) + shift) with layer_norm.
 
+    In order: any convolutions of an `encoder`, the hidden layers, any recurrent cell, and the output layer.
     The flat vector holds W (row-major), b and any gain and shift, layer by layer, then any log_std.
     """
 
@@ -51,22 +63,53 @@ class NetworkSpec:
     activation: str
     log_stds: int = 0
     layer_norm: bool = False
+    encoder: Encoder | None = None
+    recurrent: str | None = None
+    recurrent_size: int = 0
+    value_head: bool = False  # whether the last of the outputs is a value
 
     def __post_init__(self) -> None:
-        checks.fits_in_memory(f"a network with hidden={self.hidden} and {self.inputs} inputs", 32 * self.size)
+        if self.encoder and self.encoder.join_after > len(self.hidden):
+            raise ValueError(f"join_after={self.encoder.join_after} is more than the layers of {self.hidden}")
+        size = max(self.size, self._widest)
+        checks.fits_in_memory(f"a network with hidden={self.hidden} and {self.inputs} inputs", 32 * size)
+
+    @property
+    def memory_size(self) -> int:
+        """The length of the recurrent state: h, and for an LSTM then c."""
+        return {None: 0, "gru": 1, "lstm": 2}[self.recurrent] * self.recurrent_size
+
+    @property
+    def convolutional(self) -> bool:
+        return bool(self.encoder and self.encoder.convolutions)
+
+    @functools.cached_property
+    def layers(self) -> list[Layer]:
+        layers, encoder, width, join_after = [], self.encoder, 0, 0
+        if encoder:
+            for i, ((filters, size, _), shape) in enumerate(zip(encoder.convolutions, encoder.shapes, strict=False)):
+                layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True))
+            width, join_after = math.prod(encoder.shapes[-1]), encoder.join_after
+        widths = [width, *self.hidden]
+        widths[join_after] += self.inputs - (encoder.pixels if encoder else 0)
+        layers += [Layer(f"l{i}", (widths[i], size), True, self.layer_norm) for i, size in enumerate(self.hidden)]
+        width = widths[-1]
+        if cell := self.recurrent:
+            gates, inputs, width = _GATES[cell] * self.recurrent_size, width, self.recurrent_size
+            layers += [Layer(f"{cell}_input", (inputs, gates)), Layer(f"{cell}_state", (width, gates))]
+        return [*layers, Layer("out", (width, self.outputs))]
 
     @property
     def layer_names(self) -> list[str]:
-        return [*(f"l{i}" for i in range(len(self.hidden))), "out"]
+        return [layer.name for layer in self.layers]
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        sizes = (self.inputs, *self.hidden, self.outputs)
         shapes: dict[str, tuple[int, ...]] = {}
-        for name, inputs, outputs in zip(self.layer_names, sizes, sizes[1:], strict=False):
-            shapes |= {f"{name}/w": (inputs, outputs), f"{name}/b": (outputs,)}
-            if self.layer_norm and name != "out":
-                shapes |= {f"{name}/gain": (outputs,), f"{name}/shift": (outputs,)}
+        for name, shape, _, normalised in self.layers:
+            shapes |= {f"{name}/w": shape, f"{name}/b": shape[-1:]}
+            if normalised:
+                shapes |= {f"{name}/gain": shape[-1:], f"{name}/shift": shape[-1:]}
         return shapes | ({"log_std": (self.log_stds,)} if self.log_stds else {})
 
     @functools.cached_property
@@ -74,9 +117,34 @@ class NetworkSpec:
         return sum(map(math.prod, self.shapes.values()))
 
     @functools.cached_property
+    def multiplications(self) -> int:
+        """Roughly, in one forward pass."""
+        maps = self.encoder.shapes[1:] if self.encoder else []
+        return self.size + sum(
+            h * w * math.prod(layer.shape) for (h, w, _), layer in zip(maps, self.layers, strict=False)
+        )
+
+    @functools.cached_property
+    def _widest(self) -> int:
+        maps = map(math.prod, self.encoder.shapes if self.encoder else [])
+        return max(*maps, *(size for _, shape, *_ in self.layers for size in (math.prod(shape[:-1]), shape[-1])))
+
+    @functools.cached_property
     def _layers(self) -> np.ndarray:
+        function = {True: ACTIVATIONS[self.activation], False: kernels.LINEAR}
         return kernels.layer_table(
-            [self.inputs, *self.hidden, self.outputs], ACTIVATIONS[self.activation], self.layer_norm
+            [(math.prod(shape[:-1]), shape[-1], function[activated], norm) for _, shape, activated, norm in self.layers]
+        )
+
+    @functools.cached_property
+    def _extras(self) -> kernels.Extras | None:
+        encoder, cell = self.encoder, CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL
+        if encoder is None:
+            return kernels.Extras(0, np.zeros((0, 6), np.int64), 0, cell) if cell else None
+        stages = zip(encoder.convolutions, encoder.shapes, encoder.shapes[1:], strict=False)
+        rows = [(*before[1:], size, stride, *after[:2]) for (_, size, stride), before, after in stages]
+        return kernels.Extras(
+            encoder.pixels, np.array(rows, np.int64).reshape(-1, 6), len(rows) + encoder.join_after, cell
         )
 
     def named(self, flat: np.ndarray) -> dict[str, np.ndarray]:
@@ -85,24 +153,38 @@ class NetworkSpec:
         parts = zip(self.shapes.items(), np.split(flat, ends[:-1]), strict=True)
         return {name: part.reshape(shape) for (name, shape), part in parts}
 
-    def initial_weights(self, rng: np.random.Generator, output_gain: float, log_std: float = 0.0) -> np.ndarray:
-        """Gaussian columns of norm 1, and of norm `output_gain` in the last layer; zero biases."""
+    def initial_weights(
+        self, rng: np.random.Generator, output_gain: float, log_std: float = 0.0, orthogonal: bool = False
+    ) -> np.ndarray:
+        """Gaussian columns of norm 1, or `orthogonal` matrices with a gain of sqrt(2) before an activation.
+
+        The last layer has `output_gain`, and 1 for any value. Biases are 0, and 1 in an LSTM's forget gate.
+        """
         flat = np.zeros(self.size, np.float32)
-        for name, part in self.named(flat).items():
-            if name.endswith("/w"):
-                draws = rng.standard_normal(part.shape)
-                part[:] = draws * (output_gain if name == "out/w" else 1.0) / np.linalg.norm(draws, axis=0)
-            elif name.endswith("/gain"):
-                part[:] = 1.0
-            elif name == "log_std":
-                part[:] = log_std
+        parts = self.named(flat)
+        for name, shape, activated, normalised in self.layers:
+            matrix = parts[f"{name}/w"].reshape(-1, shape[-1])
+            if name == "out" and self.value_head:
+                matrix, value = matrix[:, :-1], matrix[:, -1:]
+                value[:] = _random_matrix(rng, value.shape, 1.0, orthogonal)
+            gain = output_gain if name == "out" else math.sqrt(2) if orthogonal and activated else 1.0
+            matrix[:] = _random_matrix(rng, matrix.shape, gain, orthogonal)
+            if normalised:
+                parts[f"{name}/gain"][:] = 1.0
+        if self.recurrent == "lstm":
+            parts["lstm_input/b"][self.recurrent_size : 2 * self.recurrent_size] = 1.0
+        if self.log_stds:
+            parts["log_std"][:] = log_std
         return flat
 
     def for_kernel(self, scaling: InputScaling) -> kernels.Network:
-        return kernels.Network(self._layers, *scaling)
+        return kernels.Network(self._layers, *scaling, self._extras)
 
     def new_work(self) -> np.ndarray:
-        return aligned_zeros((2, kernels.padded(max(self.inputs, self.outputs, *self.hidden))), np.float32)
+        if self._extras is None:
+            return aligned_zeros((2, kernels.padded(self._widest)), np.float32)
+        # Pixels and gates start anywhere, so their vectors can reach beyond the padded end.
+        return aligned_zeros((kernels.GATES + 1, kernels.padded(self._widest) + kernels.LANES), np.float32)
 
     def new_packed(self, rows: int) -> np.ndarray:
         length = kernels.padded(int(self._layers[-1, kernels.PACKED_START]) + self.log_stds)
@@ -114,15 +196,43 @@ class NetworkSpec:
         kernels.pack_weights(self._layers, flat, flat if noise is None else noise, np.float32(sigma), into)
 
     def predict(self, flat: np.ndarray, scaling: InputScaling, rows: np.ndarray, threads: int) -> np.ndarray:
-        """The outputs for (n, inputs) rows."""
-        packed = self.new_packed(1)[0]
+        """The outputs for (n, inputs) rows, each without a past."""
+        return self.trace(flat, scaling, rows, threads).outputs
+
+    def trace(
+        self,
+        flat: np.ndarray,
+        scaling: InputScaling,
+        rows: np.ndarray,
+        threads: int,
+        memories: np.ndarray | None = None,
+        follows: np.ndarray | None = None,
+        hidden: bool = False,
+    ) -> Trace:
+        """A pass over (n, inputs) rows. Each starts from its row of `memories`, unless it `follows` the one before."""
+        packed, count = self.new_packed(1)[0], len(rows)
         self.pack(frozen(flat, np.float32), packed)
-        outputs = np.empty((len(rows), self.outputs), np.float32)
-        count = worthwhile_threads(threads, len(rows), len(rows) * self.size)
+        widths = self.outputs, self.layers[-1].shape[0] * hidden, self.memory_size, self.memory_size
+        trace = Trace(*(np.zeros((count, width), np.float32) for width in widths))
+        if memories is not None:
+            trace.memories[:] = memories
+        parts = worthwhile_threads(threads if follows is None else 1, count, count * self.multiplications)
+        chained = np.zeros(count, bool) if follows is None else follows
 
         def run(thread: int) -> None:
-            share = slice(len(rows) * thread // count, len(rows) * (thread + 1) // count)
-            kernels.forward_rows(self.for_kernel(scaling), packed, rows[share], self.new_work(), outputs[share])
+            share = slice(count * thread // parts, count * (thread + 1) // parts)
+            part = Trace(*(array[share] for array in trace))
+            kernels.trace_rows(self.for_kernel(scaling), packed, rows[share], chained[share], self.new_work(), part)
 
-        run_on_threads(run, count)
-        return outputs
+        run_on_threads(run, parts)
+        return trace
+
+
+def _random_matrix(rng: np.random.Generator, shape: tuple[int, ...], gain: float, orthogonal: bool) -> np.ndarray:
+    draws = rng.standard_normal(shape)
+    if not orthogonal:
+        return draws * gain / np.linalg.norm(draws, axis=0)
+    wide = shape[0] < shape[1]
+    basis, triangle = np.linalg.qr(draws.T if wide else draws)
+    basis *= gain * np.sign(np.diag(triangle))  # Otherwise the signs are not uniform.
+    return basis.T if wide else basis

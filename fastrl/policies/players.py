@@ -36,6 +36,8 @@ def players_of(policy: Policy, count: int) -> Players | None:
         raise ValueError(
             "players cannot be combined with layer_norm or expert, which would show each the others' inputs"
         )
+    if actor.spec.encoder or actor.spec.recurrent:
+        raise ValueError("players cannot be combined with a recurrent or an image policy")
     if min(actor.spec.hidden, default=count) < count:
         raise ValueError(f"each layer in hidden is shared out among {count} players, got {actor.spec.hidden}")
     if (policy.action_space.shape or (0,))[0] != count:

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -17,9 +18,12 @@ from fastrl.policies.actor import Actor
 from fastrl.policies.critic import Critic
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, output_count
-from fastrl.policies.network import ACTIVATIONS, InputScaling, NetworkSpec, check_hidden
+from fastrl.policies.images import WHITE, Convolutions, image_parts
+from fastrl.policies.network import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
+from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
 
 OUTPUT_GAIN = 0.01
+DEFAULT_RECURRENT_SIZE = 64
 
 
 def _vector(name: str, values: Any, size: int) -> np.ndarray:
@@ -41,6 +45,10 @@ class Policy:
     "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With `log_std`, the
     first two are Gaussian. Other action spaces have categorical outputs. A `guided` policy also sees an expert's
     action and value: see `with_expert`.
+
+    `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
+    `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
+    join after `join_after` hidden layers. `value_head` adds a value to the outputs.
     """
 
     def __init__(
@@ -55,6 +63,14 @@ class Policy:
         log_std: float | None = None,
         clip_actions: bool = True,
         guided: bool = False,
+        recurrent: str | None = None,
+        recurrent_size: int = DEFAULT_RECURRENT_SIZE,
+        convolutions: str | Convolutions | None = None,
+        image_size: tuple[int, int] | None = None,
+        frame_stack: int = 1,
+        join_after: int = 0,
+        value_head: bool = False,
+        orthogonal_init: bool = False,
         seed: int = 0,
     ) -> None:
         self._observation_space, self._action_space = copy.deepcopy((observation_space, action_space))
@@ -67,21 +83,32 @@ class Policy:
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
-        inputs = self._observations.size + guided * (self._actions.size + 1)
+        frames, encoder = image_parts(self._observation_space, convolutions, image_size, frame_stack, join_after)
+        if guided and (encoder or recurrent):
+            raise ValueError("an expert cannot be combined with a recurrent or an image policy")
+        inputs = frames.inputs if frames else self._observations.size + guided * (self._actions.size + 1)
+        units = checks.integer("recurrent_size", recurrent_size, 1)
         self._masks = MaskCodec(self._action_space)
         spec = NetworkSpec(
             inputs,
             check_hidden("hidden", hidden),
-            output_count(head),
+            output_count(head) + checks.boolean("value_head", value_head),
             checks.choice("activation", activation, ACTIVATIONS),
             self._actions.size if gaussian else 0,
             checks.boolean("layer_norm", layer_norm),
+            encoder,
+            None if recurrent is None else checks.choice("recurrent", recurrent, CELLS),
+            0 if recurrent is None else units,
+            bool(value_head),
         )
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
-        weights = frozen(spec.initial_weights(rng, OUTPUT_GAIN, initial_log_std), np.float32)
+        orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
+        weights = frozen(spec.initial_weights(rng, OUTPUT_GAIN, initial_log_std, orthogonal), np.float32)
         unscaled = InputScaling.identity(inputs)
         self._std = unscaled.scale
-        self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None)
+        self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
+        if encoder:
+            vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
 
     @property
     def observation_space(self) -> Space:
@@ -122,15 +149,60 @@ class Policy:
         acts = self._actor.act(query.rows, query.masks, query.streams, self._actor.new_desk())
         return self._actions.decode(acts.actions, query.batch_shape)
 
+    def step(
+        self,
+        observation: Any,
+        state: Any = None,
+        *,
+        episode_start: Any = None,
+        rng: np.random.Generator | None = None,
+        mask: Any = None,
+    ) -> tuple[Any, np.ndarray]:
+        """As `act`, for a policy that remembers: returns (action, the `state` for the next call).
+
+        A state of None begins new episodes, as does `episode_start` for the rows that it flags.
+        """
+        query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
+        desk = self._actor.new_desk(rows=len(query.rows))
+        desk.memories[:] = query.memories
+        acts = self._actor.act(query.rows, query.masks, query.streams, desk)
+        return self._actions.decode(acts.actions, query.batch_shape), next_state(self._actor, query, desk.memories)
+
+    def query(
+        self,
+        observation: Any,
+        outputs: str | Sequence[str],
+        *,
+        action: Any = None,
+        state: Any = None,
+        episode_start: Any = None,
+        rng: np.random.Generator | None = None,
+        mask: Any = None,
+    ) -> dict[str, Any]:
+        """The named outputs of one pass: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
+
+        The likelihood is that of `action` if given, and else that of the policy's own, drawn as by `step`.
+        """
+        names = check_outputs(self._actor, outputs, action is not None)
+        query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
+        return answer(self._actor, self._actions, query, names, action)
+
     def with_weights(self, weights: Any) -> "Policy":
         """A copy with another flat vector."""
         return self._changed(weights=_vector("weights", weights, self._actor.spec.size))
 
     def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "Policy":
-        """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations."""
+        """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations.
+
+        An image policy's come after resizing and stacking, and its pixels are always divided by 255.
+        """
         size = self._actor.spec.inputs
         shift = _vector("mean", numeric("mean", mean).ravel(), size)
         spread = _vector("std", numeric("std", std).ravel(), size)
+        if encoder := self._actor.spec.encoder:
+            is_pixel = np.arange(size) < encoder.pixels
+            shift = frozen(np.where(is_pixel, 0, shift), np.float32)
+            spread = frozen(np.where(is_pixel, WHITE, spread), np.float32)
         if spread.min() < 1e-30:
             raise ValueError(f"std must be above 0, got {spread.min()}")
         limit = math.inf if clip is None else checks.real("clip", clip, positive=True)
@@ -168,16 +240,10 @@ class Policy:
         return policy
 
 
-class Query(NamedTuple):
-    """The checked arguments of an `act`, as rows."""
-
-    batch_shape: tuple[int, ...]
-    rows: np.ndarray
-    masks: np.ndarray
-    streams: np.ndarray | None
-
-
-def read_query(policy: Policy, observation: Any, rng: Any = None, mask: Any = None) -> Query:
+def read_query(
+    policy: Policy, observation: Any, rng: Any = None, mask: Any = None, recalled: Recalled | None = None
+) -> Query:
+    """Without anything `recalled`, a policy that remembers is refused."""
     if rng is not None and not isinstance(rng, np.random.Generator):
         raise TypeError(f"rng must be a numpy.random.Generator, got {rng!r}")
     batch_shape = policy._observations.batch_shape(observation)
@@ -185,9 +251,9 @@ def read_query(policy: Policy, observation: Any, rng: Any = None, mask: Any = No
     if not np.isfinite(rows).all():
         raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
     masks = np.zeros((len(rows), 0), bool) if mask is None else policy._masks.checked("mask", mask, batch_shape)
-    extend = policy._actor.extend
+    rows, memories = inputs_and_memories(policy._actor, rows, batch_shape, recalled)
     streams = None if rng is None else rng.integers(2**64, size=len(rows), dtype=np.uint64)
-    return Query(batch_shape, extend(rows) if extend else rows, masks, streams)
+    return Query(batch_shape, rows, masks, streams, memories)
 
 
 def actor_of(policy: Policy) -> Actor:
@@ -223,6 +289,8 @@ def policy_to_tree(policy: Policy) -> Tree:
 
 
 def advisor_of(policy: Policy, critic: Tree | None) -> Advisor:
+    if policy._actor.spec.recurrent or policy._actor.frames:
+        raise ValueError("expert must be a policy without memory, frame stacking or resizing")
     return Advisor(policy, policy._actor, None if critic is None else Critic.from_tree(critic, policy._actor))
 
 
@@ -236,7 +304,8 @@ def _advisor_to_tree(guide: Any) -> Tree | None:
 
 def architecture_of(policy: Policy) -> Tree:
     """The arguments that build a policy like this one."""
-    spec = actor_of(policy).spec
+    spec, frames = actor_of(policy).spec, actor_of(policy).frames
+    encoder = spec.encoder
     return {
         "hidden": spec.hidden,
         "activation": spec.activation,
@@ -245,6 +314,13 @@ def architecture_of(policy: Policy) -> Tree:
         "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
         "log_std": 0.0 if spec.log_stds else None,
         "clip_actions": policy.clip_actions,
+        "recurrent": spec.recurrent,
+        "recurrent_size": spec.recurrent_size or DEFAULT_RECURRENT_SIZE,
+        "convolutions": encoder and encoder.convolutions,
+        "image_size": frames.size if frames and frames.resizes else None,
+        "frame_stack": frames.count if frames else 1,
+        "join_after": encoder.join_after if encoder else 0,
+        "value_head": spec.value_head,
     }
 
 

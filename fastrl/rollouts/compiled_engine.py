@@ -16,7 +16,7 @@ from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
 from fastrl.envs.compiled import CompiledEnv
 from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
-from fastrl.rollouts.records import new_batch, new_outcomes
+from fastrl.rollouts.records import new_batch, new_outcomes, resumed_memories, stored_memories
 
 # What a step costs besides its network, in multiplications.
 _STEP_COST = 2000
@@ -30,6 +30,7 @@ class CompiledEngine:
         self._episodes = self._runtime.new_episodes(seeds.streams(seeds.generator(seed, "envs"), num_envs))
         self._policy_streams = seeds.streams(seeds.generator(seed, "actions"), num_envs)
         self._returns = np.zeros(num_envs)
+        self._memories = stored_memories({}, num_envs)
         self._started = False
         self._stations: list[tuple[Slot, Desk]] = []
 
@@ -37,6 +38,7 @@ class CompiledEngine:
         """The next `steps` of every environment, and the logged info of the episodes that ended."""
         behaviour, num_envs = behaviour or actor.sampling, len(self._returns)
         batch = new_batch(actor, steps, num_envs, np.float32)
+        batch.memories[0] = resumed_memories(self._memories, actor)
         # On copies, so that a fault leaves the environments as they were.
         episodes = Episodes(*(array.copy() for array in self._episodes))
         streams, returns = self._policy_streams.copy(), self._returns.copy()
@@ -45,18 +47,29 @@ class CompiledEngine:
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
         self._run(behaviour.kernel, actor, arguments, "env", num_envs, steps)
         self._episodes, self._policy_streams, self._returns, self._started = episodes, streams, returns, True
+        if actor.spec.recurrent:
+            self._memories = batch.next_memories[-1] * ~(batch.terminated[-1] | batch.truncated[-1])[:, None]
         return batch, np.zeros((0, 0))
 
     def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
         """One whole episode for each member, and their logged info."""
+        return self._play(actor, population, explore, new_batch(actor, 0, 0, np.float32)), np.zeros((0, 0))
+
+    def record(self, actor: Actor, population: Population, horizon: int) -> tuple[Batch, np.ndarray]:
+        """A sampled episode for each member, as a column padded or cut to `horizon`, and their logged info."""
+        batch = new_batch(actor, horizon, len(population.offsets), np.float32, padded=True)
+        batch.valid[:] = np.arange(horizon)[:, None] < self._play(actor, population, True, batch).lengths
+        return batch, np.zeros((0, 0))
+
+    def _play(self, actor: Actor, population: Population, explore: bool, batch: Batch) -> Outcomes:
         outcomes = new_outcomes(actor, population)
-        arguments = (actor.network, actor.head, population, explore, outcomes)
+        arguments = (actor.network, actor.head, population, explore, outcomes, batch)
         steps = self._runtime.task.max_episode_steps
         self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
-        return outcomes, np.zeros((0, 0))
+        return outcomes
 
     def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
-        count = worthwhile_threads(self._threads, jobs, jobs * steps * (actor.spec.size + _STEP_COST))
+        count = worthwhile_threads(self._threads, jobs, jobs * steps * (actor.spec.multiplications + _STEP_COST))
         while len(self._stations) < count:
             self._stations.append((self._runtime.new_slot(), actor.new_desk(packs=True)))
         shared = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
@@ -66,16 +79,18 @@ class CompiledEngine:
 
     def state_dict(self) -> Tree:
         arrays = {**self._episodes._asdict(), "policy_streams": self._policy_streams, "returns": self._returns}
+        arrays |= {"memories": self._memories} if self._memories.size else {}
         return {"started": self._started, **{name: array.copy() for name, array in arrays.items()}}
 
     def load_state_dict(self, state: Tree) -> bool:
         """Returns whether the running episodes go on where they were."""
         if "states" not in state:  # Saved by the other engine.
             return not state["started"]
-        state = checked_like(self.state_dict(), state, "the environments' state")
+        memories = stored_memories(state, len(self._returns))
+        state = checked_like(self.state_dict() | {"memories": 0}, state | {"memories": 0}, "the environments' state")
         self._episodes = Episodes(*(state[name] for name in Episodes._fields))
         self._policy_streams, self._returns = state["policy_streams"], state["returns"]
-        self._started = state["started"]
+        self._memories, self._started = memories, state["started"]
         return True
 
     def close(self) -> None:

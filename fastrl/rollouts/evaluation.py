@@ -66,7 +66,7 @@ def evaluate(
     if num_envs is None:
         num_envs = source.fixed_num_envs or min(count, max(_DEFAULT_NUM_ENVS, workers))
     actor, num_envs = actor_of(policy), source.check_num_envs(num_envs)
-    runner = open_engine(source, num_envs, seed, thread_count(threads), (), limit, stepped=actor.extend is not None)
+    runner = open_engine(source, num_envs, seed, thread_count(threads), (), limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)
         outcomes, _ = runner.play(actor, unperturbed(actor, seeds.streams(rng, count, 2)), explore)

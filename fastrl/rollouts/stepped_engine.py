@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.source import EnvSource
+from fastrl.envs.spaces import ObservationCodec
 from fastrl.envs.steppers import Step, Stepper
-from fastrl.policies.actor import Actor, Behaviour
-from fastrl.rollouts.records import new_batch, new_outcomes
+from fastrl.policies.actor import Actor, Acts, Behaviour
+from fastrl.rollouts.records import new_batch, new_outcomes, resumed_memories, stored_memories
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000
@@ -26,7 +28,19 @@ def _reset_seeds(streams: np.ndarray) -> list[int]:
     return (streams >> np.uint64(34)).tolist()  # Some environments take only an int32.
 
 
-def _extended(step: Step, actor: Actor) -> Step:
+def _first_inputs(observations: np.ndarray, actor: Actor) -> np.ndarray:
+    if actor.frames:
+        return actor.frames.first(observations)
+    return actor.extend(observations) if actor.extend else observations
+
+
+def _extended(step: Step, actor: Actor, before: np.ndarray) -> Step:
+    """The step with the network's inputs for observations. `before` are those that it was taken on."""
+    if actor.frames:
+        successors = actor.frames.following(before, step.successors)
+        observations, restarted = successors.copy(), step.terminated | step.truncated | ~step.valid
+        observations[restarted] = actor.frames.first(step.observations[restarted])
+        return step._replace(successors=successors, observations=observations)
     if actor.extend is None:
         return step
     successors = actor.extend(step.successors)
@@ -34,6 +48,17 @@ def _extended(step: Step, actor: Actor) -> Step:
     if restarted.any():
         observations[restarted] = actor.extend(step.observations[restarted])
     return step._replace(successors=successors, observations=observations)
+
+
+def _record(batch: Batch, at: Any, envs: Any, acts: Acts, step: Step, **others: np.ndarray) -> None:
+    """Write the rows `envs` of one step to batch[at]."""
+    batch.samples[at], batch.log_probs[at] = acts.samples[envs], acts.log_probs[envs]
+    batch.next_observations[at], batch.next_masks[at] = step.successors[envs], step.successor_masks[envs]
+    batch.rewards[at], batch.valid[at] = step.rewards[envs], step.valid[envs]
+    batch.terminated[at], batch.truncated[at] = step.terminated[envs], step.truncated[envs]
+    for name, rows in others.items():
+        if rows.size:
+            getattr(batch, name)[at] = rows[envs]
 
 
 class SteppedEngine:
@@ -68,11 +93,12 @@ class SteppedEngine:
         self._starts += 1
         observations, masks = stepper.reset(_reset_seeds(env_streams))
         return {
-            "observations": actor.extend(observations) if actor.extend else observations,
+            "observations": _first_inputs(observations, actor),
             "masks": masks,
             "streams": streams,
             "ages": np.zeros(count, np.int64),
             "returns": np.zeros(count),
+            "memories": stored_memories({}, count),
         }
 
     def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
@@ -84,25 +110,28 @@ class SteppedEngine:
             if observations.shape[1] != actor.spec.inputs:
                 raise ValueError(f"the stored observations have {observations.shape[1]} of {actor.spec.inputs} inputs")
             batch = new_batch(actor, steps, self._num_envs, observations.dtype, masks.shape[1])
-            desk, info = actor.new_desk(), [np.zeros((0, len(self._info_keys)))]
+            desk, info = actor.new_desk(rows=self._num_envs), [np.zeros((0, len(self._info_keys)))]
+            memories, remembers = desk.memories, actor.spec.recurrent is not None
+            memories[:] = resumed_memories(running["memories"], actor)
             for t in range(steps):
+                if remembers:
+                    batch.memories[t] = memories
                 acts = behaviour.act(observations, masks, ages, running["streams"], desk)
-                step = _extended(stepper.step(acts.actions), actor)
+                step = _extended(stepper.step(acts.actions), actor, observations)
                 if behaviour.watch:
                     behaviour.watch(observations, acts, step.valid)
                 returns += step.rewards
-                batch.samples[t], batch.log_probs[t] = acts.samples, acts.log_probs
-                batch.observations[t], batch.next_observations[t] = observations, step.successors
-                batch.masks[t], batch.next_masks[t] = masks, step.successor_masks
-                batch.rewards[t], batch.valid[t] = step.rewards, step.valid
-                batch.terminated[t], batch.truncated[t] = step.terminated, step.truncated
-                batch.episode_steps[t], batch.episode_returns[t] = ages, returns
+                batch.observations[t], batch.masks[t] = observations, masks
+                _record(batch, t, ..., acts, step, episode_steps=ages, episode_returns=returns)
                 ages += step.valid
                 if (ended := step.terminated | step.truncated).any():
                     ages[ended], returns[ended] = 0, 0.0
                     info.append(step.info[ended])
+                if remembers:
+                    batch.next_memories[t] = memories
+                    memories[ages == 0] = 0
                 observations, masks = step.observations, step.masks
-            self._running = {**running, "observations": observations, "masks": masks}
+            self._running = {**running, "observations": observations, "masks": masks, "memories": memories}
         return batch, np.concatenate(info)
 
     def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
@@ -110,13 +139,26 @@ class SteppedEngine:
 
         Every environment plays one episode per wave. Taking the first to finish would favour short ones.
         """
+        return self._play(actor, population, explore, None)
+
+    def record(self, actor: Actor, population: Population, horizon: int) -> tuple[Batch, np.ndarray]:
+        """A sampled episode for each member, as a column padded or cut to `horizon`, and their logged info."""
+        dtype = np.float32 if self._source.compiled else ObservationCodec(self.spaces[0]).dtype
+        batch = new_batch(actor, horizon, len(population.offsets), dtype, MaskCodec(self.spaces[1]).size, padded=True)
+        _, info = self._play(actor, population, True, batch)
+        batch.truncated[-1] = batch.valid[-1] & (batch.truncated[-1] | ~batch.terminated[-1])
+        return batch, info[np.nonzero(batch.terminated | batch.truncated)[1]]  # In the order of the endings.
+
+    def _play(
+        self, actor: Actor, population: Population, explore: bool, batch: Batch | None
+    ) -> tuple[Outcomes, np.ndarray]:
         outcomes = new_outcomes(actor, population)
         info = np.full((len(outcomes.returns), len(self._info_keys)), np.nan)
         self._running = None
         with self._open() as stepper:
             for first in range(0, len(info), self._num_envs):
                 members = np.arange(first, min(first + self._num_envs, len(info)))
-                self._play_wave(stepper, actor, population, explore, members, outcomes, info)
+                self._play_wave(stepper, actor, population, explore, members, outcomes, info, batch)
         return outcomes, info
 
     def _play_wave(
@@ -128,6 +170,7 @@ class SteppedEngine:
         members: np.ndarray,
         outcomes: Outcomes,
         info: np.ndarray,
+        batch: Batch | None,
     ) -> None:
         seated = np.resize(members, self._num_envs)
         packed = None
@@ -138,19 +181,27 @@ class SteppedEngine:
                 actor.spec.pack(population.center, row, noise, population.sigmas[member])
         streams = population.streams[seated, 1] if explore else None
         observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))
-        if actor.extend:
-            observations = actor.extend(np.resize(observations[: len(members)], observations.shape))
-        active, desk = np.arange(self._num_envs) < len(members), actor.new_desk()
-        for age in range(1, (self._max_episode_steps or ENDLESS_EPISODE_STEPS) + 1):
+        if actor.needs_python:
+            observations = _first_inputs(np.resize(observations[: len(members)], observations.shape), actor)
+        active, desk = np.arange(self._num_envs) < len(members), actor.new_desk(rows=self._num_envs)
+        limit = self._max_episode_steps if batch is None else len(batch.valid)
+        for age in range(1, (limit or ENDLESS_EPISODE_STEPS) + 1):
             if (watched := active & population.observed[seated]).any():
                 rows, seen = seated[watched], observations[watched]
                 deviation = seen - outcomes.means[rows]
                 outcomes.means[rows] += deviation / age
                 outcomes.squared_deviations[rows] += deviation * (seen - outcomes.means[rows])
-            step = stepper.step(actor.act(observations, masks, streams, desk, packed).actions, active)
-            playing = seated[active]
+            memories = desk.memories.copy()
+            acts = actor.act(observations, masks, streams, desk, packed)
+            step, playing = stepper.step(acts.actions, active), seated[active]
+            if actor.frames:
+                step = _extended(step, actor, observations)
             outcomes.returns[playing] += step.rewards[active]
             outcomes.lengths[playing], info[playing] = age, step.info[active]
+            if batch is not None:
+                at, before = (age - 1, playing), {"observations": observations, "masks": masks, "memories": memories}
+                _record(batch, at, active, acts, step, next_memories=desk.memories, **before)
+                batch.episode_steps[at], batch.episode_returns[at] = age - 1, outcomes.returns[playing]
             active &= ~(step.terminated | step.truncated)
             if not active.any():
                 return
@@ -159,7 +210,7 @@ class SteppedEngine:
                 observations[active] = actor.extend(step.observations[active])
             else:
                 observations = step.observations
-        if self._max_episode_steps is None:
+        if limit is None:
             message = f"an episode was cut after {ENDLESS_EPISODE_STEPS:,} steps; set max_episode_steps"
             warnings.warn(message, stacklevel=2)
 
@@ -181,7 +232,10 @@ class SteppedEngine:
                 "ages": np.zeros(count, np.int64),
                 "returns": np.zeros(count),
             }
-            running = checked_like(expected, state["running"], "the running episodes")
+            running = checked_like(
+                expected | {"memories": 0}, state["running"] | {"memories": 0}, "the running episodes"
+            )
+            running["memories"] = stored_memories(state["running"], count)
             running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
             self._stepper.load_state_dict(state["stepper"])
         self._starts, self._running = starts, running

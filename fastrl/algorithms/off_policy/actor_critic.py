@@ -17,7 +17,7 @@ from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import setting
 from fastrl.algorithms.off_policy.loop import Arrays, OffPolicyAgent, with_moments
 from fastrl.algorithms.off_policy.settings import OffPolicySettings
-from fastrl.policies.critic import Critic, critic_spec
+from fastrl.policies.critic import Critic, critic_spec, summary_spec
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import to_unit
 from fastrl.policies.network import check_hidden
@@ -77,7 +77,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
         return {**super()._arguments_to_restore(checkpoint, policy, given), "expert": expert}
 
     def _calls_python_each_step(self) -> bool:
-        return self._settings.expert is not None
+        return self._settings.expert is not None or super()._calls_python_each_step()
 
     def _new_policy(self) -> Policy:
         chosen, action_space = self._settings, self._engine.spaces[1]
@@ -92,6 +92,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
             action_head=self._action_head,
             guided=chosen.expert is not None,
             seed=chosen.seed,
+            **chosen.architecture(),
         )
         self._players: Players | None = players_of(policy, chosen.players)
         self._expert = _resolve_expert(chosen.expert)
@@ -107,7 +108,9 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
 
     def _initial_nets(self) -> Arrays:
         rng = seeds.generator(self._settings.seed, "value weights")
-        critics = np.concatenate([self._critic_spec.initial_weights(rng, 0.1) for _ in range(self._critic_count)])
+        summary = summary_spec(actor_of(self._policy))
+        parts = [(self._critic_spec, 0.1), *([(summary, 1.0)] if summary else [])] * self._critic_count
+        critics = np.concatenate([spec.initial_weights(rng, gain) for spec, gain in parts])
         actor = self._policy.weights * self._connected()
         return {**with_moments("actor", actor), **with_moments("critics", critics), "critics_target": critics}
 
@@ -130,7 +133,10 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
         from fastrl.graphs.actor_critic import Networks
 
         actor = actor_of(self._policy)
-        return Networks(actor.spec, self._critic_spec, self._critic_count, self._players, actor.extend is not None)
+        memory = summary_spec(actor), self._settings.sequence_length if actor.spec.recurrent else 0
+        return Networks(
+            actor.spec, self._critic_spec, self._critic_count, self._players, actor.extend is not None, *memory
+        )
 
     def _shared_knobs(self, steps: int) -> dict[str, float]:
         chosen = self._settings
@@ -192,7 +198,9 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
             for epoch in range(passes):
                 order = np.resize(rng.permutation(len(targets)), (count, min(size, len(targets))))
                 rows = {"obs": query.rows[order], "action": targets[order]}
-                nets, figures, _ = run_updates(cloner, nets, rows, knobs, scaling, epoch * count, count)
+                nets, figures, _ = run_updates(
+                    cloner, nets, rows, knobs, scaling, epoch * count, count, self._critic_spec.convolutional
+                )
                 losses.append(figures[0])
             self._require_finite(nets["actor"])
         except BaseException:

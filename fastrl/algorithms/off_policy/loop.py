@@ -10,9 +10,11 @@ import numpy as np
 
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
+from fastrl.algorithms.architecture import needs_frames
 from fastrl.algorithms.core.agent import Agent
 from fastrl.algorithms.core.graph_threads import GraphThreads
 from fastrl.algorithms.off_policy.exploration import Exploration, Habits, perturbable_weights
+from fastrl.algorithms.off_policy.sequences import SequenceBuffer
 from fastrl.algorithms.off_policy.settings import OffPolicySettings
 from fastrl.arrays import TransitionBuffer
 from fastrl.envs.masks import MaskCodec
@@ -62,6 +64,9 @@ class OffPolicyAgent(Agent[SettingsT]):
     @abc.abstractmethod
     def _q(self, query: Query, actions: Any) -> np.ndarray: ...
 
+    def _calls_python_each_step(self) -> bool:
+        return needs_frames(self._settings, self._source)
+
     def _exploring_actor(self) -> Actor:
         return actor_of(self._policy)
 
@@ -92,16 +97,21 @@ class OffPolicyAgent(Agent[SettingsT]):
         row_bytes = actor.spec.inputs * np.dtype(self._observation_field[1]).itemsize + 4 * actor.action_size + 8
         checks.fits_in_memory(f"buffer_size={chosen.buffer_size:,}", row_bytes * chosen.buffer_size)
         checks.fits_in_memory(f"batch_size={chosen.batch_size:,}", 64 * actor.spec.inputs * chosen.batch_size)
-        self._replay = TransitionBuffer(
-            chosen.buffer_size,
-            {**states, "action": ((actor.action_size,), np.float32)},
-            with_next=list(states),
-            num_envs=chosen.num_envs,
-            n_step=chosen.n_step,
-            gamma=chosen.gamma,
-            alpha=chosen.priority_alpha if chosen.prioritized_replay else None,
-            seed=self._derived_seed("replay"),
-        )
+        self._replay: Any
+        if chosen.recurrent:
+            sizes = chosen.buffer_size, chosen.sequence_length, self._observation_field, actor.action_size
+            self._replay = SequenceBuffer(*sizes, chosen.num_envs, chosen.gamma, self._derived_seed("replay"))
+        else:
+            self._replay = TransitionBuffer(
+                chosen.buffer_size,
+                {**states, "action": ((actor.action_size,), np.float32)},
+                with_next=list(states),
+                num_envs=chosen.num_envs,
+                n_step=chosen.n_step,
+                gamma=chosen.gamma,
+                alpha=chosen.priority_alpha if chosen.prioritized_replay else None,
+                seed=self._derived_seed("replay"),
+            )
         self._exploration = Exploration(actor, chosen, self._perturbable())
         self._graph_threads = GraphThreads(chosen.threads)
         self._parts |= {"replay": self._replay, "exploration": self._exploration, "graph": self._graph_threads}
@@ -180,8 +190,10 @@ class OffPolicyAgent(Agent[SettingsT]):
             rows = {name: column for name, column in rows.items() if not name.endswith("mask")}
         learner, knobs = self._prepare(rows, np.pad(positions, (0, length - count), "edge"), rng)
         knobs |= {"learning_rate": rate, **({"max_grad_norm": chosen.max_grad_norm} if chosen.max_grad_norm else {})}
-        scaling = actor_of(self._policy).scaling
-        nets, figures, errors = run_updates(learner, self._state["nets"], rows, knobs, scaling, self._updates, count)
+        scaling, apart = actor_of(self._policy).scaling, actor_of(self._policy).spec.convolutional
+        nets, figures, errors = run_updates(
+            learner, self._state["nets"], rows, knobs, scaling, self._updates, count, convolutional=apart
+        )
         self._require_finite(*nets.values(), figures, errors)
         self._state["nets"] = nets
         self._publish()

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from fastrl._base import checks
+from fastrl.algorithms.architecture import NetworkSettings
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import Settings, inherited, setting
@@ -12,7 +13,7 @@ share_schedule = functools.partial(check_schedule, maximum=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(Settings):
+class OffPolicySettings(NetworkSettings):
     total_steps: int = inherited(Settings, "total_steps", 100_000)
     num_envs: int = inherited(Settings, "num_envs", 1)
     activation: str = inherited(Settings, "activation", "relu")
@@ -36,6 +37,19 @@ class OffPolicySettings(Settings):
     param_noise_std: float = setting(0.2, s.positive, "The perturbation's first deviation, which then adapts.")
     param_noise_target: float | None = setting(0.2, s.positive, "The RMS change of actions (from -1 to 1) to aim at.")
     param_noise_layers: tuple[str, ...] | None = setting(
-        None, s.optional(s.check_names), "Layers to perturb, such as l1,out; none means all. Never layer norms."
+        None,
+        s.optional(s.check_names),
+        "Layers to perturb, such as l1,out; none means all but convolutions. Never layer norms.",
     )
     param_noise_adapt_every: int = setting(10, s.count, "Updates between adaptations of the deviation.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.recurrent:
+            return
+        if self.n_step > 1 or self.prioritized_replay or self.param_noise:
+            raise ValueError("recurrent cannot be combined with n_step, prioritized_replay or param_noise")
+        if self.learning_starts < (needed := self.sequence_length * self.num_envs):
+            raise ValueError(
+                f"learning_starts must be at least sequence_length * num_envs = {needed}, for one whole sequence"
+            )

@@ -1,0 +1,1 @@
+"""The parts from which the on-policy algorithms are put together."""

@@ -1,0 +1,144 @@
+"""Image observations: finding the image, resizing and stacking it, and the shape of its encoder."""
+
+import dataclasses
+import functools
+import math
+import reprlib
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks
+from fastrl.envs.spaces import ObservationCodec
+
+Convolutions = tuple[tuple[int, int, int], ...]
+NAMED_CONVOLUTIONS = {"nature": "32:8:4,64:4:2,64:3:1"}
+MAX_CONVOLUTIONS = 64
+WHITE = 255.0
+
+
+def check_convolutions(name: str, value: Any) -> Convolutions:
+    """(filters, size, stride) for each layer, given as such, as text like "16:4:2,32:3:1", or as "nature"."""
+    expected = f"{name} must be (filters, size, stride) for each layer, such as '16:4:2,32:3:1', or 'nature'"
+    try:
+        if isinstance(value, str):
+            layers = [
+                [int(x) for x in part.split(":")] for part in NAMED_CONVOLUTIONS.get(value, value).split(",") if part
+            ]
+        else:
+            layers = [list(part) for part in value]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{expected}; got {reprlib.repr(value)}") from None
+    if len(layers) > MAX_CONVOLUTIONS or any(len(layer) != 3 for layer in layers):
+        raise ValueError(f"{expected}; got {reprlib.repr(value)}")
+    number = functools.partial(checks.integer, f"each number in {name}", minimum=1, maximum=2**31)
+    return tuple((number(filters), number(size), number(stride)) for filters, size, stride in layers)
+
+
+def check_image_size(name: str, value: Any) -> tuple[int, int]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(f"{name} must be (height, width), got {reprlib.repr(value)}")
+    return checks.integer(f"the height in {name}", value[0], 1), checks.integer(f"the width in {name}", value[1], 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """A network's inputs start with an image, which alone passes the convolutions and `join_after` hidden layers."""
+
+    image: tuple[int, int, int]  # height, width, channels
+    convolutions: Convolutions
+    join_after: int
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.image)
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, int, int]]:
+        """Of the image, and after each convolution. They have no padding."""
+        shapes = [self.image]
+        for filters, size, stride in self.convolutions:
+            height, width, _ = shapes[-1]
+            if size > min(height, width):
+                raise ValueError(f"convolutions: a {size}x{size} filter does not fit its {height}x{width} input")
+            shapes.append(((height - size) // stride + 1, (width - size) // stride + 1, filters))
+        return shapes
+
+
+def _overlaps(new: int, old: int) -> np.ndarray:
+    """How much of each old pixel lies in each new one, in whole numbers that add up to `old` in every row."""
+    edges, old_edges = np.arange(new + 1)[:, None] * old, np.arange(old + 1) * new
+    shared = np.minimum(edges[1:], old_edges[1:]) - np.maximum(edges[:-1], old_edges[:-1])
+    return shared.clip(0).astype(np.float64)
+
+
+class Frames:
+    """From flat observations to rows of (height, width, frames * channels) pixels, followed by the other inputs.
+
+    The image is the observation's one uint8 Box of two or three axes. Of three, the channels are the first if that
+    is shorter than the last. Resizing averages over areas. Frames go from oldest to newest.
+    """
+
+    def __init__(self, space: Space, size: tuple[int, int] | None, count: int) -> None:
+        codec = ObservationCodec(space)
+        images = [
+            leaf
+            for leaf in codec._leaves
+            if isinstance(leaf.space, spaces.Box) and leaf.space.dtype == np.uint8 and len(leaf.shape) in (2, 3)
+        ]
+        if len(images) != 1:
+            raise ValueError(
+                "convolutions, image_size, frame_stack and join_after need observations with one image"
+                f" (a uint8 Box of 2 or 3 axes), but {space} has {len(images)}"
+            )
+        shape, self._columns = images[0].shape, images[0].columns
+        self._channels_first = len(shape) == 3 and shape[0] < shape[2]
+        height, width, self._channels = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
+        self._original, self.size, self.count = (height, width), size or (height, width), count
+        self.image = (*self.size, self._channels * count)
+        self.pixels = math.prod(self.image)
+        self.inputs = self.pixels + codec.size - math.prod(shape)
+        checks.fits_in_memory(
+            f"image_size={self.size}, frame_stack={count}", 64 * (self.pixels + max(self.size) * max(shape))
+        )
+        self._resizers = [_overlaps(*pair) for pair in zip(self.size, self._original, strict=True)]
+        self.resizes = self.size != self._original
+        self.changes_rows = self._channels_first or self._columns.start > 0 or self.resizes or count > 1
+
+    def _frames(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, height, width, 1, channels)"""
+        pixels, (height, width) = rows[:, self._columns], self._original
+        if self._channels_first:
+            planes = pixels.reshape(len(rows), self._channels, height, width)
+        else:
+            planes = pixels.reshape(len(rows), height, width, self._channels).transpose(0, 3, 1, 2)
+        if self.resizes:
+            sums = self._resizers[0] @ planes.astype(np.float64, order="C") @ self._resizers[1].T
+            planes = np.rint(sums / (height * width)).astype(rows.dtype)
+        return planes.transpose(0, 2, 3, 1)[:, :, :, None]
+
+    def _joined(self, stacks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        others = rows[:, : self._columns.start], rows[:, self._columns.stop :]
+        return np.ascontiguousarray(np.concatenate([stacks.reshape(len(rows), self.pixels), *others], axis=1))
+
+    def first(self, rows: np.ndarray) -> np.ndarray:
+        """The inputs at the start of an episode, where the first frame fills the stack."""
+        return self._joined(self._frames(rows).repeat(self.count, axis=3), rows)
+
+    def following(self, before: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The inputs one step after those `before`, of which only the pixels are read."""
+        stacks = before[:, : self.pixels].reshape(len(rows), *self.size, self.count, self._channels)
+        return self._joined(np.concatenate([stacks[:, :, :, 1:], self._frames(rows)], axis=3), rows)
+
+
+def image_parts(
+    space: Space, convolutions: Any, image_size: Any, frame_stack: Any, join_after: Any
+) -> tuple[Frames | None, Encoder | None]:
+    """What a policy's arguments ask for. There are no Frames where observations already are the network's inputs."""
+    count, depth = checks.integer("frame_stack", frame_stack, 1), checks.integer("join_after", join_after)
+    if convolutions is None and image_size is None and count == 1 and depth == 0:
+        return None, None
+    layers = () if convolutions is None else check_convolutions("convolutions", convolutions)
+    frames = Frames(space, None if image_size is None else check_image_size("image_size", image_size), count)
+    return frames if frames.changes_rows else None, Encoder(frames.image, layers, depth)

@@ -1,0 +1,119 @@
+"""Questions put to a policy from outside: the state that callers carry, and the outputs that they can ask for."""
+
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl._ext import heads
+from fastrl._ext.heads import Head
+from fastrl.envs.spaces import ActionCodec, numeric
+from fastrl.policies import distributions
+from fastrl.policies.actor import Actor, new_acts, require_finite_output
+from fastrl.policies.heads import to_unit
+
+OUTPUTS = ("action", "log_prob", "prob", "entropy", "value", "hidden", "state")
+_LIKELIHOODS = {"log_prob", "prob"}
+
+
+class Query(NamedTuple):
+    """The checked arguments of a call, as rows."""
+
+    batch_shape: tuple[int, ...]
+    rows: np.ndarray
+    masks: np.ndarray
+    streams: np.ndarray | None
+    memories: np.ndarray
+
+
+class Recalled(NamedTuple):
+    """A caller's `state` and `episode_start`, unchecked."""
+
+    state: Any
+    episode_start: Any
+
+
+def _state_rows(recalled: Recalled, batch_shape: tuple[int, ...], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The states, and the flags of those that begin anew."""
+    flags = numeric("episode_start", False if recalled.episode_start is None else recalled.episode_start)
+    if flags.shape not in ((), batch_shape) or ((flags != 0) & (flags != 1)).any():
+        raise ValueError(f"episode_start must be one flag or flags of shape {batch_shape}, got {reprlib.repr(flags)}")
+    fresh = np.broadcast_to(flags == 1, batch_shape).ravel()
+    if recalled.state is None:
+        return np.zeros((len(fresh), size), np.float32), np.ones(len(fresh), bool)
+    state = numeric("state", recalled.state)
+    if state.shape != (*batch_shape, size):
+        raise ValueError(f"state has shape {state.shape}, expected {(*batch_shape, size)}")
+    with np.errstate(over="ignore"):
+        rows = np.where(fresh[:, None], 0, state.reshape(len(fresh), size)).astype(np.float32)
+    if not np.isfinite(rows).all():
+        raise ValueError(f"state must be finite, got {rows[~np.isfinite(rows)][0]}")
+    return rows, fresh
+
+
+def inputs_and_memories(
+    actor: Actor, rows: np.ndarray, batch_shape: tuple[int, ...], recalled: Recalled | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """What the network reads for rows of flat observations."""
+    if recalled is None and actor.state_size:
+        raise ValueError("this policy remembers earlier steps; use action, state = policy.step(observation, state)")
+    state, fresh = _state_rows(recalled, batch_shape, actor.state_size) if recalled else (rows[:, :0], None)
+    size = actor.spec.memory_size
+    if actor.frames:
+        inputs = actor.frames.first(rows)
+        if fresh is not None and actor.frames.count > 1:
+            inputs[~fresh] = actor.frames.following(state[~fresh, size:].clip(0, 255), rows[~fresh])
+        rows = inputs
+    return actor.extend(rows) if actor.extend else rows, state[:, :size]
+
+
+def next_state(actor: Actor, query: Query, memories: np.ndarray) -> np.ndarray:
+    stacks = query.rows[:, : actor.state_size - actor.spec.memory_size]
+    return np.concatenate([memories, stacks], axis=1, dtype=np.float32).reshape(*query.batch_shape, actor.state_size)
+
+
+def check_outputs(actor: Actor, outputs: Any, action_given: bool) -> list[str]:
+    if not isinstance(outputs, str | list | tuple):
+        raise TypeError(f"outputs must be a name or a list of names, got {reprlib.repr(outputs)}")
+    names = [checks.choice("output", name, OUTPUTS) for name in ([outputs] if isinstance(outputs, str) else outputs)]
+    if "value" in names and not actor.spec.value_head:
+        raise ValueError("the output 'value' needs a policy with value_head=True, as baseline='shared' trains")
+    if {*_LIKELIHOODS, "entropy"} & set(names) and actor.head.kind not in (heads.CHOICES, heads.GAUSSIAN):
+        raise ValueError("the outputs 'log_prob', 'prob' and 'entropy' need a categorical or a Gaussian policy")
+    if action_given and not _LIKELIHOODS & set(names):
+        raise ValueError("action applies only to the outputs 'log_prob' and 'prob'")
+    return names
+
+
+def _samples_of(head: Head, actions: np.ndarray) -> np.ndarray:
+    """What the policy must draw to act so."""
+    if head.kind != heads.CHOICES:
+        return to_unit(head, actions)
+    samples = np.empty(actions.shape)
+    for i, values in enumerate(np.split(head.table[0], head.edges[1:-1])):
+        samples[:, i] = nearest = np.abs(actions[:, i, None] - values).argmin(axis=1)
+        if not (fits := np.isclose(actions[:, i], values[nearest], 1e-6, 1e-6 * np.ptp(values))).all():
+            raise ValueError(f"action holds {actions[~fits, i][0]:g}, which is none of the policy's {values}")
+    return samples
+
+
+def answer(actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: Any) -> dict[str, Any]:
+    head, count, shape = actor.head, len(query.rows), query.batch_shape
+    given = None if action is None else _samples_of(head, codec.encode(action, shape))
+    trace = actor.spec.trace(actor.weights, actor.scaling, query.rows, 1, query.memories, hidden="hidden" in names)
+    acts, log_stds = new_acts(count, actor.action_size), actor.weights[actor.spec.size - actor.spec.log_stds :]
+    streams = np.zeros(count, np.uint64) if query.streams is None else query.streams
+    explores = query.streams is not None
+    require_finite_output(heads.pick_rows(head, trace.outputs.copy(), log_stds, query.masks, explores, streams, *acts))
+    results = {"value": trace.outputs[:, -1], "hidden": trace.hidden}
+    if {*_LIKELIHOODS, "entropy"} & set(names):
+        drawn = distributions.of_outputs(actor, trace.outputs, query.masks)
+        # Densities are over actions, which may be stretched samples. An entry with equal bounds stays as it is.
+        radii = head.table[heads.RADIUS] if head.kind == heads.GAUSSIAN else np.ones(0)
+        stretch = np.log(radii[radii > 0]).sum()
+        log_prob = drawn.log_prob(acts.samples if given is None else given) - stretch
+        results |= {"log_prob": log_prob, "prob": np.exp(log_prob), "entropy": drawn.entropy() + stretch}
+    results = {name: rows.reshape(shape + rows.shape[1:])[()] for name, rows in results.items() if name in names}
+    results |= {"action": codec.decode(acts.actions, shape), "state": next_state(actor, query, trace.next_memories)}
+    return {name: results[name] for name in names}

@@ -1,0 +1,95 @@
+"""Random tables of steps, and their losses in NumPy."""
+
+import dataclasses
+
+import numpy as np
+
+from fastrl.graphs import tables
+from fastrl.graphs.npo import PolicyModel
+from fastrl.graphs.runtime import tf
+from fastrl.graphs.tables import Table
+from fastrl.policies.images import Encoder
+from fastrl.policies.network import InputScaling, NetworkSpec
+from tests.references import networks as reference
+
+MODELS = {
+    "gaussian": PolicyModel(NetworkSpec(3, (4,), 2, "tanh", log_stds=2), (1, 1)),
+    "masked": PolicyModel(NetworkSpec(3, (4,), 5, "tanh"), (2, 3)),
+    "gru": PolicyModel(NetworkSpec(3, (), 3, "tanh", recurrent="gru", recurrent_size=2), (3,)),
+    "lstm": PolicyModel(NetworkSpec(3, (), 1, "tanh", log_stds=1, recurrent="lstm", recurrent_size=2), (1,)),
+    "image": PolicyModel(NetworkSpec(10, (2,), 2, "tanh", encoder=Encoder((3, 3, 1), ((2, 2, 1),), 1)), (2,)),
+}
+SEQUENCE_LENGTH = 4
+
+
+def run_eagerly(monkeypatch):
+    """The same programs without XLA, whose compilation would take seconds for each."""
+
+    def eager(function, whole=True):
+        return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
+
+    monkeypatch.setattr(tables, "compiled", eager)
+    monkeypatch.setattr(tables, "fused", lambda function: function)
+    monkeypatch.setattr(tables, "compiled_program", tables.compiled_program.__wrapped__)
+    monkeypatch.setattr(tables, "PIECE_ROWS", 8)
+
+
+def random_weights(size, rng):
+    return rng.normal(0, 0.5, size).astype(np.float32)
+
+
+def outputs(spec, flat, table, memories="memories"):
+    """(T, N, outputs)"""
+    x = table.observations.astype(float)
+    if spec.recurrent:
+        return reference.unroll(spec, flat, x, table.columns["starts"], table.columns[memories])
+    return reference.forward(spec, flat, x.reshape(-1, spec.inputs))[0].reshape(*x.shape[:2], -1)
+
+
+def distribution(model, flat, table):
+    scores = outputs(model.spec, flat[: model.spec.size], table)[..., : sum(model.choice_counts)]
+    if model.spec.log_stds:
+        return reference.Normal(scores, flat[model.spec.size - model.spec.log_stds : model.spec.size].astype(float))
+    return reference.Categorical(scores, model.choice_counts, table.columns.get("masks", True))
+
+
+def random_table(model, flat, rng, lengths=(8, 4, 3)):
+    """Padded columns of steps, drawn by a policy near `flat`."""
+    spec, shape = model.spec, (max(lengths), len(lengths))
+    columns = {"advantages": rng.normal(size=shape), "returns": rng.normal(size=shape)}
+    if spec.log_stds:
+        columns["samples"] = rng.normal(size=(*shape, spec.log_stds)).astype(np.float32)
+    else:
+        columns["samples"] = rng.integers(model.choice_counts, size=(*shape, len(model.choice_counts))).astype(float)
+    if len(model.choice_counts) > 1 and not spec.log_stds:
+        columns["masks"] = rng.random((*shape, sum(model.choice_counts))) < 0.6
+        firsts = np.cumsum(model.choice_counts) - model.choice_counts
+        np.put_along_axis(columns["masks"], firsts + columns["samples"].astype(int), True, -1)
+    if spec.recurrent:
+        columns["starts"] = (np.arange(shape[0])[:, None] % SEQUENCE_LENGTH == 0) | (rng.random(shape) < 0.2)
+        columns["memories"], columns["value_memories"] = rng.normal(size=(2, *shape, spec.memory_size))
+    observations, valid = (
+        rng.normal(size=(*shape, spec.inputs)).astype(np.float32),
+        np.arange(shape[0])[:, None] < lengths,
+    )
+    table = Table(observations, InputScaling.identity(spec.inputs), valid, columns, spec.recurrent and SEQUENCE_LENGTH)
+    log_probs = distribution(model, flat, table).log_prob(columns["samples"]) + rng.normal(0, 0.2, shape)
+    return changed(table, log_probs=log_probs)
+
+
+def changed(table, **columns):
+    return dataclasses.replace(table, columns={**table.columns, **columns})
+
+
+def with_ruined_padding(table):
+    def ruin(array):
+        array = array.astype(np.float32)
+        array[~table.valid] = np.nan
+        return array
+
+    columns = {name: ruin(column) for name, column in table.columns.items()}
+    return dataclasses.replace(table, observations=ruin(table.observations), columns=columns)
+
+
+def mean(values, table):
+    return values[table.valid].mean()

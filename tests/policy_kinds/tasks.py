@@ -1,0 +1,63 @@
+"""Compiled tasks that need memory or sight. bench/abilities.py trains on them too."""
+
+import numpy as np
+from gymnasium import spaces
+
+import fastrl
+
+DELAY, SIDE = 5, 10
+
+
+def _recall_reset(state, obs, rng):
+    obs[0] = state[0] = 2 * rng.integers(0, 2) - 1
+
+
+def _recall_step(state, action, obs, rng):
+    state[1] += 1
+    obs[0], obs[1] = 0, state[1] == DELAY
+    answer = action[0] if state[2] else 2 * action[0] - 1
+    return (answer * state[0] if state[1] > DELAY else 0.0), state[1] > DELAY
+
+
+def recall(continuous=False):
+    """Shows -1 or 1 once, and five steps later pays that times the action. Without memory, 0 on average."""
+    return fastrl.CompiledEnv(
+        _recall_reset,
+        _recall_step,
+        initial_state=[0, 0, continuous],
+        observation_space=spaces.Box(-1, 1, (2,)),
+        action_space=spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2),
+        max_episode_steps=DELAY + 1,
+    )
+
+
+def _draw(state, obs):
+    for i in range(len(obs)):
+        obs[i] = 0
+    obs[(SIDE - 1) * SIDE + int(state[2] + 0.5)] = 128
+    obs[int(state[1]) * SIDE + int(state[0])] = 255
+
+
+def _catch_reset(state, obs, rng):
+    state[0], state[2] = rng.integers(0, SIDE), rng.integers(0, SIDE)
+    _draw(state, obs)
+
+
+def _catch_step(state, action, obs, rng):
+    state[1] += 1
+    state[2] = min(max(state[2] + action[0], 0), SIDE - 1)
+    _draw(state, obs)
+    landed = state[1] == SIDE - 1
+    return (1.0 if landed and abs(state[2] - state[0]) <= 1 else 0.0), landed
+
+
+def catch(continuous=False):
+    """A ball falls through a 10x10 image, and pays 1 if the paddle ends within a pixel of it. Blind, 0.3 at best."""
+    return fastrl.CompiledEnv(
+        _catch_reset,
+        _catch_step,
+        initial_state=[0, 0, 0],
+        observation_space=spaces.Box(0, 255, (SIDE, SIDE), np.uint8),
+        action_space=spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(3, start=-1),
+        max_episode_steps=SIDE,
+    )
