@@ -28,7 +28,7 @@ def chain(seed):
     shared = {"hidden": (16, 16), "total_steps": 40_000, "train_every": 128, "n_step": 3, "seed": seed, "threads": 1}
     noisy = {"param_noise": True, "param_noise_target": 0.05, "param_noise_adapt_every": 4}
     for name, options in {"epsilon-greedy": {}, "parameter noise": noisy}.items():
-        agent = fastrl.DQN(env, **shared, **options).learn()
+        agent = fastrl.DQN(env, learning_rate=1e-3, **shared, **options).learn()
         yield f"{title}: {name}", fastrl.evaluate(agent.policy, env).mean
 
 

@@ -25,6 +25,7 @@ class OffPolicyWorkload:
             self.env,
             preset=False,
             hidden=(64, 64),
+            n_step=1,
             layer_norm=False,
             normalize_observations=False,
             train_every=self.train_every,

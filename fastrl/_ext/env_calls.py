@@ -17,7 +17,7 @@ from numba import carray
 from numba.core import types
 
 from fastrl._ext.heads import all_finite
-from fastrl._ext.intrinsics import call_address
+from fastrl._ext.intrinsics import call_address, claim_next
 from fastrl._ext.jit import callback, inlined, kernel
 from fastrl._ext.streams import Random
 
@@ -143,7 +143,6 @@ def store_slot(slot: Slot, episodes: Episodes, env: int) -> None:
 @kernel
 def advance_envs(
     task: Task,
-    slot: Slot,
     episodes: Episodes,
     resets: np.ndarray,
     steps: np.ndarray,
@@ -151,9 +150,17 @@ def advance_envs(
     rewards: np.ndarray,
     terminated: np.ndarray,
     truncated: np.ndarray,
+    counter: np.ndarray,
+    slot: Slot,
 ) -> tuple[int, int]:
-    """Reset the environments marked in `resets` and step those in `steps`. Returns (status, env)."""
-    for env in range(len(resets)):
+    """Reset the environments marked in `resets` and step those in `steps`. Returns (status, env).
+
+    Threads may call this together: each claims the next environment from `counter`.
+    """
+    while True:
+        env = claim_next(counter)
+        if env >= len(resets):
+            return RUNNING, 0
         if not (resets[env] or steps[env]):
             continue
         load_slot(episodes, env, slot)
@@ -169,4 +176,3 @@ def advance_envs(
         if status > TERMINATED:
             return status, env
         store_slot(slot, episodes, env)
-    return RUNNING, 0

@@ -1,42 +1,51 @@
 """The contract by which an environment runs inside the rollout kernel."""
 
+import abc
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
+from fastrl._base.errors import EnvError
+from fastrl._ext.env_calls import Slot
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
+from fastrl.envs.user_code import NumbaProgram
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CompiledEnv:
-    """An environment as a state array and two functions, which fastrl compiles with Numba.
+class Program(Protocol):
+    """An environment's machine code, as `_ext/env_calls.py` describes it."""
 
-    `reset(state, obs, rng)` starts an episode. `step(state, action, obs, rng)` advances it and returns
-    `(reward, terminated)`. Both change `state` (float64) in place and fill `obs` (float32, flat).
-    `action` is a flat float64 array. `rng` has `uniform(low, high)`, `normal(mean, std)` and
-    `integers(low, high)`. Before each reset the state is set to `initial_state`, so the entries that the
-    functions only read are the task's parameters.
-    """
+    address: int
+    step_cost: int  # roughly, in multiplications
 
-    reset: Callable[..., None]
-    step: Callable[..., tuple[float, bool]]
-    _: dataclasses.KW_ONLY
+    def equip(self, slot: Slot) -> None:
+        """Prepare a new slot."""
+
+    def report(self, slot: Slot) -> None:
+        """Warn of whatever the slot has met that was no fault."""
+
+    def failure(self, operation: str, where: str, slot: Slot) -> EnvError:
+        """Why the slot's last "reset" or "step" failed."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class EnvDefinition(abc.ABC):
+    """Any environment that kernels can run."""
+
     initial_state: Any
     observation_space: spaces.Box
     action_space: Space
     max_episode_steps: int
 
+    @abc.abstractmethod
+    def program(self) -> Program: ...
+
     def __post_init__(self) -> None:
-        for name in ("reset", "step"):
-            function = getattr(self, name)
-            if not hasattr(function, "__code__") or hasattr(function, "__self__"):
-                raise TypeError(f"{name} must be a plain function, got {function!r}")
         state = numeric("initial_state", self.initial_state)
         if state.ndim != 1 or not np.isfinite(state).all():
             raise ValueError(f"initial_state must be a flat list of finite numbers, got {self.initial_state!r}")
@@ -52,3 +61,28 @@ class CompiledEnv:
         object.__setattr__(self, "initial_state", frozen(state, np.float64))
         for name in ("observation_space", "action_space"):
             object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CompiledEnv(EnvDefinition):
+    """An environment as a state array and two functions, which fastrl compiles with Numba.
+
+    `reset(state, obs, rng)` starts an episode. `step(state, action, obs, rng)` advances it and returns
+    `(reward, terminated)`. Both change `state` (float64) in place and fill `obs` (float32, flat).
+    `action` is a flat float64 array. `rng` has `uniform(low, high)`, `normal(mean, std)` and
+    `integers(low, high)`. Before each reset the state is set to `initial_state`, so the entries that the
+    functions only read are the task's parameters.
+    """
+
+    reset: Callable[..., None]
+    step: Callable[..., tuple[float, bool]]
+
+    def __post_init__(self) -> None:
+        for name in ("reset", "step"):
+            function = getattr(self, name)
+            if not hasattr(function, "__code__") or hasattr(function, "__self__"):
+                raise TypeError(f"{name} must be a plain function, got {function!r}")
+        super().__post_init__()
+
+    def program(self) -> Program:
+        return NumbaProgram(self.reset, self.step)

@@ -9,16 +9,17 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from fastrl._base import seeds
-from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.runtime import Runtime
 from fastrl.envs.spaces import ActionCodec
 from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
 
 
 class CompiledVectorEnv(VectorEnv):
-    """Copies of a compiled environment, all stepped by one kernel call."""
+    """Copies of a compiled environment, all stepped by one kernel call on each thread."""
 
-    def __init__(self, env: CompiledEnv, num_envs: int, autoreset_mode: AutoresetMode) -> None:
+    def __init__(self, env: EnvDefinition, num_envs: int, autoreset_mode: AutoresetMode, threads: int = 1) -> None:
+        self._threads = threads
         self._runtime = Runtime(env)
         self._episodes = self._runtime.new_episodes(seeds.streams(np.random.default_rng(), num_envs))
         self._slot = self._runtime.new_slot()
@@ -54,7 +55,9 @@ class CompiledVectorEnv(VectorEnv):
                 f"env {self._ended.argmax()} has ended; call reset(options={{'reset_mask': mask}}) before step()"
             )
         rows = self._actions.encode(actions, self._ended.shape, used=~self._ended)
-        rewards, terminated, truncated = self._runtime.advance(self._episodes, self._slot, self._ended, rows)
+        rewards, terminated, truncated = self._runtime.advance(
+            self._episodes, self._slot, self._ended, rows, self._threads
+        )
         ended = terminated | truncated
         info: dict[str, Any] = {}
         if self.autoreset_mode != AutoresetMode.SAME_STEP:
@@ -75,7 +78,7 @@ class CompiledVectorEnv(VectorEnv):
 class CompiledSingleEnv(gymnasium.Env):
     """One compiled environment, as `gymnasium.make` returns it for a registered id."""
 
-    def __init__(self, env: CompiledEnv) -> None:
+    def __init__(self, env: EnvDefinition) -> None:
         self._vector = CompiledVectorEnv(env, 1, AutoresetMode.DISABLED)
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space

@@ -11,8 +11,11 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from fastrl._base import checks
 from fastrl.envs.classic import TWINS
-from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled import CompiledEnv, EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv
+from fastrl.envs.mujoco.tasks import TASKS
+from fastrl.envs.mujoco.twin import mujoco_twin
+from fastrl.envs.multi_goal import multi_goal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +64,8 @@ def is_registered_compiled(spec: EnvSpec) -> bool:
     return isinstance(spec.entry_point, _CompiledEntry)
 
 
-def compiled_twin(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> CompiledEnv | None:
-    """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one."""
+def compiled_twin(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> EnvDefinition | None:
+    """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one. May raise NoTwinError."""
     kwargs = {**spec.kwargs, **env_kwargs}
     kwargs.pop("disable_env_checker", None)
     limit = kwargs.pop("max_episode_steps", None)
@@ -73,6 +76,8 @@ def compiled_twin(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> CompiledEnv |
         env = spec.entry_point.factory(**kwargs)
         if not isinstance(env, CompiledEnv):
             raise TypeError(f"the function registered as {spec.id} must return a CompiledEnv, got {env!r}")
+    elif isinstance(spec.entry_point, str) and spec.entry_point in TASKS and limit not in (None, -1):
+        return mujoco_twin(spec.entry_point, kwargs, limit)
     else:
         twin = TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
         if twin is None or limit in (None, -1) or kwargs.keys() - inspect.signature(twin).parameters.keys():
@@ -86,5 +91,8 @@ def compiled_ids() -> list[str]:
     return sorted(
         name
         for name, spec in gymnasium.registry.items()
-        if is_registered_compiled(spec) or (isinstance(spec.entry_point, str) and spec.entry_point in TWINS)
+        if is_registered_compiled(spec) or (isinstance(spec.entry_point, str) and spec.entry_point in TWINS | TASKS)
     )
+
+
+register("MultiGoal-v0", multi_goal)

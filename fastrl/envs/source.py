@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastrl._base import checks
+from fastrl._base.threads import thread_count
 from fastrl.envs import registry
-from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled import CompiledEnv, EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
+from fastrl.envs.mujoco.library import NoTwinError
 from fastrl.envs.steppers import ListStepper, Stepper, VectorStepper, WorkerStepper
 
 EnvLike = str | CompiledEnv | gymnasium.Env | VectorEnv | Callable[[], Any]
@@ -57,12 +60,12 @@ class EnvSource:
         self.kwargs = dict(env_kwargs or {})
         self.id: str | None = None  # as registered
         self.module = ""  # what the user named to import it
-        self.compiled: CompiledEnv | None = None
+        self.compiled: EnvDefinition | None = None
         self._factory: Callable[[], gymnasium.Env] | None = None
         self._instance: Any = None  # the user's object, or the first one that their factory made
         self._owned = False
         if isinstance(env, str):
-            self._from_id(env)
+            self._from_id(env, engine)
         elif isinstance(env, CompiledEnv | gymnasium.Env | VectorEnv):
             self._from_object(env)
         elif callable(env):
@@ -76,10 +79,16 @@ class EnvSource:
             self.compiled = None
         self.engine = "gymnasium" if self.compiled is None else "compiled"
 
-    def _from_id(self, env_id: str) -> None:
+    def _from_id(self, env_id: str, engine: str) -> None:
         spec = registry.find_spec(env_id)
         self.id, self.module = spec.id, env_id.rpartition(":")[0]
-        self.compiled = registry.compiled_twin(spec, self.kwargs)
+        try:
+            if engine != "gymnasium" or registry.is_registered_compiled(spec):
+                self.compiled = registry.compiled_twin(spec, self.kwargs)
+        except NoTwinError as reason:
+            if engine == "compiled":
+                raise ValueError(f"engine='compiled', but {reason}") from None
+            warnings.warn(f"{spec.id} runs in Gymnasium's own environment, since {reason}", stacklevel=4)
         if not (self.compiled and registry.is_registered_compiled(spec)):
             self._factory = functools.partial(_make_registered, copy.copy(spec), self.kwargs)
 
@@ -134,9 +143,9 @@ class EnvSource:
         envs = [self._next_env() for _ in range(num_envs)]
         return ListStepper(envs, info_keys, owned=self._factory is not None)
 
-    def vector(self, num_envs: int, mode: AutoresetMode) -> VectorEnv:
+    def vector(self, num_envs: int, mode: AutoresetMode, threads: int) -> VectorEnv:
         if self.compiled:
-            return CompiledVectorEnv(self.compiled, num_envs, mode)
+            return CompiledVectorEnv(self.compiled, num_envs, mode, threads)
         if isinstance(self._instance, VectorEnv):
             raise TypeError("env is already a VectorEnv; make_vec takes an id, an Env, a CompiledEnv or a factory")
         if self._factory and self.workers:
@@ -151,16 +160,18 @@ def make_vec(
     env_kwargs: Mapping[str, Any] | None = None,
     engine: str = "auto",
     workers: int = 0,
+    threads: int | None = None,
     autoreset_mode: str | AutoresetMode = "next_step",
 ) -> VectorEnv:
     """A Gymnasium VectorEnv of `num_envs` copies, compiled where the task has a compiled form.
 
     `autoreset_mode` is "next_step", "same_step", "disabled" or Gymnasium's AutoresetMode. `workers` spreads
-    uncompiled environments over that many processes. Every call returns fresh arrays.
+    uncompiled environments over that many processes, and compiled ones use up to `threads` (None for every core).
+    Every call returns fresh arrays.
     """
     if autoreset_mode in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
         mode = AutoresetMode(autoreset_mode)
     else:
         mode = _AUTORESET_MODES[checks.choice("autoreset_mode", autoreset_mode, _AUTORESET_MODES)]
     source = EnvSource(env, env_kwargs, engine, workers)
-    return source.vector(source.check_num_envs(num_envs), mode)
+    return source.vector(source.check_num_envs(num_envs), mode, thread_count(threads))

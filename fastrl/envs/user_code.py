@@ -10,7 +10,9 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
+from fastrl._base.errors import EnvError
 from fastrl._ext import env_calls
+from fastrl._ext.streams import Random
 
 _CONTRACT = "reset(state, obs, rng) and step(state, action, obs, rng) -> (reward, terminated)"
 
@@ -104,3 +106,31 @@ def _compile(reset: Callable[..., Any], step: Callable[..., Any]) -> Any:
     if any(signature.return_type != numba.none for signature in done[reset].nopython_signatures):
         raise TypeError("reset must fill obs in place, as in obs[0] = ..., and return nothing")
     return call
+
+
+class NumbaProgram:
+    """The Program of a CompiledEnv."""
+
+    step_cost = 2000
+
+    def __init__(self, reset: Callable[..., Any], step: Callable[..., Any]) -> None:
+        self._functions = {"reset": python_function(reset), "step": python_function(step)}
+        self._call = compile_call(reset, step)
+        self.address: int = self._call.address
+
+    def equip(self, slot: env_calls.Slot) -> None:
+        """The state is all that it needs."""
+
+    def report(self, slot: env_calls.Slot) -> None:
+        """Whatever goes wrong is a failure."""
+
+    def failure(self, operation: str, where: str, slot: env_calls.Slot) -> EnvError:
+        """Repeats the call in plain Python, for its traceback."""
+        action = (slot.action,) if operation == "step" else ()
+        try:
+            self._functions[operation](slot.state, *action, slot.observation, Random(slot.stream))
+        except Exception as cause:
+            error = EnvError(f"{operation} raised {type(cause).__name__} in {where}: {cause}")
+            error.__cause__ = cause
+            return error
+        return EnvError(f"{operation} raised an exception in {where}, but not when repeated in plain Python")

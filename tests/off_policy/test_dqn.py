@@ -108,7 +108,8 @@ def test_bad_feedback_is_refused(answer, error):
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_masks_hold_in_acting_and_in_the_target(mode):
     env = tasks.Masked if mode is None else SyncVectorEnv([tasks.Masked] * 2, autoreset_mode=mode)
-    agent = fastrl.DQN(env, num_envs=2, gamma=0.5, learning_starts=0, target_update_every=64, epsilon=0.5)
+    options = {"gamma": 0.5, "n_step": 1, "learning_rate": 1e-3, "learning_starts": 0, "target_update_every": 64}
+    agent = fastrl.DQN(env, num_envs=2, epsilon=0.5, **options)
     set_outputs(agent, "q", [0, 0, 50])  # Only a mask keeps this action out.
     state = agent.state_dict()
     state["learner"]["nets"]["q"][:-3] = nets(fastrl.DQN(tasks.Masked))["q"][:-3]
@@ -167,5 +168,5 @@ def test_only_the_chosen_layers_are_perturbed(layers, perturbed):
 
 
 def test_dqn_learns_cartpole():
-    agent = fastrl.DQN("CartPole-v1", preset=False, n_step=5).learn(20_000)
+    agent = fastrl.DQN("CartPole-v1", preset=False).learn(20_000)
     assert fastrl.evaluate(agent.policy, "CartPole-v1").mean > 150  # Random play earns 22.

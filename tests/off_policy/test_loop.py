@@ -14,7 +14,9 @@ from tests.toy_envs import Counter, Faulty, Sampler, aim
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_every_autoreset_mode_stores_the_same_transitions(mode):
-    agent = fastrl.DQN(SyncVectorEnv([Counter], autoreset_mode=mode), train_every=4, gamma=0.5, **NO_UPDATES).learn(4)
+    agent = fastrl.DQN(
+        SyncVectorEnv([Counter], autoreset_mode=mode), train_every=4, gamma=0.5, n_step=1, **NO_UPDATES
+    ).learn(4)
     rows = stored(agent)
     assert np.hstack([rows["obs"], rows["next_obs"]]).tolist() == [[0, 1], [1, 2], [0, 1], [1, 2]]
     assert rows["discount"].tolist() == [0.5, 0, 0.5, 0]
@@ -41,7 +43,7 @@ def test_values_see_through_a_time_limit(ending, values):
             env, lambda x: x ** (ending == "terminated"), env.observation_space
         )
 
-    agent = fastrl.DQN(make, gamma=0.5, learning_starts=64, target_update_every=64, epsilon=1).learn(2000)
+    agent = fastrl.DQN(make, gamma=0.5, n_step=1, learning_starts=64, target_update_every=64, epsilon=1).learn(2000)
     assert_allclose(agent.q_values([[ending == "truncated"], [1]]).T, [values] * 2, atol=0.05)
 
 
@@ -95,7 +97,7 @@ def test_prioritised_replay_draws_the_surprising_transition_more_often():
             observation, _, *rest = super().step(action)
             return observation, 100.0 * (self.steps_taken == 5), *rest
 
-    agent = fastrl.DQN(Lottery, prioritized_replay=True, learning_starts=0, buffer_size=256).learn(256)
+    agent = fastrl.DQN(Lottery, prioritized_replay=True, n_step=1, learning_starts=0, buffer_size=256).learn(256)
     drawn = agent._replay.sample(4000, beta=1.0)
     jackpot = drawn["reward"] == 100
     assert jackpot.mean() > 8 / 256

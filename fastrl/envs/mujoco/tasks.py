@@ -1,0 +1,141 @@
+"""Gymnasium's v5 MuJoCo tasks, as terms over views of an mjData. `o` has the original's keyword arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastrl._ext.mujoco_step import COSINE, COST, HEALTHY, POSITION, SHOWN, SINE
+
+
+class Term(NamedTuple):
+    """See `_ext/mujoco_step.pyx`. `values` is contiguous."""
+
+    role: int
+    values: np.ndarray
+    low: float = -math.inf
+    high: float = math.inf
+    weight: float = 1.0
+    center: float = 0.0
+    least: float = -math.inf
+    most: float = math.inf
+
+
+class Rules(NamedTuple):
+    """The reward is the change of position, plus healthy_reward while healthy, less the costs."""
+
+    terms: list[Term]
+    healthy_reward: float = 0.0
+    ends_when_unhealthy: bool = True
+    gaussian_velocities: bool = False  # at a reset; else uniform
+    reads_contact_forces: bool = False
+
+
+def _closed(low: float, high: float) -> tuple[float, float]:
+    return math.nextafter(low, -math.inf), math.nextafter(high, math.inf)
+
+
+def inverted_pendulum(model: Any, data: Any, o: Any) -> Rules:
+    upright = Term(HEALTHY, data.qpos[1:2], *_closed(-0.2, 0.2))
+    return Rules([Term(SHOWN, data.qpos), Term(SHOWN, data.qvel), upright], healthy_reward=1)
+
+
+def inverted_double_pendulum(model: Any, data: Any, o: Any) -> Rules:
+    tip = data.site_xpos[0]
+    terms = [
+        Term(SHOWN, data.qpos[:1]),
+        Term(SINE, data.qpos[1:]),
+        Term(COSINE, data.qpos[1:]),
+        Term(SHOWN, data.qvel, -10, 10),
+        Term(SHOWN, data.qfrc_constraint[:1], -10, 10),
+        Term(HEALTHY, tip[2:], low=1),
+        Term(COST, tip[:1], weight=0.01),
+        Term(COST, tip[2:], center=2),
+        Term(COST, data.qvel[1:2], weight=1e-3),
+        Term(COST, data.qvel[2:3], weight=5e-3),
+    ]
+    return Rules(terms, o.healthy_reward, gaussian_velocities=True)
+
+
+def _locomotion(model: Any, data: Any, o: Any, hidden: int, speed_limit: float = math.inf, x: Any = None) -> list[Term]:
+    """Shows the joints but the first `hidden`, pays for speed along x, and charges for effort.
+
+    `x` lists (coordinate, share) pairs, where the position is not that of the first joint.
+    """
+    per_distance = o.forward_reward_weight / (model.opt.timestep * o.frame_skip)
+    return [
+        Term(SHOWN, data.qpos[hidden if o.exclude_current_positions_from_observation else 0 :]),
+        Term(SHOWN, data.qvel, -speed_limit, speed_limit),
+        *(Term(POSITION, values, weight=share * per_distance) for values, share in x or [(data.qpos[:1], 1)]),
+        Term(COST, data.ctrl, weight=o.ctrl_cost_weight),
+    ]
+
+
+def swimmer(model: Any, data: Any, o: Any) -> Rules:
+    return Rules(_locomotion(model, data, o, hidden=2))
+
+
+def half_cheetah(model: Any, data: Any, o: Any) -> Rules:
+    return Rules(_locomotion(model, data, o, hidden=1), gaussian_velocities=True)
+
+
+def walker2d(model: Any, data: Any, o: Any) -> Rules:
+    terms = [
+        *_locomotion(model, data, o, hidden=1, speed_limit=10),
+        Term(HEALTHY, data.qpos[1:2], *o.healthy_z_range),
+        Term(HEALTHY, data.qpos[2:3], *o.healthy_angle_range),
+    ]
+    return Rules(terms, o.healthy_reward, o.terminate_when_unhealthy)
+
+
+def hopper(model: Any, data: Any, o: Any) -> Rules:
+    rules = walker2d(model, data, o)
+    rules.terms.extend(Term(HEALTHY, values, *o.healthy_state_range) for values in (data.qpos[2:], data.qvel))
+    return rules
+
+
+def ant(model: Any, data: Any, o: Any) -> Rules:
+    low, high = o.contact_force_range
+    terms = [
+        *_locomotion(model, data, o, hidden=2, x=[(data.body(o.main_body).xpos[:1], 1)]),
+        *([Term(SHOWN, data.cfrc_ext[1:], low, high)] if o.include_cfrc_ext_in_observation else []),
+        Term(HEALTHY, data.qpos[2:3], *_closed(*o.healthy_z_range)),
+        Term(COST, data.cfrc_ext, low, high, weight=o.contact_cost_weight),
+    ]
+    return Rules(
+        terms, o.healthy_reward, o.terminate_when_unhealthy, gaussian_velocities=True, reads_contact_forces=True
+    )
+
+
+def humanoid(model: Any, data: Any, o: Any) -> Rules:
+    center_of_mass = list(zip(data.xipos[:, :1], model.body_mass / model.body_mass.sum(), strict=True))
+    optional = {"cinert": 1, "cvel": 1, "qfrc_actuator": 6, "cfrc_ext": 1}  # and the first row shown
+    least, most = o.contact_cost_range
+    terms = [
+        *_locomotion(model, data, o, hidden=2, x=center_of_mass),
+        *(
+            Term(SHOWN, getattr(data, name)[first:])
+            for name, first in optional.items()
+            if getattr(o, f"include_{name}_in_observation")
+        ),
+        Term(HEALTHY, data.qpos[2:3], *o.healthy_z_range),
+        Term(COST, data.cfrc_ext, weight=o.contact_cost_weight, least=least, most=most),
+    ]
+    return Rules(terms, o.healthy_reward, o.terminate_when_unhealthy, reads_contact_forces=True)
+
+
+# By the entry point that each one matches.
+TASKS: dict[str, Callable[[Any, Any, Any], Rules]] = {
+    f"gymnasium.envs.mujoco.{task.__name__}_v5:{original}": task
+    for task, original in {
+        ant: "AntEnv",
+        half_cheetah: "HalfCheetahEnv",
+        hopper: "HopperEnv",
+        humanoid: "HumanoidEnv",
+        inverted_double_pendulum: "InvertedDoublePendulumEnv",
+        inverted_pendulum: "InvertedPendulumEnv",
+        swimmer: "SwimmerEnv",
+        walker2d: "Walker2dEnv",
+    }.items()
+}
