@@ -10,9 +10,10 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import FilePath, Tree, read_tree
+from fastrl._base.treefile import FilePath, Tree, opened, read_tree
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
-from fastrl.policies.policy import Policy, policy_from_tree
+from fastrl.policies.policy import Policy, policy_from_tree, policy_to_tree
+from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
 CHECKPOINT_NAME = "checkpoint.h5"
 
@@ -35,11 +36,15 @@ def interpreting(path: FilePath) -> Iterator[None]:
 
 
 def read_checkpoint(path: FilePath, only: Collection[str]) -> Tree:
+    """Those entries of a policy file or checkpoint that it has. Another project's ES snapshot has only a policy."""
+    with opened(checkpoint_file(path)) as file:
+        if is_snapshot(file):
+            return {"policy": policy_to_tree(read_snapshot(file))}
     return read_tree(checkpoint_file(path), ("policy", "agent"), only)
 
 
 def load_policy(path: FilePath) -> Policy:
-    """The policy in a policy file, an agent's checkpoint or a run folder. Never imports TensorFlow."""
+    """The policy in a policy file, an agent's checkpoint, a run folder or an ES snapshot. Never imports TensorFlow."""
     tree = read_checkpoint(path, ["policy"])
     with interpreting(path):
         return policy_from_tree(tree["policy"])
