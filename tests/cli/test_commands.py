@@ -150,6 +150,15 @@ def test_a_signal_to_the_process_group_saves_the_run(tmp_path, number, status, f
     assert_same_run(saved, iterate(unbroken, saved.updates))
 
 
+def test_the_command_offered_after_ctrl_c_names_what_loading_cannot(cli, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fastrl.ES, "_iterate", interrupt)
+    status, _, err = cli(f"train es tests.toy_envs:Counter-v0 {TINY} --out a&b")
+    assert (status, "fastrl resume 'a&b' --env tests.toy_envs:Counter-v0" in err) == (130, True)
+
+
 def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
     err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200")[2]

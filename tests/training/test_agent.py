@@ -1,7 +1,10 @@
 """What every agent promises: settings, presets, schedules, callbacks and failures."""
 
 import dataclasses
+import gc
 import runpy
+import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -166,3 +169,22 @@ def test_one_algorithm_can_start_from_anothers_policy(tmp_path):
     np.testing.assert_allclose(agent.policy.act(observations), policy.act(observations), atol=1e-4)
     with pytest.raises(ValueError, match="observation space"):
         small_es("CartPole-v1", initial_policy=policy)
+
+
+def test_memory_stays_flat(small_agent):
+    def work(iterations):
+        iterate(agent, iterations)
+        for _ in range(10 * iterations):
+            agent.policy.act([0, 0, 0, 0])
+        gc.collect()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # It holds up to 4,096 names.
+        return tracemalloc.get_traced_memory()[0]
+
+    agent = small_agent("CartPole-v1")
+    work(1)
+    tracemalloc.start()
+    try:
+        before = work(50)
+        assert work(100) - before < 100 * 500  # The history takes about 130 bytes an iteration; a batch, 4,000.
+    finally:
+        tracemalloc.stop()

@@ -5,6 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import fastrl
+from fastrl.arrays import RewardScaler
 from tests.references import kernels as reference
 from tests.toy_envs import Counter, Match, Sampler, aim
 from tests.training.support import iterate, small_ppo
@@ -99,6 +100,23 @@ def test_placeholder_rows_count_nowhere(mode):
     assert agent.steps == sum(envs.get_attr("steps_taken"))
     assert (agent.history[-1]["episode_return"], agent.history[-1]["episodes"]) == (2, agent.steps / 2)
     np.testing.assert_allclose([agent.policy.observation_mean[0], agent.policy.observation_std[0]], 0.5, rtol=1e-3)
+    scaler = RewardScaler(1, gamma=0.5)  # Its running return is 1, 1.5, 1, 1.5, ...
+    ends = np.arange(agent.steps)[:, None] % 2 == 1
+    scaler(np.ones(ends.shape), ends, np.zeros_like(ends))
+    seen, expected = agent.state_dict()["parts"]["rewards"]["stats"], scaler.state_dict()["stats"]
+    assert seen["mean"] == pytest.approx(1.25, abs=1e-3)
+    assert all(seen[name] == pytest.approx(expected[name]) for name in expected)
+
+
+def test_other_seeds_rates_and_numbers_of_valid_rows_compile_nothing_new(monkeypatch):
+    from fastrl.graphs.runtime import tf
+
+    iterate(small_ppo(Counter), 1)
+    monkeypatch.setattr(type(tf.function(print)), "get_concrete_function", None)
+    agent = iterate(small_ppo(SyncVectorEnv([lambda: Counter(4)] * 2), seed=1, learning_rate="linear:0.1,0.01"), 4)
+    assert len(set(np.diff([row["steps"] for row in agent.history]))) > 1
+    with pytest.raises(TypeError, match="not callable"):
+        iterate(small_ppo(Counter, hidden=(3, 1, 4)), 1)
 
 
 def test_the_update_sees_observations_as_the_rollout_did():

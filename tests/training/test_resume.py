@@ -34,15 +34,28 @@ def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path, run_pyt
     for name, agent in agents().items():
         iterate(agent, 5).save(tmp_path / name)
     script = """
-        import sys, warnings, fastrl
+        import os, sys, warnings, fastrl
+        from numba.core import event
         from tests.training.support import iterate
-        warnings.filterwarnings("error", module="fastrl|__main__")
-        for name in sys.argv[1:]:
-            iterate(fastrl.load(name), 5).save(name)
+        warnings.filterwarnings("error", message=".*(bit-exact|new episodes)")
+        if hasattr(os, "sched_setaffinity"):  # On fewer cores, TensorFlow's thread count must come from the file.
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with event.install_recorder("numba:run_pass") as compiler:
+            for name in sys.argv[1:]:
+                iterate(fastrl.load(name), 5).save(name)
+        assert not compiler.buffer, "a kernel was compiled again"
     """
     run_python(script, *agents())
     for name, agent in agents().items():
         assert_same_run(fastrl.load(tmp_path / name), iterate(agent, 10))
+
+
+def test_another_tensorflow_thread_count_is_reported():
+    agent = iterate(small_ppo(), 1)
+    state = agent.state_dict()
+    state["parts"]["graph"]["threads"] += 1
+    with pytest.warns(UserWarning, match="not bit-exact"):
+        agent.load_state_dict(state)
 
 
 def test_the_normaliser_lives_in_the_policys_file(tmp_path, run_python):
