@@ -13,6 +13,7 @@ _HOMES = {
     "TNPG": "algorithms.trpo",
     "REPS": "algorithms.reps",
     "HAPG": "algorithms.hapg",
+    "TENPO": "algorithms.tenpo",
     "PPO": "algorithms.ppo",
     "DQN": "algorithms.dqn",
     "DDPG": "algorithms.ddpg",

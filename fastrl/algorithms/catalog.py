@@ -17,13 +17,14 @@ from fastrl.algorithms.ppo import PPO
 from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.td3 import TD3
+from fastrl.algorithms.tenpo import TENPO
 from fastrl.algorithms.trpo import TNPG, TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits, policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
 
-_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, DQN, DDPG, TD3, SAC)
+_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, DQN, DDPG, TD3, SAC)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
 
 

@@ -32,6 +32,8 @@ _FOLLOW_SCHEDULE = -1.0
 @without(*MEMORY)
 class DQNSettings(OffPolicySettings):
     layer_norm: bool = inherited(OffPolicySettings, "layer_norm", True)
+    n_step: int = inherited(OffPolicySettings, "n_step", 3)
+    learning_rate: Schedule = inherited(OffPolicySettings, "learning_rate", "linear:1e-3,5e-5")
     buffer_size: int = inherited(OffPolicySettings, "buffer_size", 100_000)
     gradient_steps: int = inherited(OffPolicySettings, "gradient_steps", 32)
     batch_size: int = inherited(OffPolicySettings, "batch_size", 64)

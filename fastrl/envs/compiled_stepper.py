@@ -8,13 +8,13 @@ from fastrl._base import seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.env_calls import Episodes
-from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.runtime import Runtime
 from fastrl.envs.steppers import Step, Stepper
 
 
 class CompiledStepper(Stepper):
-    def __init__(self, env: CompiledEnv, num_envs: int) -> None:
+    def __init__(self, env: EnvDefinition, num_envs: int) -> None:
         super().__init__(num_envs, (env.observation_space, env.action_space), ())
         self._runtime = Runtime(env)
         self._episodes = self._runtime.new_episodes(np.zeros(num_envs, np.uint64))

@@ -13,17 +13,16 @@ from fastrl._base.treefile import Tree
 from fastrl._ext import rollout
 from fastrl._ext.env_calls import Episodes, Slot
 from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
-from fastrl.envs.compiled import CompiledEnv
+from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.records import new_batch, new_outcomes, resumed_memories, stored_memories
 
-# What a step costs besides its network, in multiplications.
-_STEP_COST = 2000
-
 
 class CompiledEngine:
-    def __init__(self, env: CompiledEnv, num_envs: int, seed: int, threads: int, max_episode_steps: int | None) -> None:
+    def __init__(
+        self, env: EnvDefinition, num_envs: int, seed: int, threads: int, max_episode_steps: int | None
+    ) -> None:
         self.spaces = env.observation_space, env.action_space
         self._runtime = Runtime(env, max_episode_steps)
         self._threads = threads
@@ -69,7 +68,9 @@ class CompiledEngine:
         return outcomes
 
     def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
-        count = worthwhile_threads(self._threads, jobs, jobs * steps * (actor.spec.multiplications + _STEP_COST))
+        count = worthwhile_threads(
+            self._threads, jobs, jobs * steps * (actor.spec.multiplications + self._runtime.step_cost)
+        )
         while len(self._stations) < count:
             self._stations.append((self._runtime.new_slot(), actor.new_desk(packs=True)))
         shared = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))

@@ -140,7 +140,7 @@ def test_unsupported_combinations_are_refused_at_construction(algorithm, setting
         getattr(fastrl, algorithm)("CartPole-v1", **settings)
 
 
-@pytest.mark.parametrize("name", ["vpg", "trpo", "tnpg", "reps", "hapg"])
+@pytest.mark.parametrize("name", ["vpg", "trpo", "tnpg", "reps", "hapg", "tenpo"])
 def test_presets_are_valid(name):
     assert presets_of(name)
     for values in presets_of(name).values():
