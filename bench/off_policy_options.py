@@ -34,17 +34,22 @@ def chain(seed):
 
 def teacher(seed):
     env, title = "MountainCar-v0", "MountainCar, steps to -130"
-    yield f"{title}: DQN alone", steps_to_reach(fastrl.DQN(env, seed=seed, threads=1), env, -130, 2048)
-    taught = fastrl.DQN(env, seed=seed, threads=1, feedback=tasks.push_along)
+    yield (
+        f"{title}: DQN alone",
+        steps_to_reach(fastrl.DQN(env, total_steps=200_000, seed=seed, threads=1), env, -130, 2048),
+    )
+    taught = fastrl.DQN(env, total_steps=200_000, seed=seed, threads=1, feedback=tasks.push_along)
     yield f"{title}: with a teacher on one step in ten", steps_to_reach(taught, env, -130, 2048)
 
 
 def expert(seed):
     env, title = "Pendulum-v1", "Pendulum, steps to -200"
-    alone = fastrl.DDPG(env, seed=seed, threads=1)
+    alone = fastrl.DDPG(env, total_steps=20_000, seed=seed, threads=1)
     yield f"{title}: DDPG alone", steps_to_reach(alone, env, -200, 256)
-    guided = fastrl.DDPG(env, seed=seed + 1000, threads=1, expert=alone.learn())
-    yield f"{title}: with that agent, fully trained, as expert", steps_to_reach(guided, env, -200, 256)
+    guided = fastrl.DDPG(
+        env, total_steps=20_000, seed=seed + 1000, threads=1, expert=alone.learn(max(0, 8_000 - alone.steps))
+    )
+    yield f"{title}: with that agent after 8,000 steps as expert", steps_to_reach(guided, env, -200, 256)
 
 
 def players(seed):
