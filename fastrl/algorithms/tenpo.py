@@ -26,6 +26,7 @@ from fastrl.policies.distributions import Gaussian
 from fastrl.policies.network import CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.policy import Policy, actor_of, architecture_of
 from fastrl.rollouts.engines import open_engine
+from fastrl.rollouts.evaluation import Evaluation, evaluate
 from fastrl.rollouts.tasks import TaskEngines, with_inputs, with_latent
 from fastrl.storage.history import Metrics
 
@@ -110,8 +111,9 @@ class TENPO(NPO[TENPOSettings]):
         else:
             self._engine.close()
             engines, given = [], [(self._env, kwargs | dict(task)) for task in chosen.tasks]  # type: ignore[arg-type]
+        self._task_envs = [(self._env, kwargs)] * len(engines) + given
         sources = [EnvSource(*pair, **self._source_arguments) for pair in given]
-        self._task_count = len(engines) + len(sources)
+        self._task_count = len(self._task_envs)
         self._horizon = max(chosen.horizon(each, self._lanes()) for each in sources + [self._source] * len(engines))
         with contextlib.ExitStack() as opened:
             for source in sources:
@@ -217,6 +219,13 @@ class TENPO(NPO[TENPOSettings]):
         policy = Policy(*self._tasks.task_spaces, **architecture_of(own)).with_weights(actor.weights)
         clip = self._settings.observation_clip if self._settings.normalize_observations else None
         return policy.with_observation_stats(own.observation_mean[:-size], own.observation_std[:-size], clip=clip)
+
+    def evaluate_tasks(self, **options: Any) -> list[Evaluation]:
+        """Each task's policy on that task, with the `options` of `fastrl.evaluate`."""
+        return [
+            evaluate(self.policy_for(task), env, env_kwargs=kwargs, **self._source_arguments | options)
+            for task, (env, kwargs) in enumerate(self._task_envs)
+        ]
 
     def infer(self, observations: Any) -> np.ndarray:
         """For one episode's observations in order, the inference network's mean latent at each step."""

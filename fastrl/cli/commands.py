@@ -20,6 +20,7 @@ from fastrl._ext import jit
 from fastrl.algorithms.catalog import ALGORITHMS, load
 from fastrl.algorithms.core.agent import Agent
 from fastrl.algorithms.core.settings import presets_of
+from fastrl.algorithms.tenpo import TENPO
 from fastrl.cli.options import SettingType, env_options, setting_options, typed_values
 from fastrl.envs.registry import compiled_ids
 from fastrl.rollouts.evaluation import Evaluation, evaluate
@@ -93,7 +94,11 @@ def _run(agent: Agent[Any], out: Path, quiet: bool, eval_episodes: int) -> None:
     click.echo(f"saved {out / CHECKPOINT_NAME} after {agent.steps:,} steps")
     if eval_episodes:
         options = {"episodes": eval_episodes, "threads": agent.settings.threads}
-        click.echo(_summary(_evaluate_file(out, None, None, None, None, **options)))
+        if isinstance(agent, TENPO):  # Its policy needs a task's latent.
+            for task, result in enumerate(agent.evaluate_tasks(**options)):
+                click.echo(f"task {task}: {_summary(result)}")
+        else:
+            click.echo(_summary(_evaluate_file(out, None, None, None, None, **options)))
 
 
 def _unused_folder(algorithm: str, env: str) -> Path:

@@ -34,6 +34,8 @@ class Past(NamedTuple):
 
     starts: Tensor  # (time, sequences), above 0 where a row does not follow the one before; the first never does
     memories: Tensor  # (rows, memory size), read at those rows
+    # Writes the steps out one by one. XLA compiles a loop's second derivative anew at every call.
+    unrolled: bool = False
 
 
 def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
@@ -74,6 +76,11 @@ def _unroll(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past) -> Tenso
     (length, width), cell = past.starts.shape, _gru if spec.recurrent == "gru" else _lstm
     inputs = tf.reshape(_affine(weights, f"{spec.recurrent}_input", x), [length, width, -1])
     stored = tf.reshape(past.memories, [length, width, spec.memory_size])
+    if past.unrolled:
+        states = [stored[0]]
+        for step, starts, memories in zip(*map(tf.unstack, (inputs, past.starts, stored)), strict=True):
+            states.append(cell(weights, step, tf.where(starts[:, None] > 0, memories, states[-1])))
+        return tf.concat(states[1:], axis=0)[:, : spec.recurrent_size]
     # A TensorArray's gradient takes one slice at a step, where that of indexing would add up whole arrays.
     steps = tf.TensorArray(x.dtype, length, element_shape=inputs.shape[1:]).unstack(inputs)
 

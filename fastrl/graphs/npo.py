@@ -13,7 +13,8 @@ from fastrl.policies.network import NetworkSpec
 
 def outputs_of(spec: NetworkSpec, weights: Weights, rows: Rows, memories: str = "memories") -> Tensor:
     """A recurrent network reads its own column of `memories`."""
-    return forward(spec, weights, rows["inputs"], Past(rows["starts"], rows[memories]) if spec.recurrent else None)
+    past = Past(rows["starts"], rows[memories], "unrolled" in rows) if spec.recurrent else None
+    return forward(spec, weights, rows["inputs"], past)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,7 +56,7 @@ def fisher_product(objective: Bounded, pieces: Pieces, flat: Tensor, vector: Ten
     def part(rows: Rows) -> list[Tensor]:
         with tf.GradientTape(persistent=True) as tape:
             tape.watch(flat)
-            parts = objective.distributions(flat, rows)
+            parts = objective.distributions(flat, rows | {"unrolled": True})
             parameters = [each.parameters() for each in parts]
         # J' u is linear in u, so its derivative by u gives J v, whatever u holds.
         probes = tf.nest.map_structure(tf.ones_like, parameters)

@@ -22,12 +22,12 @@ MODELS = {
 SEQUENCE_LENGTH = 4
 
 
+def eager(function, whole=True):
+    return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
+
+
 def run_eagerly(monkeypatch):
     """The same programs without XLA, whose compilation would take seconds for each."""
-
-    def eager(function, whole=True):
-        return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
-
     monkeypatch.setattr(tables, "compiled", eager)
     monkeypatch.setattr(tables, "fused", lambda function: function)
     monkeypatch.setattr(tables, "compiled_program", tables.compiled_program.__wrapped__)

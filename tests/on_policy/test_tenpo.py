@@ -1,6 +1,7 @@
 """TENPO and its multi-goal task."""
 
 import dataclasses
+import json
 
 import gymnasium
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import fastrl
 from fastrl._base import seeds
 from fastrl.algorithms.on_policy.inference import forward_windows
+from fastrl.cli import main
 from fastrl.envs.multi_goal import multi_goal
 from fastrl.graphs import trust_region
 from fastrl.graphs.descent import batch_slope
@@ -155,6 +157,7 @@ def test_a_list_of_environments_is_a_list_of_tasks(tmp_path):
     agent = fastrl.TENPO(envs, episodes=2, max_episode_steps=4, log_info="success")
     batch, info = agent._tasks.record(actor_of(agent.policy), np.zeros((2, 2, 2)), np.ones((2, 2, 2), np.uint64), 4)
     assert (batch.rewards.sum(axis=0).tolist(), info.shape) == ([9, 9, 1, 1], (4, 1))
+    assert [result.mean for result in agent.evaluate_tasks(episodes=2)] == [9, 1]
     agent.save(tmp_path / "agent")
     with pytest.raises(ValueError, match="pass it again"):
         fastrl.load(tmp_path / "agent")
@@ -178,3 +181,11 @@ def test_a_list_of_environments_is_a_list_of_tasks(tmp_path):
 def test_bad_input_is_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_command_line(tmp_path, capsys):
+    settings = "--hidden 16 --episodes 8 --epochs 4 --total-steps 1 --eval-episodes 1 --quiet"
+    tasks = json.dumps([{"goal": goal} for goal in reversed(GOALS)])
+    main([*f"train tenpo MultiGoal-v0 {settings} --out".split(), str(tmp_path), "--tasks", tasks])
+    assert "task 3: return" in capsys.readouterr().out
+    assert fastrl.load(tmp_path).settings.tasks[0] == {"goal": [0, -2]}

@@ -1,5 +1,7 @@
 """Compiled tasks that need memory or sight. bench/abilities.py trains on them too."""
 
+import dataclasses
+
 import numpy as np
 from gymnasium import spaces
 
@@ -61,3 +63,12 @@ def catch(continuous=False):
         action_space=spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(3, start=-1),
         max_episode_steps=SIDE,
     )
+
+
+def _spot_step(state, action, obs, rng):
+    return 1 - abs(action[0] - (2 * state[0] / (SIDE - 1) - 1)), True
+
+
+def spot():
+    """The first image of `catch`. It pays 1 less the action's distance from the ball. Blind, 0.44 at best."""
+    return dataclasses.replace(catch(continuous=True), step=_spot_step)
