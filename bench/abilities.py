@@ -46,7 +46,7 @@ def pixels():
     choice = catch()
     yield row("catch", 0.8, 1, fastrl.PPO, choice, 50_000, SIGHT, ON_POLICY)
     yield row("catch", 0.8, 1, fastrl.DQN, choice, 12_000, SIGHT, OFF_POLICY, {"n_step": 3, "learning_rate": 0.003})
-    yield row("spot", 0.8, 1, fastrl.DDPG, spot(), 3000, SIGHT, OFF_POLICY, {"action_noise_std": 0.5})
+    yield row("spot", 0.8, 1, fastrl.DDPG, spot(), 6000, SIGHT, OFF_POLICY, {"action_noise_std": 0.5})
 
 
 def skills_mastered(settings, seed):
