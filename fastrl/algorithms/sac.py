@@ -9,30 +9,23 @@ import numpy as np
 from fastrl._base import checks
 from fastrl.algorithms.architecture import MEMORY, without
 from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import setting
 from fastrl.algorithms.off_policy.actor_critic import ActorCritic, ActorCriticSettings
 from fastrl.algorithms.off_policy.exploration import Habits
 from fastrl.algorithms.off_policy.loop import Arrays, with_moments
 
-
-def _fixed(name: str) -> Any:
-    return inherited(ActorCriticSettings, name, getattr(ActorCriticSettings, name), fixed=True)
+# The policy's own randomness explores.
+_PARAM_NOISE = ("param_noise", "param_noise_std", "param_noise_target", "param_noise_layers", "param_noise_adapt_every")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without(*MEMORY)
+@without(*MEMORY, *_PARAM_NOISE)
 class SACSettings(ActorCriticSettings):
     entropy_coef: float = setting(0.2, s.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
     tune_entropy: bool = setting(True, s.flag, "Adjust entropy_coef until the policy has target_entropy.")
     target_entropy: float | None = setting(
         None, s.optional(checks.real), "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry."
     )
-    # The policy's own randomness explores.
-    param_noise: bool = _fixed("param_noise")
-    param_noise_std: float = _fixed("param_noise_std")
-    param_noise_target: float | None = _fixed("param_noise_target")
-    param_noise_layers: tuple[str, ...] | None = _fixed("param_noise_layers")
-    param_noise_adapt_every: int = _fixed("param_noise_adapt_every")
 
 
 class SAC(ActorCritic[SACSettings]):
