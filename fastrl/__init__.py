@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing fastrl loads neither Numba nor TensorFlow.
 _HOMES = {
     "ES": "algorithms.es",
+    "ESOptimizer": "algorithms.evolution.ask_tell",
     "NPO": "algorithms.npo",
     "VPG": "algorithms.vpg",
     "TRPO": "algorithms.trpo",
@@ -23,6 +24,8 @@ _HOMES = {
     "Policy": "policies.policy",
     "load_policy": "storage.checkpoints",
     "evaluate": "rollouts.evaluation",
+    "score_weights": "rollouts.evaluation",
+    "rollout": "rollouts.single",
     "CompiledEnv": "envs.compiled",
     "make_vec": "envs.source",
     "register": "envs.registry",

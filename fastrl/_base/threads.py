@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from fastrl._base import checks
@@ -41,6 +41,10 @@ def run_on_threads(job: Callable[[int], _Result], count: int) -> list[_Result]:
     finally:
         wait(others)
     return [first, *(future.result() for future in others)]
+
+
+def in_background(job: Callable[[], _Result]) -> Future[_Result]:
+    return _pool.submit(job)
 
 
 def worthwhile_threads(threads: int, jobs: int, multiplications: int) -> int:

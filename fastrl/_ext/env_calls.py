@@ -17,8 +17,8 @@ from numba import carray
 from numba.core import types
 
 from fastrl._ext.heads import all_finite
-from fastrl._ext.intrinsics import call_address, claim_next
-from fastrl._ext.jit import callback, inlined, kernel
+from fastrl._ext.intrinsics import call_address
+from fastrl._ext.jit import callback, inlined
 from fastrl._ext.streams import Random
 
 RESET, STEP = range(2)
@@ -138,41 +138,3 @@ def store_slot(slot: Slot, episodes: Episodes, env: int) -> None:
     copy(slot.state, episodes.states[env])
     copy(slot.observation, episodes.observations[env])
     episodes.streams[env] = slot.stream[0]
-
-
-@kernel
-def advance_envs(
-    task: Task,
-    episodes: Episodes,
-    resets: np.ndarray,
-    steps: np.ndarray,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    counter: np.ndarray,
-    slot: Slot,
-) -> tuple[int, int]:
-    """Reset the environments marked in `resets` and step those in `steps`. Returns (status, env).
-
-    Threads may call this together: each claims the next environment from `counter`.
-    """
-    while True:
-        env = claim_next(counter)
-        if env >= len(resets):
-            return RUNNING, 0
-        if not (resets[env] or steps[env]):
-            continue
-        load_slot(episodes, env, slot)
-        if resets[env]:
-            status = reset_slot(task, slot)
-            episodes.steps[env] = 0
-        else:
-            copy(actions[env], slot.action)
-            status, rewards[env] = step_slot(task, slot)
-            episodes.steps[env] += 1
-            terminated[env] = status == TERMINATED
-            truncated[env] = episodes.steps[env] >= task.max_episode_steps
-        if status > TERMINATED:
-            return status, env
-        store_slot(slot, episodes, env)

@@ -99,6 +99,23 @@ def to_action(head: Head, sample: np.ndarray, action: np.ndarray) -> None:
 
 
 @inlined
+def shake(head: Head, std: float, stream: np.ndarray, action: np.ndarray) -> None:
+    """Add normal noise to a Box action, within the head's limits."""
+    for i in range(len(action)):
+        if head.kind == CHOICES:
+            low, high = head.table[0, head.edges[i]], head.table[0, head.edges[i + 1] - 1]
+        else:
+            low, high = head.table[LOW, i], head.table[HIGH, i]
+        action[i] = min(max(action[i] + std * gaussian(stream), low), high)
+
+
+@kernel
+def shake_rows(head: Head, std: float, streams: np.ndarray, actions: np.ndarray) -> None:
+    for row in range(len(actions)):
+        shake(head, std, streams[row:], actions[row])
+
+
+@inlined
 def _pick(
     head: Head,
     outputs: np.ndarray,

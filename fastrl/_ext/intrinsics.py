@@ -1,4 +1,4 @@
-"""Operations that Numba lacks: explicit float32 vectors and an atomic counter.
+"""Operations that Numba lacks: explicit float32 vectors and atomic counters.
 
 A vector may be wider than the CPU's registers. LLVM splits it over as many as it takes, so the same
 code suits SSE, AVX2, AVX-512 and NEON. Wherever a vector is expected, a scalar fills every lane.
@@ -122,12 +122,34 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def peek(_: Any, counter: Any) -> Any:
+    """counter[0], an int64 that other threads change. What they wrote before that is then visible."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(counter)(context, builder, arguments[0])
+        return builder.load_atomic(array.data, "acquire", 8)
+
+    return types.int64(counter), codegen
+
+
+@intrinsic
+def publish(_: Any, counter: Any, value: Any) -> Any:
+    """Set counter[0] for other threads to see, after all earlier writes."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(counter)(context, builder, arguments[0])
+        builder.store_atomic(arguments[1], array.data, "release", 8)
+
+    return types.void(counter, types.int64), codegen
+
+
+@intrinsic
 def claim_next(_: Any, counter: Any) -> Any:
     """Atomically add one to counter[0], an int64, and return what it was."""
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(counter)(context, builder, arguments[0])
-        return builder.atomic_rmw("add", array.data, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", array.data, ir.IntType(64)(1), "acq_rel")
 
     return types.int64(counter), codegen
 

@@ -170,9 +170,10 @@ def _activate(activation: int, y: np.ndarray, count: int) -> None:
             values = load(y, i, LANES)
             store(y, i, at_least(values, multiply(values, LEAK)))
     elif activation == ELU:
-        for i in range(count):
-            if y[i] < 0:
-                y[i] = math.expm1(y[i])
+        for i in range(0, count, LANES):  # exp(x) - 1 = 2t / (1 - t) with t = tanh(x / 2); within 1e-6
+            values = load(y, i, LANES)
+            t = _tanh(multiply(at_most(values, 0.0), 0.5))
+            store(y, i, multiply_add(divide(t, multiply_add(t, -1.0, 1.0)), 2.0, at_least(values, 0.0)))
 
 
 @inlined

@@ -22,10 +22,12 @@ from fastrl._ext.env_calls import (
     step_slot,
     store_slot,
 )
-from fastrl._ext.heads import Head, draw, recall, retain, to_action
+from fastrl._ext.heads import Head, draw, recall, retain, shake, to_action
 from fastrl._ext.intrinsics import claim_next
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import MEMORY, Network, pack
+
+UNLIMITED = 2**62
 
 
 class Desk(NamedTuple):
@@ -63,17 +65,21 @@ class Population(NamedTuple):
     """Episodes to play. Episode i has the weights center + sigmas[i] * noise[offsets[i]:]."""
 
     center: np.ndarray
-    noise: np.ndarray
+    noise: Any  # an array; engines also take a NoiseTable, which reaches other machines as two numbers
     offsets: np.ndarray
     sigmas: np.ndarray
     streams: np.ndarray  # (episodes, 2): the environment's and the policy's
     observed: np.ndarray  # whether to gather this episode's observation moments
+    max_steps: int = UNLIMITED
+    action_noise: float = 0.0
+    survival_bonus: float = 0.0  # taken off each reward for Outcomes.signs
 
 
 class Outcomes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
-    means: np.ndarray
+    signs: np.ndarray  # the sum of the rewards' signs
+    means: np.ndarray  # engines return a row for each observed episode; the kernel has one for every episode
     squared_deviations: np.ndarray
 
 
@@ -202,7 +208,7 @@ def play(
     Unless `batch` has no steps, each episode is recorded in a column of it, and cut where that ends.
     """
     held, records = (-1, np.float32(0.0)), len(batch.rewards) > 0
-    limit = min(task.max_episode_steps, len(batch.rewards)) if records else task.max_episode_steps
+    limit = min(task.max_episode_steps, len(batch.rewards) if records else population.max_steps)
     while True:
         episode = claim_next(counter)
         if episode >= len(population.offsets):
@@ -213,7 +219,7 @@ def play(
             held = (offset, sigma)
         slot.stream[0], desk.stream[0] = population.streams[episode, 0], population.streams[episode, 1]
         observed = population.observed[episode]
-        status, length, earned = reset_slot(task, slot), 0, 0.0
+        status, length, earned, signs = reset_slot(task, slot), 0, 0.0, 0
         _forget(desk.work)
         while status == RUNNING and length < limit:
             observation = slot.observation
@@ -227,15 +233,18 @@ def play(
             if math.isnan(log_prob):
                 return _fail(counter, BAD_OUTPUT, episode)
             to_action(head, desk.sample, slot.action)
+            if population.action_noise:
+                shake(head, population.action_noise, desk.stream, slot.action)
             status, reward = step_slot(task, slot)
             earned += reward
+            signs += (reward > population.survival_bonus) - (reward < population.survival_bonus)
             if records:
                 numbers = log_prob, reward, status == TERMINATED, length + 1 == limit, length, earned
                 _record_result(batch, length, episode, slot, desk, numbers)
             length += 1
         if status > TERMINATED:
             return _fail(counter, status, episode)
-        outcomes.returns[episode], outcomes.lengths[episode] = earned, length
+        outcomes.returns[episode], outcomes.lengths[episode], outcomes.signs[episode] = earned, length, signs
         for i in range(len(slot.observation) if observed else 0):
             drift = desk.sums[1, i] / length
             outcomes.means[episode, i] = desk.sums[0, i] + drift

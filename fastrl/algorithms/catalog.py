@@ -35,15 +35,18 @@ def load(
     env_kwargs: Mapping[str, Any] | None = None,
     engine: str | None = None,
     workers: int | None = None,
+    cluster: str | None = None,
     total_steps: int | None = None,
     threads: int | None = None,
     feedback: Callable[..., Any] | None = None,
     expert: Any = None,
+    reward_sources: Any = None,
 ) -> Agent[Any]:
     """The agent in a checkpoint or run folder, ready to go on. Arguments replace what was stored.
 
     Loading imports nothing: pass `env` unless the run used an id that is registered by now, and pass again
-    any function that was its `feedback` or `expert`.
+    any code of your own that was its `feedback`, `expert` or among its `reward_sources`. It also connects to
+    nothing: without `cluster`, the run goes on locally.
     """
     tree = read_tree(checkpoint_file(path), ["agent"])
     with interpreting(path):
@@ -53,8 +56,9 @@ def load(
     changes = {"total_steps": total_steps, "threads": threads}
     settings = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
-    arguments |= as_data(settings) | {"preset": False}
-    given = {name: value for name, value in {"feedback": feedback, "expert": expert}.items() if value is not None}
+    arguments |= as_data(settings) | {"preset": False, "cluster": cluster}
+    code = {"feedback": feedback, "expert": expert, "reward_sources": reward_sources}
+    given = {name: value for name, value in code.items() if value is not None}
     arguments |= algorithm._arguments_to_restore(tree, policy, given)
     agent = algorithm(**arguments)
     try:

@@ -118,7 +118,9 @@ class TENPO(NPO[TENPOSettings]):
         with contextlib.ExitStack() as opened:
             for source in sources:
                 count = source.fixed_num_envs or chosen.num_envs
-                engines.append(open_engine(source, count, chosen.seed, self._threads, chosen.log_info))
+                engines.append(
+                    open_engine(source, count, chosen.seed, self._threads, chosen.log_info, cluster=self._cluster)
+                )
                 opened.callback(engines[-1].close)
             self._engine = self._tasks = TaskEngines(engines, chosen.latent_size)  # type: ignore[assignment]
             opened.pop_all()

@@ -48,6 +48,9 @@ def train() -> None:
 
 _quiet_option = click.option("--quiet", is_flag=True, help="Show no progress.")
 _env_option = click.option("--env", metavar="ID", help="The environment, where the file cannot name it.")
+_cluster_option = click.option(
+    "--cluster", metavar="local|ADDRESS", help="Run the environments on Ray (ES and the on-policy algorithms)."
+)
 _eval_episodes_option = click.option(
     "--eval-episodes", type=click.IntRange(0), default=20, show_default=True, help="Episodes to evaluate at the end."
 )
@@ -112,6 +115,7 @@ def _add_train_command(algorithm: type[Agent[Any]]) -> None:
     @click.option("--out", type=Path, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
     @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")
     @env_options
+    @_cluster_option
     @_eval_episodes_option
     @_quiet_option
     @click.pass_context
@@ -135,6 +139,7 @@ for _algorithm in ALGORITHMS.values():
 @click.option("--out", type=Path, help="Continue in a new run folder.")
 @_env_option
 @env_options
+@_cluster_option
 @_eval_episodes_option
 @_quiet_option
 def resume(run: Path, out: Path | None, quiet: bool, eval_episodes: int, **changes: Any) -> None:

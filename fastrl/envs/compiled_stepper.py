@@ -7,8 +7,8 @@ import numpy as np
 from fastrl._base import seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
-from fastrl._ext.env_calls import Episodes
 from fastrl.envs.compiled import EnvDefinition
+from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
 from fastrl.envs.steppers import Step, Stepper
 
@@ -16,9 +16,9 @@ from fastrl.envs.steppers import Step, Stepper
 class CompiledStepper(Stepper):
     def __init__(self, env: EnvDefinition, num_envs: int) -> None:
         super().__init__(num_envs, (env.observation_space, env.action_space), ())
-        self._runtime = Runtime(env)
-        self._episodes = self._runtime.new_episodes(np.zeros(num_envs, np.uint64))
-        self._slot = self._runtime.new_slot()
+        runtime = Runtime(env)
+        self._episodes = runtime.new_episodes(np.zeros(num_envs, np.uint64))
+        self._lockstep = Lockstep(runtime, self._episodes)
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -26,15 +26,15 @@ class CompiledStepper(Stepper):
     def _reset(self, reset_seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         for env, seed in enumerate(reset_seeds):
             self._episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
-        self._runtime.advance(self._episodes, self._slot, np.ones(self.num_envs, bool))
+        self._lockstep.advance(np.ones(self.num_envs, bool))
         return self._episodes.observations.copy(), self._open_masks()
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
         valid = np.ones(self.num_envs, bool) if active is None else active.copy()
-        rewards, terminated, truncated = self._runtime.advance(self._episodes, self._slot, ~valid, actions)
+        rewards, terminated, truncated = self._lockstep.advance(~valid, actions)
         successors = self._episodes.observations.copy()
         if (ended := terminated | truncated).any():
-            self._runtime.advance(self._episodes, self._slot, ended)
+            self._lockstep.advance(ended)
         observations, masks = self._episodes.observations.copy(), self._open_masks()
         return Step(successors, rewards, terminated, truncated, valid, observations, self._blank_info(), masks, masks)
 
@@ -42,4 +42,5 @@ class CompiledStepper(Stepper):
         return {name: array.copy() for name, array in self._episodes._asdict().items()}
 
     def load_state_dict(self, state: Tree) -> None:
-        self._episodes = Episodes(**checked_like(self.state_dict(), state, "the environments' state"))
+        for name, stored in checked_like(self.state_dict(), state, "the environments' state").items():
+            getattr(self._episodes, name)[:] = stored

@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from fastrl._base import seeds
 from fastrl.envs.compiled import EnvDefinition
+from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
 from fastrl.envs.spaces import ActionCodec
 from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
@@ -19,10 +20,9 @@ class CompiledVectorEnv(VectorEnv):
     """Copies of a compiled environment, all stepped by one kernel call on each thread."""
 
     def __init__(self, env: EnvDefinition, num_envs: int, autoreset_mode: AutoresetMode, threads: int = 1) -> None:
-        self._threads = threads
-        self._runtime = Runtime(env)
-        self._episodes = self._runtime.new_episodes(seeds.streams(np.random.default_rng(), num_envs))
-        self._slot = self._runtime.new_slot()
+        runtime = Runtime(env)
+        self._episodes = runtime.new_episodes(seeds.streams(np.random.default_rng(), num_envs))
+        self._lockstep = Lockstep(runtime, self._episodes, threads)
         self._actions = ActionCodec(env.action_space)
         self._ended = np.zeros(num_envs, bool)
         self._started = np.zeros(num_envs, bool)
@@ -41,7 +41,7 @@ class CompiledVectorEnv(VectorEnv):
         for env, own_seed in enumerate(spread_seeds(seed, len(mask))):
             if mask[env] and own_seed is not None:
                 self._episodes.streams[env] = seeds.streams(np.random.default_rng(own_seed), 1)[0]
-        self._runtime.advance(self._episodes, self._slot, mask)
+        self._lockstep.advance(mask)
         self._ended &= ~mask
         self._started |= mask
         return self._observations(), {}
@@ -55,9 +55,7 @@ class CompiledVectorEnv(VectorEnv):
                 f"env {self._ended.argmax()} has ended; call reset(options={{'reset_mask': mask}}) before step()"
             )
         rows = self._actions.encode(actions, self._ended.shape, used=~self._ended)
-        rewards, terminated, truncated = self._runtime.advance(
-            self._episodes, self._slot, self._ended, rows, self._threads
-        )
+        rewards, terminated, truncated = self._lockstep.advance(self._ended, rows)
         ended = terminated | truncated
         info: dict[str, Any] = {}
         if self.autoreset_mode != AutoresetMode.SAME_STEP:
@@ -67,7 +65,7 @@ class CompiledVectorEnv(VectorEnv):
             for env in ended.nonzero()[0]:
                 finals[env] = last[env]
             info = {"final_obs": finals, "_final_obs": ended, "final_info": {}, "_final_info": ended.copy()}
-            self._runtime.advance(self._episodes, self._slot, ended)
+            self._lockstep.advance(ended)
         return self._observations(), rewards, terminated, truncated, info
 
     def _observations(self) -> np.ndarray:

@@ -8,7 +8,6 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.errors import NonFiniteError
-from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
 from fastrl.envs.compiled import EnvDefinition
@@ -20,7 +19,6 @@ class Runtime:
     def __init__(self, env: EnvDefinition, max_episode_steps: int | None = None) -> None:
         self.env = env
         self._program = env.program()
-        self._helper_slots: list[Slot] = []
         self.step_cost = self._program.step_cost
         self.state_size = len(env.initial_state)
         self.action_size = math.prod(env.action_space.shape or ())
@@ -53,26 +51,11 @@ class Runtime:
         states, observations = (np.zeros((count, self.state_size)), np.zeros((count, self.observation_size), "f"))
         return Episodes(states, observations, streams, np.zeros(count, np.int64))
 
-    def advance(
-        self, episodes: Episodes, slot: Slot, resets: np.ndarray, actions: np.ndarray | None = None, threads: int = 1
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Reset the marked environments and, given actions, step the others: (rewards, both end flags)."""
-        count = len(resets)
-        steps = np.zeros(count, bool) if actions is None else ~resets
-        rows = np.zeros((0, self.action_size)) if actions is None else actions
-        results = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
-        shared = (self.task, episodes, resets, steps, rows, *results, np.zeros(1, np.int64))
-        helpers = 0 if actions is None else worthwhile_threads(threads, count, count * self.step_cost) - 1
-        while len(self._helper_slots) < helpers:
-            self._helper_slots.append(self.new_slot())
-        slots = [slot, *self._helper_slots[:helpers]]
-        outcomes = run_on_threads(lambda thread: env_calls.advance_envs(*shared, slots[thread]), len(slots))
-        for (status, env), used in zip(outcomes, slots, strict=True):
-            self.raise_fault(status, f"env {env}", used)
-        return results
+    def report(self, slot: Slot) -> None:
+        self._program.report(slot)
 
     def raise_fault(self, status: int, where: str, slot: Slot) -> None:
-        self._program.report(slot)
+        self.report(slot)
         if status <= env_calls.TERMINATED:
             return
         if status == env_calls.BAD_OBSERVATION:

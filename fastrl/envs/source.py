@@ -1,9 +1,10 @@
 """Works out what the user passed as `env`, which engine runs it, and how to make copies of it."""
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -120,6 +121,12 @@ class EnvSource:
             return None
         return self._instance.num_envs if isinstance(self._instance, VectorEnv) else 1
 
+    def portable(self) -> "EnvSource":
+        """What another process needs to make these environments."""
+        source = copy.copy(self)
+        source._instance = None
+        return source
+
     def check_num_envs(self, num_envs: Any) -> int:
         count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
         if self.fixed_num_envs not in (None, count):
@@ -134,6 +141,21 @@ class EnvSource:
             return self._instance
         first, self._instance = self._instance, None
         return self._factory() if first is None else first
+
+    @contextlib.contextmanager
+    def single(self, rendered: bool) -> Iterator[gymnasium.Env]:
+        """One Gymnasium environment, closed afterwards unless it is the user's object."""
+        if isinstance(self._instance, VectorEnv):
+            raise TypeError("env must be a single environment here: an id, an Env, a CompiledEnv or a factory")
+        if rendered and self.id and "render_mode" not in self.kwargs:
+            spec = gymnasium.spec(self.id)
+            if registry.is_registered_compiled(spec):
+                raise ValueError(f"{self.id} is a compiled environment, which has no pictures to render")
+            env = _make_registered(spec, {**self.kwargs, "render_mode": "rgb_array"})
+        else:
+            env = self._next_env()
+        with contextlib.closing(env) if self._factory else contextlib.nullcontext():
+            yield env
 
     def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
         if isinstance(self._instance, VectorEnv):

@@ -14,9 +14,17 @@ from fastrl._ext import rollout
 from fastrl._ext.env_calls import Episodes, Slot
 from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
 from fastrl.envs.compiled import EnvDefinition
+from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
-from fastrl.rollouts.records import new_batch, new_outcomes, resumed_memories, stored_memories
+from fastrl.rollouts.records import (
+    new_batch,
+    new_outcomes,
+    only_observed,
+    resumed_memories,
+    stored_memories,
+    with_noise_array,
+)
 
 
 class CompiledEngine:
@@ -42,7 +50,7 @@ class CompiledEngine:
         episodes = Episodes(*(array.copy() for array in self._episodes))
         streams, returns = self._policy_streams.copy(), self._returns.copy()
         if not self._started:
-            self._runtime.advance(episodes, self._runtime.new_slot(), np.ones(num_envs, bool))
+            Lockstep(self._runtime, episodes).advance(np.ones(num_envs, bool))
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
         self._run(behaviour.kernel, actor, arguments, "env", num_envs, steps)
         self._episodes, self._policy_streams, self._returns, self._started = episodes, streams, returns, True
@@ -62,10 +70,10 @@ class CompiledEngine:
 
     def _play(self, actor: Actor, population: Population, explore: bool, batch: Batch) -> Outcomes:
         outcomes = new_outcomes(actor, population)
-        arguments = (actor.network, actor.head, population, explore, outcomes, batch)
-        steps = self._runtime.task.max_episode_steps
+        arguments = (actor.network, actor.head, with_noise_array(population), explore, outcomes, batch)
+        steps = min(self._runtime.task.max_episode_steps, population.max_steps)
         self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
-        return outcomes
+        return only_observed(outcomes, population)
 
     def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
         count = worthwhile_threads(

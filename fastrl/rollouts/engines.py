@@ -1,12 +1,14 @@
-"""The two ways to run environments. Both fill the same batches and outcomes."""
+"""The ways to run environments. All fill the same batches and outcomes."""
 
 from collections.abc import Sequence
 
 from fastrl.envs.source import EnvSource
+from fastrl.rollouts.cluster.engine import ClusterEngine
 from fastrl.rollouts.compiled_engine import CompiledEngine
+from fastrl.rollouts.recipe import Recipe
 from fastrl.rollouts.stepped_engine import SteppedEngine
 
-Engine = CompiledEngine | SteppedEngine
+Engine = CompiledEngine | SteppedEngine | ClusterEngine
 
 
 def open_engine(
@@ -17,6 +19,7 @@ def open_engine(
     info_keys: Sequence[str] = (),
     max_episode_steps: int | None = None,
     stepped: bool = False,
+    cluster: str | None = None,
 ) -> Engine:
     """`seed` is for `collect`, and `max_episode_steps` cuts the episodes of `play`.
 
@@ -24,6 +27,5 @@ def open_engine(
     """
     if source.compiled and info_keys:
         raise ValueError("log_info needs engine='gymnasium': compiled environments have no info")
-    if source.compiled is None or stepped:
-        return SteppedEngine(source, num_envs, seed, info_keys, max_episode_steps)
-    return CompiledEngine(source.compiled, num_envs, seed, threads, max_episode_steps)
+    recipe = Recipe(source, num_envs, seed, info_keys, max_episode_steps, stepped)
+    return recipe.open(num_envs, threads) if cluster is None else ClusterEngine(cluster, recipe)

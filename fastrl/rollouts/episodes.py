@@ -1,14 +1,17 @@
 """Whole episodes up to a quota of steps."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from fastrl._base import seeds
-from fastrl._ext.rollout import Batch
+from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.records import PER_EPISODE, members_of, unperturbed
+
+_MAX_WAVE_PAIRS = 2**16
 
 
 def end_to_end(batch: Batch) -> Batch:
@@ -33,3 +36,31 @@ def record_at_least(
     return Batch(*(np.concatenate(parts)[:, None] for parts in zip(*waves, padding, strict=True))), np.concatenate(
         infos
     )
+
+
+def play_pairs(
+    engine: Engine, actor: Actor, draw: Callable[[int], Population], pairs: int, steps: int
+) -> tuple[Population, Outcomes, np.ndarray]:
+    """The fewest pairs from `draw(count)`, in their order, that meet both quotas; their outcomes and logged info.
+
+    A wave's size follows from earlier results alone, so timing plays no part.
+    """
+    drawn, played, infos, taken, count = [], [], [], 0, 0
+    while count < pairs or taken < steps:
+        wave = min(math.ceil((steps - taken) * count / taken), _MAX_WAVE_PAIRS) if count else pairs
+        drawn.append(draw(wave))
+        outcomes, info = engine.play(actor, drawn[-1], explore=False)
+        played.append(outcomes)
+        infos.append(info)
+        taken, count = taken + int(outcomes.lengths.sum()), count + wave
+    if len(drawn) == 1:
+        return drawn[0], played[0], infos[0]
+    members = drawn[0]._replace(
+        **{name: np.concatenate([getattr(each, name) for each in drawn]) for name in PER_EPISODE}
+    )
+    whole = Outcomes(*map(np.concatenate, zip(*played, strict=True)))
+    kept = slice(2 * (np.searchsorted(whole.lengths.cumsum()[1::2], steps) + 1))
+    members = members_of(members, kept)
+    moments = slice(np.count_nonzero(members.observed))
+    outcomes = Outcomes(*(array[kept] for array in whole[:3]), *(array[moments] for array in whole[3:]))
+    return members, outcomes, np.concatenate(infos)[kept]

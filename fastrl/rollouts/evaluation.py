@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks, seeds
 from fastrl._base.threads import thread_count
+from fastrl._ext.rollout import Outcomes, Population
 from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.envs.spaces import numeric
 from fastrl.policies.policy import Policy, actor_of, check_fits
 from fastrl.rollouts.engines import open_engine
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.records import from_vectors, unperturbed
 
 _DEFAULT_NUM_ENVS = 10
 
@@ -55,19 +58,70 @@ def evaluate(
 
     `max_episode_steps` cuts episodes short. Results do not depend on `num_envs`, `workers` or `threads`.
     """
+    actor, explore = actor_of(checked_policy(policy)), not checks.boolean("deterministic", deterministic)
+    population = unperturbed(actor, episode_streams(seed, episodes))
+    source = EnvSource(env, env_kwargs, engine, workers)
+    outcomes = play_episodes(policy, source, population, explore, max_episode_steps, num_envs, threads)
+    return Evaluation(outcomes.returns, outcomes.lengths, source.engine)
+
+
+def score_weights(
+    policy: Policy,
+    env: EnvLike,
+    weights: ArrayLike,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    max_episode_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    engine: str = "auto",
+    workers: int = 0,
+    num_envs: int | None = None,
+    threads: int | None = None,
+) -> np.ndarray:
+    """For each row of `weights`, the mean return that `evaluate` gives `policy.with_weights(row)`.
+
+    All rows meet the same episodes, so pass a new `seed` in each generation of a search.
+    """
+    size, matrix = len(checked_policy(policy).weights), numeric("weights", weights)
+    if matrix.ndim != 2 or matrix.shape[1] != size or not len(matrix):
+        raise ValueError(f"weights has shape {matrix.shape}, expected (rows, {size})")
+    with np.errstate(over="ignore"):
+        matrix = matrix.astype(np.float32, copy=False)
+    if not (finite := np.isfinite(matrix).all(axis=1)).all():
+        raise ValueError(f"weights must be finite in float32, but row {finite.argmin()} is not")
+    population = from_vectors(matrix, episode_streams(seed, episodes, repeats=len(matrix)))
+    source = EnvSource(env, env_kwargs, engine, workers)
+    outcomes = play_episodes(policy, source, population, False, max_episode_steps, num_envs, threads)
+    return outcomes.returns.reshape(len(matrix), -1).mean(axis=1)
+
+
+def checked_policy(policy: Any) -> Policy:
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a fastrl.Policy, such as agent.policy; got {policy!r}")
+    return policy
+
+
+def episode_streams(seed: int, episodes: int, repeats: int = 1) -> np.ndarray:
     count = checks.integer("episodes", episodes, 1)
-    checks.fits_in_memory(f"episodes={count}", 64 * count)
-    rng = seeds.generator(seeds.check_seed(seed), "evaluation")
-    explore = not checks.boolean("deterministic", deterministic)
+    checks.fits_in_memory(f"episodes={count}", 64 * count * repeats)
+    return np.tile(seeds.streams(seeds.generator(seeds.check_seed(seed), "evaluation"), count, 2), (repeats, 1))
+
+
+def play_episodes(
+    policy: Policy,
+    source: EnvSource,
+    population: Population,
+    explore: bool,
+    max_episode_steps: int | None,
+    num_envs: int | None,
+    threads: int | None,
+) -> Outcomes:
     limit = None if max_episode_steps is None else checks.integer("max_episode_steps", max_episode_steps, 1)
-    source = EnvSource(env, env_kwargs, engine, workers)
     if num_envs is None:
-        num_envs = source.fixed_num_envs or min(count, max(_DEFAULT_NUM_ENVS, workers))
+        num_envs = source.fixed_num_envs or min(len(population.offsets), max(_DEFAULT_NUM_ENVS, source.workers))
     actor, num_envs = actor_of(policy), source.check_num_envs(num_envs)
-    runner = open_engine(source, num_envs, seed, thread_count(threads), (), limit, stepped=actor.needs_python)
+    runner = open_engine(source, num_envs, 0, thread_count(threads), (), limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)
-        outcomes, _ = runner.play(actor, unperturbed(actor, seeds.streams(rng, count, 2)), explore)
-    return Evaluation(outcomes.returns, outcomes.lengths, source.engine)
+        return runner.play(actor, population, explore)[0]

@@ -1,16 +1,22 @@
 """Allocates what the engines fill."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Space, spaces
 
 from fastrl._base import checks
+from fastrl._base.buffers import frozen
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.network import Trace
 from fastrl._ext.rollout import Batch, Outcomes, Population
+from fastrl.arrays import NoiseTable
 from fastrl.policies.actor import Actor
 from fastrl.policies.network import InputScaling, NetworkSpec
+
+PER_EPISODE = ("offsets", "sigmas", "streams", "observed")
 
 
 def new_batch(
@@ -76,11 +82,52 @@ def resumed_memories(memories: np.ndarray, actor: Actor) -> np.ndarray:
     return memories if memories.size else np.zeros((len(memories), size), np.float32)
 
 
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Side by side."""
+    return Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches, strict=True)))
+
+
+def joined_info(batches: Sequence[Batch], infos: Sequence[np.ndarray]) -> np.ndarray:
+    """The logged info of batches that are side by side, in the order of their endings."""
+    info = np.concatenate(infos)
+    if not info.size:
+        return info
+    endings = np.concatenate([np.nonzero(batch.terminated | batch.truncated)[0] for batch in batches])
+    return info[np.argsort(endings, kind="stable")]
+
+
 def new_outcomes(actor: Actor, population: Population) -> Outcomes:
     count = len(population.offsets)
     shape = (count if population.observed.any() else 0, actor.spec.inputs)
     checks.fits_in_memory(f"the statistics of {count} episodes", 16 * shape[0] * shape[1])
-    return Outcomes(np.zeros(count), np.zeros(count, np.int64), np.zeros(shape), np.zeros(shape))
+    return Outcomes(np.zeros(count), *np.zeros((2, count), np.int64), np.zeros(shape), np.zeros(shape))
+
+
+def only_observed(outcomes: Outcomes, population: Population) -> Outcomes:
+    rows = np.flatnonzero(population.observed)
+    return outcomes._replace(means=outcomes.means[rows], squared_deviations=outcomes.squared_deviations[rows])
+
+
+def with_noise_array(population: Population) -> Population:
+    noise = population.noise
+    return population._replace(noise=noise.noise) if isinstance(noise, NoiseTable) else population
+
+
+def require_float_actions(noise: float, actions: Space) -> None:
+    if noise and not (isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
+        raise ValueError(f"action_noise_std needs a Box of floats for the actions, got {actions}")
+
+
+def members_of(population: Population, rows: Any) -> Population:
+    return population._replace(**{name: getattr(population, name)[rows] for name in PER_EPISODE})
+
+
+def from_vectors(vectors: np.ndarray, streams: np.ndarray) -> Population:
+    """Each row of weights, for an equal run of the rows of `streams`."""
+    (rows, size), count = vectors.shape, len(streams)
+    offsets, ones = size * np.arange(rows).repeat(count // rows), np.ones(count, np.float32)
+    center, noise = frozen(np.zeros(size), np.float32), frozen(vectors, np.float32).ravel()
+    return Population(center, noise, offsets, ones, streams, np.zeros(count, bool))
 
 
 def unperturbed(actor: Actor, streams: np.ndarray) -> Population:

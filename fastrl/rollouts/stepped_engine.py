@@ -11,6 +11,7 @@ import numpy as np
 from fastrl._base import checks, seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
+from fastrl._ext.heads import shake_rows
 from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.masks import MaskCodec
@@ -18,7 +19,14 @@ from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
-from fastrl.rollouts.records import new_batch, new_outcomes, resumed_memories, stored_memories
+from fastrl.rollouts.records import (
+    new_batch,
+    new_outcomes,
+    only_observed,
+    resumed_memories,
+    stored_memories,
+    with_noise_array,
+)
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000
@@ -63,10 +71,17 @@ def _record(batch: Batch, at: Any, envs: Any, acts: Acts, step: Step, **others: 
 
 class SteppedEngine:
     def __init__(
-        self, source: EnvSource, num_envs: int, seed: int, info_keys: Sequence[str], max_episode_steps: int | None
+        self,
+        source: EnvSource,
+        num_envs: int,
+        seed: int,
+        info_keys: Sequence[str],
+        max_episode_steps: int | None,
+        first_env: int = 0,
     ) -> None:
+        """With `first_env`, it runs a later part of a larger set of environments."""
         self._source, self._num_envs, self._seed, self._info_keys = source, num_envs, seed, info_keys
-        self._max_episode_steps = max_episode_steps
+        self._max_episode_steps, self._first_env = max_episode_steps, first_env
         self._stepper: Stepper | None = None
         self._running: Tree | None = None
         self._starts = 0
@@ -87,9 +102,11 @@ class SteppedEngine:
             raise
 
     def _start_episodes(self, stepper: Stepper, actor: Actor) -> Tree:
-        count = self._num_envs
-        env_streams = seeds.streams(seeds.generator(self._seed, "envs", self._starts), count)
-        streams = seeds.streams(seeds.generator(self._seed, "actions", self._starts), count)
+        first, count = self._first_env, self._num_envs
+        env_streams, streams = (
+            seeds.streams(seeds.generator(self._seed, purpose, self._starts), first + count)[first:]
+            for purpose in ("envs", "actions")
+        )
         self._starts += 1
         observations, masks = stepper.reset(_reset_seeds(env_streams))
         return {
@@ -152,14 +169,14 @@ class SteppedEngine:
     def _play(
         self, actor: Actor, population: Population, explore: bool, batch: Batch | None
     ) -> tuple[Outcomes, np.ndarray]:
-        outcomes = new_outcomes(actor, population)
+        outcomes, population = new_outcomes(actor, population), with_noise_array(population)
         info = np.full((len(outcomes.returns), len(self._info_keys)), np.nan)
         self._running = None
         with self._open() as stepper:
             for first in range(0, len(info), self._num_envs):
                 members = np.arange(first, min(first + self._num_envs, len(info)))
                 self._play_wave(stepper, actor, population, explore, members, outcomes, info, batch)
-        return outcomes, info
+        return only_observed(outcomes, population), info
 
     def _play_wave(
         self,
@@ -179,24 +196,27 @@ class SteppedEngine:
             for row, member in zip(packed, members, strict=False):
                 noise = population.noise[population.offsets[member] :]
                 actor.spec.pack(population.center, row, noise, population.sigmas[member])
-        streams = population.streams[seated, 1] if explore else None
+        streams = population.streams[seated, 1]
         observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))
         if actor.needs_python:
             observations = _first_inputs(np.resize(observations[: len(members)], observations.shape), actor)
         active, desk = np.arange(self._num_envs) < len(members), actor.new_desk(rows=self._num_envs)
         limit = self._max_episode_steps if batch is None else len(batch.valid)
-        for age in range(1, (limit or ENDLESS_EPISODE_STEPS) + 1):
+        for age in range(1, min(limit or ENDLESS_EPISODE_STEPS, population.max_steps) + 1):
             if (watched := active & population.observed[seated]).any():
                 rows, seen = seated[watched], observations[watched]
                 deviation = seen - outcomes.means[rows]
                 outcomes.means[rows] += deviation / age
                 outcomes.squared_deviations[rows] += deviation * (seen - outcomes.means[rows])
             memories = desk.memories.copy()
-            acts = actor.act(observations, masks, streams, desk, packed)
+            acts = actor.act(observations, masks, streams if explore else None, desk, packed)
+            if population.action_noise:
+                shake_rows(actor.head, population.action_noise, streams, acts.actions)
             step, playing = stepper.step(acts.actions, active), seated[active]
             if actor.frames:
                 step = _extended(step, actor, observations)
             outcomes.returns[playing] += step.rewards[active]
+            outcomes.signs[playing] += np.sign(step.rewards[active] - population.survival_bonus).astype(np.int64)
             outcomes.lengths[playing], info[playing] = age, step.info[active]
             if batch is not None:
                 at, before = (age - 1, playing), {"observations": observations, "masks": masks, "memories": memories}
@@ -210,7 +230,7 @@ class SteppedEngine:
                 observations[active] = actor.extend(step.observations[active])
             else:
                 observations = step.observations
-        if limit is None:
+        if limit is None and population.max_steps > ENDLESS_EPISODE_STEPS:
             message = f"an episode was cut after {ENDLESS_EPISODE_STEPS:,} steps; set max_episode_steps"
             warnings.warn(message, stacklevel=2)
 

@@ -8,11 +8,12 @@ from gymnasium import spaces
 
 from fastrl._base.buffers import frozen
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch, Population
+from fastrl._ext.rollout import Batch
 from fastrl.envs.spaces import layout
 from fastrl.policies.actor import Actor
 from fastrl.policies.network import InputScaling
 from fastrl.rollouts.engines import Engine
+from fastrl.rollouts.records import from_vectors, joined, joined_info
 
 
 def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
@@ -50,21 +51,15 @@ class TaskEngines:
         """As an engine's, for (tasks, episodes, ...) latents and streams. The columns go task by task."""
         batches, infos = [], []
         for engine, own_latents, own_streams in zip(self._engines, latents, streams, strict=True):
-            members, count = [with_latent(actor, latent) for latent in own_latents], len(own_latents)
-            vectors, size = frozen([member.weights for member in members], np.float32).ravel(), members[0].spec.size
-            zeros, ones = frozen(np.zeros(size), np.float32), np.ones(count, np.float32)
-            population = Population(zeros, vectors, size * np.arange(count), ones, own_streams, np.zeros(count, bool))
+            members = [with_latent(actor, latent) for latent in own_latents]
+            population = from_vectors(np.array([member.weights for member in members]), own_streams)
             batch, info = engine.record(members[0], population, horizon)
             batches.append(with_inputs(batch, own_latents))
             infos.append(info)
         choices = max(batch.masks.shape[2] for batch in batches)  # A compiled task has no masks.
         allowed = np.ones((*batches[0].valid.shape, choices), bool)
         batches = [each if each.masks.size else each._replace(masks=allowed, next_masks=allowed) for each in batches]
-        joined = Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches, strict=True)))
-        if not infos[0].size:
-            return joined, infos[0]
-        endings = np.concatenate([np.sort(batch.valid.sum(axis=0)) for batch in batches])
-        return joined, np.concatenate(infos)[np.argsort(endings, kind="stable")]
+        return joined(batches), joined_info(batches, infos)
 
     def state_dict(self) -> Tree:
         """No episode outlasts an iteration."""

@@ -107,7 +107,7 @@ def test_equal_closures_compile_once_and_others_anew():
     def paying(reward):
         envs = fastrl.make_vec(dataclasses.replace(aim(), step=lambda state, action, obs, rng: (reward, True)))
         envs.reset()
-        return envs._runtime.task.address, envs.step([[0]])[1][0]
+        return envs._lockstep._runtime.task.address, envs.step([[0]])[1][0]
 
     assert paying(2.0) == paying(2.0)
     assert paying(3.0)[1] == 3

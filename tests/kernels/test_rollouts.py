@@ -46,8 +46,8 @@ def test_population_of_perturbed_policies(hidden, activation, rng):
     returns, seen = reference.play_pendulum(members, (3, *hidden, 1), activation, streams[:, 0], 6)
     np.testing.assert_allclose(outcomes.returns, returns, rtol=1e-4, atol=1e-4)
     assert outcomes.lengths.tolist() == [6] * 5
-    np.testing.assert_allclose(outcomes.means[observed], seen.mean(axis=1)[observed], atol=1e-4)
-    np.testing.assert_allclose(outcomes.squared_deviations[observed], 6 * seen.var(axis=1)[observed], atol=1e-3)
+    np.testing.assert_allclose(outcomes.means, seen.mean(axis=1)[observed], atol=1e-4)
+    np.testing.assert_allclose(outcomes.squared_deviations, 6 * seen.var(axis=1)[observed], atol=1e-3)
 
 
 @given(hidden=hidden_sizes, activation=activations, rng=generators)

@@ -145,7 +145,7 @@ def test_an_engine_error_is_an_exception_on_any_thread(run_python):
 
         envs = fastrl.make_vec("HalfCheetah-v5", 16, threads=2)
         envs.reset(seed=0)
-        options = envs._runtime.env.model.opt
+        options = envs._lockstep._runtime.env.model.opt
         integrator, options.integrator = options.integrator, 99
         for _ in range(20):
             try:
@@ -153,7 +153,7 @@ def test_an_engine_error_is_an_exception_on_any_thread(run_python):
             except fastrl.EnvError as error:
                 print(error)
         try:  # MuJoCo's own bindings still report errors as they did.
-            mujoco.mj_step(envs._runtime.env.model, mujoco.MjData(envs._runtime.env.model))
+            mujoco.mj_step(envs._lockstep._runtime.env.model, mujoco.MjData(envs._lockstep._runtime.env.model))
         except mujoco.FatalError:
             options.integrator = integrator
         print(envs.step(np.zeros((16, 6)))[0].shape)

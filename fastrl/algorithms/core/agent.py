@@ -40,11 +40,13 @@ class Stateful(Protocol):
 class Agent(abc.ABC, Generic[SettingsT]):
     """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
 
-    Settings come from the defaults, then the id's preset, then the keyword arguments.
+    Settings come from the defaults, then the id's preset, then the keyword arguments. `cluster` is "local" or the
+    address of a Ray cluster that runs the environments.
     """
 
     name: ClassVar[str]
     settings_class: ClassVar[Any]
+    _uses_clusters: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -53,14 +55,18 @@ class Agent(abc.ABC, Generic[SettingsT]):
         env_kwargs: Mapping[str, Any] | None = None,
         engine: str = "auto",
         workers: int = 0,
+        cluster: str | None = None,
         preset: bool = True,
         **settings: Any,
     ) -> None:
         names = [field.name for field in arguments_of(self.settings_class)]
         for name in sorted(settings.keys() - set(names)):
-            hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "preset"])
+            hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
             raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
-        self._source = source = EnvSource(env, env_kwargs, engine, workers)
+        if cluster is not None and not self._uses_clusters:
+            raise ValueError(f"cluster is for ES and the on-policy algorithms; {type(self).__name__} takes workers")
+        self._cluster, self._source = cluster, EnvSource(env, env_kwargs, engine, workers)
+        source = self._source
         presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
         self._preset = source.id if source.id in presets else None
         initial = warm_start.policy_named_by(settings.get("initial_policy"))
@@ -78,6 +84,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             chosen.log_info,
             getattr(chosen, "max_episode_steps", None),
             self._calls_python_each_step(),
+            cluster,
         )
         self._steps = self._updates = 0
         self._horizon_is_open = "total_steps" not in settings
@@ -87,7 +94,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             self._policy = self._new_policy()
             self._observation_stats = RunningStats(actor_of(self._policy).spec.inputs)
             if initial:
-                self._policy = warm_start.transfer(initial, self._policy, self._observation_stats)
+                self._policy = warm_start.transfer(initial, self._policy, self._observation_stats, chosen.grow_policy)
             self._adopt_observation_stats()
             # All that an algorithm changes besides the policy: plain values, and objects with a state of their own.
             self._state: Tree = {}
@@ -161,7 +168,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
     def __repr__(self) -> str:
         workers = f", {self._source.workers} workers" if self._source.workers and not self._source.compiled else ""
         preset = f"preset {self._preset}" if self._preset else "no preset"
-        return f"{type(self).__name__} on {self._source.name} ({self.engine} engine{workers}, {preset})"
+        cluster = f", Ray cluster {self._cluster}" if self._cluster else ""
+        return f"{type(self).__name__} on {self._source.name} ({self.engine} engine{workers}{cluster}, {preset})"
 
     def learn(
         self,

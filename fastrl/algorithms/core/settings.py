@@ -79,6 +79,7 @@ class Settings:
     observation_clip: float = setting(10.0, positive, "Limit on standardised observations.")
     min_observation_std: float = setting(1e-4, positive, "Floor on the deviation that standardises them.")
     initial_policy: Policy | str | None = setting(None, optional(_policy_or_path), "A saved policy to start from.")
+    grow_policy: bool = setting(False, flag, "Let initial_policy be smaller, and fill a corner of each layer.")
     log_info: tuple[str, ...] = setting((), check_names, "Keys of the info at an episode's end to log, as info/KEY.")
     checkpoint_seconds: float = setting(60.0, non_negative, "Time between checkpoints in a run folder.")
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from fastrl.algorithms.core.settings import Settings
 from fastrl.arrays import RunningStats
@@ -13,6 +14,8 @@ from fastrl.storage.checkpoints import load_policy
 
 # How many observations the old statistics count for, so that the first batch does not replace them.
 INHERITED_COUNT = 1e5
+NEW_INPUT_STD = 0.001
+_FREE = ("log_std", "clip_actions")
 
 
 def policy_named_by(initial_policy: Any) -> Policy | None:
@@ -40,12 +43,50 @@ def require_same_architecture(given: Policy, own: Policy, ignored: Collection[st
             raise ValueError(f"the given policy has {name}={theirs[name]!r}, but this agent has {value!r}")
 
 
-def transfer(initial: Policy, fresh: Policy, stats: RunningStats) -> Policy:
+def _require_room(smaller: Policy, larger: Policy) -> None:
+    """Refuse a policy whose arrays would not keep their meaning in the leading corners of the larger one's."""
+    require_same_architecture(smaller, larger, ignored=(*_FREE, "hidden"))
+    old, new = actor_of(smaller), actor_of(larger)
+    if new.spec.recurrent or new.spec.encoder or new.extend:
+        raise ValueError("grow_policy needs a policy without memory, images or an expert")
+    if len(old.spec.hidden) != len(new.spec.hidden):
+        raise ValueError(
+            f"grow_policy keeps the number of layers, but hidden={old.spec.hidden} becomes {new.spec.hidden}"
+        )
+    for name, shape in old.spec.shapes.items():
+        if np.greater(shape, room := new.spec.shapes.get(name, shape)).any():
+            raise ValueError(f"grow_policy cannot shrink {name} from {shape} to {room}")
+    same_kind = isinstance(smaller.action_space, Box) == isinstance(larger.action_space, Box)
+    starts, has_more_outputs = old.head.edges[:-1], old.spec.outputs > old.head.edges[-1]
+    in_place = np.array_equal(starts, new.head.edges[: len(starts)]) and old.action_size <= new.action_size
+    if not (same_kind and in_place) or (has_more_outputs and old.spec.outputs != new.spec.outputs):
+        raise ValueError(
+            f"grow_policy would scramble the outputs between {smaller.action_space} and {larger.action_space}"
+        )
+
+
+def _with_corner(array: np.ndarray, corner: np.ndarray) -> np.ndarray:
+    filled = array.copy()
+    filled[tuple(map(slice, corner.shape))] = corner
+    return filled
+
+
+def transfer(initial: Policy, fresh: Policy, stats: RunningStats, grow: bool = False) -> Policy:
     """`fresh` with the weights and observation statistics of `initial`, which also go into `stats`."""
-    check_fits(initial, fresh.observation_space, fresh.action_space)
-    require_same_architecture(initial, fresh, ignored=("log_std", "clip_actions"))
+    if grow:
+        _require_room(initial, fresh)
+    else:
+        try:
+            check_fits(initial, fresh.observation_space, fresh.action_space)
+            require_same_architecture(initial, fresh, ignored=_FREE)
+        except ValueError as error:
+            raise ValueError(f"{error} (grow_policy takes a smaller policy into a larger one)") from None
     old = initial.named_weights
-    weights = np.concatenate([old.get(name, new).ravel() for name, new in fresh.named_weights.items()])
-    mean, std, clip = initial.observation_mean, initial.observation_std, actor_of(initial).scaling.clip
+    weights = np.concatenate(
+        [_with_corner(new, old.get(name, new)).ravel() for name, new in fresh.named_weights.items()]
+    )
+    mean = _with_corner(np.zeros_like(fresh.observation_mean), initial.observation_mean)
+    std = _with_corner(np.full_like(fresh.observation_std, NEW_INPUT_STD), initial.observation_std)
+    clip = actor_of(initial).scaling.clip
     stats.merge_moments([INHERITED_COUNT], [mean], [INHERITED_COUNT * std.astype(np.float64) ** 2])
     return fresh.with_weights(weights).with_observation_stats(mean, std, clip=None if math.isinf(clip) else clip)

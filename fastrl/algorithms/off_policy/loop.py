@@ -39,6 +39,7 @@ class OffPolicyAgent(Agent[SettingsT]):
     """`_state["nets"]` holds every flat vector. The policy is made from them by `_publish`."""
 
     _loss_names: ClassVar[tuple[str, ...]]
+    _uses_clusters = False
 
     @abc.abstractmethod
     def _initial_nets(self) -> Arrays: ...

@@ -14,6 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from fastrl._base import checks
 from fastrl._base.errors import EnvError
+from fastrl._base.extras import how_to_install
 from fastrl._ext import mujoco_step
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled import EnvDefinition
@@ -53,7 +54,7 @@ def mujoco_twin(entry_point: str, kwargs: Mapping[str, Any], max_episode_steps: 
     try:
         original: Any = load_env_creator(entry_point)
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise ValueError(f"MuJoCo tasks need the mujoco extra: pip install 'gymnasium[mujoco]' ({error})") from None
+        raise ValueError(f"MuJoCo tasks need the mujoco extra: {how_to_install('mujoco')} ({error})") from None
     bind()
     parameters = inspect.signature(original).parameters
     options = {name: each.default for name, each in parameters.items() if name not in ("xml_file", "kwargs")}

@@ -1,0 +1,86 @@
+"""One step of many environments, with helper threads that stay in the kernel from one step to the next.
+
+Waking a thread takes as long as several MuJoCo steps. So helpers wait a little for the next turn, offering
+their core to any other thread meanwhile. The leader never waits for a helper, only for environments under way.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl._ext.env_calls import (
+    RUNNING,
+    TERMINATED,
+    Episodes,
+    Slot,
+    Task,
+    copy,
+    load_slot,
+    reset_slot,
+    step_slot,
+    store_slot,
+)
+from fastrl._ext.intrinsics import call_address, claim_next, peek, publish
+from fastrl._ext.jit import inlined, kernel
+
+# The entries of Turn.board: the next environment to claim, how many are finished, and whether any has failed.
+NEXT, FINISHED, FAILED = range(3)
+
+
+class Turn(NamedTuple):
+    resets: np.ndarray
+    steps: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    board: np.ndarray
+    yield_address: int  # of the C function that offers this thread's core
+
+
+@inlined
+def _advance(task: Task, episodes: Episodes, turn: Turn, env: int, slot: Slot) -> int:
+    turn.rewards[env], turn.terminated[env], turn.truncated[env] = 0.0, False, False
+    if not (turn.resets[env] or turn.steps[env]):
+        return RUNNING
+    load_slot(episodes, env, slot)
+    if turn.resets[env]:
+        status = reset_slot(task, slot)
+        episodes.steps[env] = 0
+    else:
+        copy(turn.actions[env], slot.action)
+        status, turn.rewards[env] = step_slot(task, slot)
+        episodes.steps[env] += 1
+        turn.terminated[env] = status == TERMINATED
+        turn.truncated[env] = episodes.steps[env] >= task.max_episode_steps
+    if status <= TERMINATED:
+        store_slot(slot, episodes, env)
+    return status
+
+
+@kernel
+def take_part(task: Task, episodes: Episodes, turn: Turn, slot: Slot, patience: int) -> tuple[int, int]:
+    """Reset or step environments as `turn` says. Returns the (status, env) of any fault.
+
+    A `patience` of 0 leads: it opens the turn and returns when that is over. Otherwise this helps with every turn,
+    until it has found no work that many times in a row.
+    """
+    count, fault, idle = len(turn.resets), (RUNNING, 0), 0
+    upcoming, finished = turn.board[NEXT:], turn.board[FINISHED:]
+    if patience == 0:
+        publish(finished, 0)
+        publish(upcoming, 0)
+    while idle < patience if patience else peek(finished) < count:
+        env = claim_next(upcoming) if peek(upcoming) < count else count
+        if env >= count:
+            call_address(turn.yield_address, (0,))
+            idle += 1
+            continue
+        idle = 0
+        if fault[0] == RUNNING:  # After a fault the slot holds its evidence.
+            status = _advance(task, episodes, turn, env, slot)
+            if status > TERMINATED:
+                fault, idle = (status, env), patience
+                turn.board[FAILED] = 1
+        claim_next(finished)
+    return fault

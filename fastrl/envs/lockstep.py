@@ -1,0 +1,70 @@
+"""Resets and steps a set of compiled environments together, one step a call."""
+
+import ctypes
+import functools
+import os
+import sys
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from fastrl._base.buffers import aligned_zeros
+from fastrl._base.threads import in_background, worthwhile_threads
+from fastrl._ext.env_calls import RUNNING, Episodes
+from fastrl._ext.lockstep import FAILED, NEXT, Turn, take_part
+from fastrl.envs.runtime import Runtime
+
+# Offers of its core after which a helper leaves: a few hundred microseconds on an idle machine.
+_PATIENCE = 1000
+
+
+@functools.cache
+def _yield_address() -> Any:
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class Lockstep:
+    def __init__(self, runtime: Runtime, episodes: Episodes, threads: int = 1) -> None:
+        self._runtime, self._episodes, self._threads = runtime, episodes, threads
+        count = len(episodes.steps)
+        resets, steps, terminated, truncated = (np.zeros(count, bool) for _ in range(4))
+        board, actions = aligned_zeros((FAILED + 1,), np.int64), np.zeros((count, runtime.action_size))
+        board[NEXT] = count
+        self._turn = Turn(resets, steps, actions, np.zeros(count), terminated, truncated, board, _yield_address())
+        self._slots = [runtime.new_slot() for _ in range(worthwhile_threads(threads, count, count * runtime.step_cost))]
+        self._helpers: dict[int, Future[tuple[int, int]]] = {}
+        self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lockstep, (self._runtime, self._episodes, self._threads)
+
+    def advance(self, resets: np.ndarray, actions: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """Reset the marked environments and, given actions, step the others: (rewards, both end flags)."""
+        turn, runtime = self._turn, self._runtime
+        turn.resets[:] = resets
+        if actions is None:
+            turn.steps[:] = False
+        else:
+            np.logical_not(resets, out=turn.steps)
+            turn.actions[:] = actions
+        if len(self._slots) > 1:
+            self._call_helpers()
+        fault = take_part(runtime.task, self._episodes, turn, self._slots[0], 0)
+        if turn.board[FAILED]:
+            faults = {0: fault} | {index: helper.result() for index, helper in self._helpers.items()}
+            turn.board[FAILED], self._helpers = 0, {}
+            (status, env), index = min(((f, i) for i, f in faults.items() if f[0] != RUNNING), key=lambda x: x[0][1])
+            runtime.raise_fault(status, f"env {env}", self._slots[index])
+        for slot in self._slots:
+            runtime.report(slot)
+        return turn.rewards.copy(), turn.terminated.copy(), turn.truncated.copy()
+
+    def _call_helpers(self) -> None:
+        if self._process != os.getpid():  # A forked child has none of the threads.
+            self._process, self._helpers = os.getpid(), {}
+        for index in range(1, len(self._slots)):
+            if index not in self._helpers or self._helpers[index].done():
+                arguments = self._runtime.task, self._episodes, self._turn, self._slots[index], _PATIENCE
+                self._helpers[index] = in_background(functools.partial(take_part, *arguments))

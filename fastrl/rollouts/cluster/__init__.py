@@ -1,0 +1,1 @@
+"""Running environments on Ray."""

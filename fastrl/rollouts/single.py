@@ -1,0 +1,104 @@
+"""One episode, step by step, to look at."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from fastrl._base import checks
+from fastrl.envs.gymnasium_vector import scalar
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.policies.policy import Policy, actor_of
+from fastrl.rollouts.evaluation import checked_policy, episode_streams, play_episodes
+from fastrl.rollouts.records import require_float_actions, unperturbed
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """A row for each step. `observations` are those that the actions answered, and `frames` has one more."""
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    terminated: bool
+    frames: list[np.ndarray]
+    frames_per_second: float | None
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"Episode(return {self.rewards.sum(dtype=np.float64):.6g} in {len(self)} steps)"
+
+
+class _Recorder(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, show: Callable[[np.ndarray], Any] | None) -> None:
+        super().__init__(env)
+        self._show = show
+        self.observations: list[Any] = []
+        self.actions: list[Any] = []
+        self.rewards: list[float] = []
+        self.terminated = False
+
+    def _see(self, observation: Any) -> None:
+        self.observations.append(copy.deepcopy(observation))
+        if self._show and (frame := self.env.render()) is not None:
+            self._show(np.array(frame))
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        self._see(result[0])
+        return result
+
+    def step(self, action: Any) -> Any:
+        self.actions.append(copy.deepcopy(action))
+        result = self.env.step(action)
+        self._see(result[0])
+        self.rewards.append(scalar("reward", result[1]))
+        self.terminated = bool(result[2])
+        return result
+
+
+def _stacked(space: gymnasium.Space, items: list[Any]) -> Any:
+    return concatenate(space, items, create_empty_array(space, len(items)))
+
+
+def rollout(
+    policy: Policy,
+    env: EnvLike,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    action_noise_std: float = 0.0,
+    max_episode_steps: int | None = None,
+    render: bool | Callable[[np.ndarray], Any] = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Episode:
+    """Play and keep the first episode of `evaluate(policy, env, seed=seed, engine="gymnasium")`.
+
+    `render=True` also keeps the pictures. A function is given each one instead, so that they need no memory.
+    """
+    actor, explore = actor_of(checked_policy(policy)), not checks.boolean("deterministic", deterministic)
+    noise = checks.real("action_noise_std", action_noise_std, 0)
+    require_float_actions(noise, policy.action_space)
+    population = unperturbed(actor, episode_streams(seed, 1))._replace(action_noise=noise)
+    frames: list[np.ndarray] = []
+    show = render if callable(render) else frames.append if checks.boolean("render", render) else None
+    source = EnvSource(env, env_kwargs, "gymnasium")
+    with source.single(rendered=show is not None) as single:
+        if show and single.render_mode not in ("rgb_array", "human"):
+            raise ValueError(f"render needs an environment with render_mode='rgb_array', got {single.render_mode!r}")
+        seen = _Recorder(single, show)
+        play_episodes(policy, EnvSource(seen), population, explore, max_episode_steps, 1, 1)
+    return Episode(
+        _stacked(seen.observation_space, seen.observations[:-1]),
+        _stacked(seen.action_space, seen.actions),
+        np.array(seen.rewards, np.float32),
+        seen.terminated,
+        frames,
+        seen.metadata.get("render_fps"),
+    )
