@@ -66,7 +66,8 @@ class HAPG(OnPolicyAgent[HAPGSettings]):
         chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
         rng = seeds.generator(chosen.seed, "episodes", self._updates)
         population = unperturbed(actor, seeds.streams(rng, chosen.episodes, 2))
-        batch, _ = first = self._engine.record(actor, population, self._horizon)
+        first = self._engine.record(actor, population, self._horizon)
+        batch = self._rewarded(first[0])
         if chosen.normalize_rewards:  # Only here, so that one scale holds throughout the iteration.
             self._reward_scaler(batch.rewards, batch.terminated, batch.truncated, batch.valid)
         table, explained = self._advantages(state, batch)
@@ -84,15 +85,14 @@ class HAPG(OnPolicyAgent[HAPGSettings]):
             population = unperturbed(actor, seeds.streams(rng, chosen.inner_episodes, 2))
             population = population._replace(center=before, noise=step, sigmas=blends)
             collected.append(self._engine.record(actor, population, self._horizon))
-            table, _ = self._advantages(state, collected[-1][0])
+            table, _ = self._advantages(state, self._rewarded(collected[-1][0], first=False))
             gradient = gradient + self._gradient_change(table, before, step, blends)
             before, (weights, figures) = weights, self._step(table, weights, gradient)
             steps.append(figures)
 
         metrics = {**metrics, **fit, **{name: float(np.mean([each[name] for each in steps])) for name in figures}}
         metrics["largest_kl"] = max(each["largest_kl"] for each in steps)
-        self._commit(weights, state, self._updates + len(steps), collected)
-        return metrics
+        return metrics | self._commit(weights, state, self._updates + len(steps), collected)
 
     def _advantages(self, state: Tree, batch: Batch) -> tuple["Table", float]:
         """The table with gamma^t (return - baseline), neither averaged nor standardised, as both would bias it."""

@@ -3,28 +3,22 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from fastrl._base import checks, seeds
+from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import setting
 from fastrl.algorithms.on_policy.agent import OnPolicyAgent
-from fastrl.algorithms.on_policy.baselines import NetworkBaseline, explained_variance, new_baseline
+from fastrl.algorithms.on_policy.learner import Learner, Update
 from fastrl.algorithms.on_policy.settings import BaselineSettings, TrustRegionSettings, iterations
-from fastrl.arrays import RewardScaler, center_advantages, gae
-from fastrl.policies import distributions
 from fastrl.policies.network import NetworkSpec
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.storage.history import Metrics
-
-if TYPE_CHECKING:
-    from fastrl.graphs.npo import PolicyModel
-    from fastrl.graphs.tables import Table
 
 LOSSES = ("vanilla", "surrogate", "surrogate_clip")
 OPTIMIZERS = ("adam", "batch_adam", "trust_region", "penalized")
@@ -104,106 +98,28 @@ class NPO(OnPolicyAgent[SettingsT]):
         super()._set_up()
         chosen, (steps, lanes) = self._settings, self._batch_shape()
         checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * lanes * chosen.epochs)
-        self._baseline = new_baseline(chosen, self._baseline_spec(), self._threads, lanes, not chosen.fits_jointly)
-        self._state |= self._baseline.initial_state()
-        if chosen.optimizer in ("adam", "batch_adam"):
-            self._state["adam"] = np.zeros((2, len(self._flat(self._state))), np.float32)
-        elif chosen.optimizer == "penalized":
-            self._state["kl_penalty"] = 1.0
-        self._reward_scaler = self._parts["rewards"] = RewardScaler(lanes, gamma=chosen.gamma)
+        self._learner = Learner(chosen, self._baseline_spec(), self._threads, lanes, self._require_finite)
+        self._state |= self._learner.initial_state(self._moved_weights())
+        self._parts["rewards"] = self._learner.reward_scaler
 
-    def _forget_episodes(self) -> None:
-        self._reward_scaler.reset()
-        if "value_memories" in self._state:
-            self._state["value_memories"][:] = 0
-
-    def _iterate(self) -> Metrics:
-        chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
-        batch, info = self._engine.collect(actor, chosen.rollout_steps)
-        if not batch.valid.any():
-            return {}
-        values = self._baseline.values(state, batch, actor)
-        columns, explained = self._targets(batch, self._rewards(batch), values.now, values.next)
-        table = self._table(batch, **columns, **values.columns)
-        flat, updates, metrics = self._improve(state, table, self._model())
-        if not chosen.fits_jointly:
-            metrics |= self._baseline.fit(state, batch, table, self._value_rate())
-        elif "value_weights" in state:
-            state["value_weights"] = flat[actor.spec.size :]
-        self._require_finite(np.array([*metrics.values()]))
-        self._commit(flat[: actor.spec.size], state, updates, [(batch, info)])
-        return {**metrics, "explained_variance": explained}
-
-    def _rewards(self, batch: Batch) -> np.ndarray:
-        """What the policy is trained to collect, before any scaling."""
-        chosen = self._settings
-        if chosen.entropy_method != "max":
-            return batch.rewards
-        if chosen.sampled_entropy:
-            bonus = -batch.log_probs
-        else:
-            bonus = np.zeros(batch.valid.shape)
-            bonus[batch.valid] = distributions.of_steps(actor_of(self._policy), batch, self._threads).entropy()
-        bonus = np.logaddexp(0, bonus) if chosen.softplus_entropy else bonus
-        return batch.rewards + self._scheduled(chosen.entropy_coef) * bonus
-
-    def _targets(
-        self, batch: Batch, rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray
-    ) -> tuple[dict[str, np.ndarray], float]:
-        """The advantages and returns, and the share of the returns' variance that the baseline explains."""
-        chosen, flags, valid = self._settings, (batch.terminated, batch.truncated), batch.valid
-        self._require_finite(values, next_values)
-        if chosen.normalize_rewards:
-            rewards = self._reward_scaler(rewards, *flags, valid)
-        advantages, returns = gae(
-            rewards, values, next_values, *flags, gamma=chosen.gamma, gae_lambda=chosen.gae_lambda, valid=valid
-        )
-        explained = explained_variance(advantages, returns, valid)
-        if chosen.normalize_advantages:
-            advantages = center_advantages(advantages, valid=valid)
-        if chosen.positive_advantages:
-            advantages = advantages - advantages[valid].min() + 1e-8
-        return {"advantages": advantages, "returns": returns}, explained
-
-    def _value_rate(self) -> float:
-        return self._scheduled(self._settings.value_learning_rate or self._settings.learning_rate)
-
-    def _flat(self, state: Tree) -> np.ndarray:
-        """What the optimiser moves."""
-        if self._settings.fits_jointly and "value_weights" in state:
-            return np.concatenate([self._policy.weights, state["value_weights"]])
+    def _moved_weights(self) -> np.ndarray:
+        """What the optimiser moves, besides any baseline."""
         return self._policy.weights
 
-    def _improve(
-        self, state: Tree, table: "Table", model: "PolicyModel", **knobs: float
-    ) -> tuple[np.ndarray, int, Metrics]:
-        """The new flat vector, the count of updates with these, and the metrics."""
-        from fastrl.algorithms.on_policy import updates
-        from fastrl.graphs.npo import Surrogate
+    def _forget_episodes(self) -> None:
+        self._learner.forget_episodes(self._state)
 
-        chosen, old, value = self._settings, self._flat(state), None
-        if chosen.fits_jointly and isinstance(self._baseline, NetworkBaseline):
-            value = self._baseline.spec if chosen.baseline == "network" else "shared"
-        objective = Surrogate(model, chosen.loss, chosen.sampled_entropy, chosen.softplus_entropy, value)
-        knobs["clip_range"], knobs["value_coef"] = self._scheduled(chosen.clip_range), chosen.value_coef
-        knobs["entropy_coef"] = self._scheduled(chosen.entropy_coef) if chosen.entropy_method == "regularized" else 0.0
-        max_kl = self._scheduled(chosen.max_kl)
+    def _iterate(self) -> Metrics:
+        batch, info = self._collect()
+        if not batch.valid.any():
+            return {}
+        self._graph_threads.start()
+        state = dict(self._state)
+        weights, updates, metrics = self._update(state, self._rewarded(batch))
+        return metrics | self._commit(weights, state, updates, [(batch, info)])
 
-        if chosen.optimizer == "trust_region":
-            flat, metrics = updates.natural_step(objective, table, old, knobs, chosen, max_kl)
-            return flat, self._updates + 1, metrics
-        if chosen.optimizer == "penalized":
-            penalty = state["kl_penalty"]
-            flat, metrics = updates.penalized_step(
-                objective, table, old, knobs, penalty, max_kl, chosen.lbfgs_iterations
-            )
-            state["kl_penalty"] = metrics["kl_penalty"]
-            return flat, self._updates + 1, metrics
-        adam = updates.Adam(state["adam"], self._updates, self._scheduled(chosen.learning_rate), chosen.max_grad_norm)
-        rng = seeds.generator(chosen.seed, "minibatches", self._updates)
-        minibatches = table.shuffled(rng, chosen.batch_size, chosen.epochs) if chosen.optimizer == "adam" else None
-        flat, metrics = adam.descend(objective, table, old, knobs, minibatches)
-        state["adam"] = adam.moments
-        if chosen.log_kl:
-            metrics |= updates.measure_kl(objective, table, old, flat)
-        return flat, adam.updates, {**metrics, "learning_rate": adam.rate}
+    def _collect(self) -> tuple[Batch, np.ndarray]:
+        return self._engine.collect(actor_of(self._policy), self._settings.rollout_steps)
+
+    def _update(self, state: Tree, batch: Batch) -> Update:
+        return self._learner.step(state, actor_of(self._policy), batch, self._updates, self._share_done)

@@ -66,7 +66,7 @@ class REPS(OnPolicyAgent[REPSSettings]):
         rng = seeds.generator(chosen.seed, "episodes", self._updates)
         batch, info = record_at_least(self._engine, actor, chosen.min_steps, self._horizon, rng)
 
-        dual = self._dual(batch)
+        dual = self._dual(self._rewarded(batch))
         start = self._state["dual"]
         with np.errstate(over="ignore", invalid="ignore"):
             self._require_finite(np.square(dual.differences).sum(), np.square(dual.rewards).sum())
@@ -79,9 +79,9 @@ class REPS(OnPolicyAgent[REPSSettings]):
         importance[batch.valid] = weights = weights_at(errors, temperature)
 
         fitted, metrics = self._fit(batch, importance)
-        self._commit(fitted, {"dual": solution}, self._updates + 1, [(batch, info)])
+        sources = self._commit(fitted, {"dual": solution}, self._updates + 1, [(batch, info)])
         about = {"dual": float(dual(solution)[0]), "temperature": temperature}
-        return {**metrics, **about, "weights_kl": divergence_from_uniform(weights)}
+        return {**metrics, **about, "weights_kl": divergence_from_uniform(weights), **sources}
 
     def _dual(self, batch: Batch) -> Dual:
         chosen, timed = self._settings, self._settings.gamma == 1

@@ -25,6 +25,7 @@ from fastrl.envs.spaces import ObservationCodec, numeric
 from fastrl.policies.distributions import Gaussian
 from fastrl.policies.network import CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.policy import Policy, actor_of, architecture_of
+from fastrl.rewards.source import Context
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.evaluation import Evaluation, evaluate
 from fastrl.rollouts.tasks import TaskEngines, with_inputs, with_latent
@@ -126,6 +127,13 @@ class TENPO(NPO[TENPOSettings]):
             opened.pop_all()
         return chosen.new_policy(*self._tasks.spaces)
 
+    def _latent_size(self) -> int:
+        return self._settings.latent_size
+
+    def _context_for_sources(self) -> Context:
+        context = super()._context_for_sources()
+        return dataclasses.replace(context, observation_space=self._tasks.task_spaces[0])
+
     def _lanes(self) -> int:
         return self._task_count * self._settings.episodes
 
@@ -159,8 +167,8 @@ class TENPO(NPO[TENPOSettings]):
             mean[-self._settings.latent_size :], std[-self._settings.latent_size :] = 0, 1
             self._policy = self._policy.with_observation_stats(mean, std, clip=self._settings.observation_clip)
 
-    def _flat(self, state: Tree) -> np.ndarray:
-        return np.concatenate([self._policy.weights, state["encoder_weights"]])
+    def _moved_weights(self) -> np.ndarray:
+        return np.concatenate([self._policy.weights, self._state["encoder_weights"]])
 
     def _encoded(self) -> Gaussian:
         one_hot, as_given = np.eye(self._task_count, dtype=np.float32), InputScaling.identity(self._task_count)
@@ -168,6 +176,7 @@ class TENPO(NPO[TENPOSettings]):
 
     def _iterate(self) -> Metrics:
         chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
+        learner, progress = self._learner, self._share_done
         rng, shape = seeds.generator(chosen.seed, "episodes", self._updates), (self._task_count, chosen.episodes)
         encoded, noise = self._encoded(), rng.standard_normal((*shape, chosen.latent_size))
         latents = encoded.mean[:, None] + np.exp(encoded.log_std[:, None]) * noise
@@ -179,23 +188,26 @@ class TENPO(NPO[TENPOSettings]):
         bonus = self._scheduled(chosen.inference_coef) * log_q.clip(-INFERENCE_CLIP, INFERENCE_CLIP)
         # The baseline also sees the task.
         informed, scaling = with_inputs(batch, tasks), _padded(actor.scaling, self._task_count)
-        values = self._baseline.values(state, informed, dataclasses.replace(actor, scaling=scaling))
-        columns, explained = self._targets(batch, self._rewards(batch) + bonus, values.now, values.next)
+        values = learner.baseline.values(state, informed, dataclasses.replace(actor, scaling=scaling))
+        rewards = learner.rewards(actor, batch._replace(rewards=self._rewarded(batch).rewards + bonus), progress)
+        columns, explained = learner.targets(batch, rewards, values)
         by_episode = {"tasks": tasks, "latent_noise": noise}
         columns |= {name: np.broadcast_to(rows, (self._horizon, *rows.shape)) for name, rows in by_episode.items()}
-        table = self._table(batch, **columns, **values.columns)
+        table = self._table(batch, **columns)
 
         from fastrl.graphs.tenpo import LatentPolicyModel
 
         model = LatentPolicyModel(actor.spec, self._model().choice_counts, self._encoder)
         weight = self._scheduled(chosen.encoder_entropy_coef)
-        flat, updates, metrics = self._improve(state, table, model, encoder_entropy_coef=weight)
+        flat, updates, metrics = learner.improve(
+            state, table, model, self._moved_weights(), self._updates, progress, encoder_entropy_coef=weight
+        )
         state["encoder_weights"] = flat[actor.spec.size :]
-        metrics |= self._inference.fit(state, batch, actor.scaling, latents, chosen, self._value_rate())
+        metrics |= self._inference.fit(state, batch, actor.scaling, latents, chosen, learner.value_rate(progress))
         table = dataclasses.replace(table, observations=informed.observations, scaling=scaling)
-        metrics |= self._baseline.fit(state, informed, table, self._value_rate())
+        metrics |= learner.baseline.fit(state, informed, table, learner.value_rate(progress))
         self._require_finite(np.array([*metrics.values()]))
-        self._commit(flat[: actor.spec.size], state, updates, [(batch, info)])
+        metrics |= self._commit(flat[: actor.spec.size], state, updates, [(batch, info)])
 
         returns = batch.rewards.sum(axis=0).reshape(shape).mean(axis=1)
         metrics |= {"explained_variance": explained, "encoder_entropy": float(encoded.entropy().mean())}
@@ -222,11 +234,14 @@ class TENPO(NPO[TENPOSettings]):
         clip = self._settings.observation_clip if self._settings.normalize_observations else None
         return policy.with_observation_stats(own.observation_mean[:-size], own.observation_std[:-size], clip=clip)
 
+    def _task_policies(self) -> list[tuple[Policy, EnvLike, dict[str, Any]]]:
+        return [(self.policy_for(task), env, kwargs) for task, (env, kwargs) in enumerate(self._task_envs)]
+
     def evaluate_tasks(self, **options: Any) -> list[Evaluation]:
         """Each task's policy on that task, with the `options` of `fastrl.evaluate`."""
         return [
-            evaluate(self.policy_for(task), env, env_kwargs=kwargs, **self._source_arguments | options)
-            for task, (env, kwargs) in enumerate(self._task_envs)
+            evaluate(policy, env, env_kwargs=kwargs, **self._source_arguments | options)
+            for policy, env, kwargs in self._task_policies()
         ]
 
     def infer(self, observations: Any) -> np.ndarray:

@@ -16,12 +16,16 @@ from fastrl.arrays._state import State, require_keys
 
 @dataclass(frozen=True, kw_only=True)
 class RewardStream:
-    """How one stream is clipped, and how its scale moves from the first merge to merge `max_epochs`."""
+    """How one stream is clipped, and how its scale moves from the first merge to merge `max_epochs`.
+
+    `normalize` replaces the handler's `normalize_rewards` for this stream.
+    """
 
     initial_scale: float = 1.0
     final_scale: float = 1.0
     clip_low: float = -math.inf
     clip_high: float = math.inf
+    normalize: bool | None = None
 
     def __post_init__(self) -> None:
         checks.real("initial_scale", self.initial_scale)
@@ -30,6 +34,8 @@ class RewardStream:
             checks.real("clip_low", self.clip_low)
         if self.clip_high != math.inf:
             checks.real("clip_high", self.clip_high, self.clip_low)
+        if self.normalize is not None:
+            checks.boolean("normalize", self.normalize)
 
 
 class RewardHandler:
@@ -59,16 +65,26 @@ class RewardHandler:
         self._alpha = checks.real("alpha", alpha, 0, 1)
         self._merges = 0
         self._moments = dict.fromkeys(streams, (0.0, 1.0))
+        self._given_scales: dict[str, float] = {}
 
     def merge(
-        self, rewards: ArrayLike, streams: Mapping[str, ArrayLike | None], *, lengths: ArrayLike | None = None
+        self,
+        rewards: ArrayLike,
+        streams: Mapping[str, ArrayLike | None],
+        *,
+        lengths: ArrayLike | None = None,
+        scales: Mapping[str, float] | None = None,
     ) -> np.ndarray:
         """New float32 rewards. Each stream is shaped like `rewards`, or is None to sit this merge out.
 
-        `lengths` divides the first axis into paths; without it the whole batch is one path.
+        `lengths` divides the first axis into paths; without it the whole batch is one path. `scales` replaces
+        every stream's own for this merge.
         """
         rewards = _inputs.floats("rewards", _inputs.with_rows("rewards", rewards))
         require_keys("streams", streams, self._streams)
+        if scales is not None:
+            require_keys("scales", scales, self._streams)
+        given = {name: checks.real(f"scales[{name!r}]", scale) for name, scale in (scales or {}).items()}
         sizes = _inputs.lengths_of([len(rewards)] if lengths is None else lengths, len(rewards))
         sizes *= math.prod(rewards.shape[1:])
         total = rewards.astype(np.float64).ravel() if self._use_env_rewards else np.zeros(rewards.size)
@@ -79,13 +95,13 @@ class RewardHandler:
                     continue
                 values = _inputs.floats(f"streams[{name!r}]", streams[name], rewards.shape, np.float64)
                 values = np.clip(values.ravel(), float(stream.clip_low), float(stream.clip_high))
-                if self._normalize:
+                if self._normalize if stream.normalize is None else stream.normalize:
                     moments[name] = reductions.divide_by_moving_deviation(values, sizes, self._alpha, *moments[name])
                     _inputs.require_finite(f"the variance of streams[{name!r}]", np.array(moments[name][1]))
-                total += self._scale(stream, self._merges + 1) * values
+                total += given.get(name, self._scale(stream, self._merges + 1)) * values
             merged = total.astype(np.float32).reshape(rewards.shape)
         _inputs.require_finite("the merged float32 rewards", merged)
-        self._merges, self._moments = self._merges + 1, moments
+        self._merges, self._moments, self._given_scales = self._merges + 1, moments, given
         return merged
 
     @property
@@ -94,7 +110,7 @@ class RewardHandler:
         figures = {}
         for name, stream in self._streams.items():
             figures[f"{name}_mean"], figures[f"{name}_variance"] = self._moments[name]
-            figures[f"{name}_scale"] = self._scale(stream, self._merges)
+            figures[f"{name}_scale"] = self._given_scales.get(name, self._scale(stream, self._merges))
         return figures
 
     def state_dict(self) -> State:

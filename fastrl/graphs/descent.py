@@ -1,9 +1,15 @@
-"""First-order programs for `Table.run`."""
+"""First-order programs for `Table.run`, and the Adam that runs them."""
+
+import dataclasses
+import math
+
+import numpy as np
 
 from fastrl.graphs.networks import Tensor
-from fastrl.graphs.optimizers import adam, clip_norm
+from fastrl.graphs.optimizers import BETA1, BETA2, adam, clip_norm
 from fastrl.graphs.runtime import tf
-from fastrl.graphs.tables import Knobs, Objective, Pieces, Rows
+from fastrl.graphs.tables import Knobs, Objective, Pieces, Rows, Table
+from fastrl.storage.history import Metrics
 
 ADAM_EPSILON = 1e-5
 
@@ -25,7 +31,8 @@ def batch_slope(objective: Objective, pieces: Pieces, flat: Tensor) -> list[Tens
 def _adam_step(state: list[Tensor], gradient: Tensor, figures: Tensor, number: Tensor, knobs: Knobs) -> list[Tensor]:
     gradient, norm = clip_norm(gradient, knobs["max_grad_norm"])
     flat, mean, square = state
-    stepped = adam(flat, mean, square, gradient, knobs["updates_before"] + number, knobs["learning_rate"], ADAM_EPSILON)
+    step, betas = knobs["updates_before"] + number, (knobs.get("beta1", BETA1), knobs.get("beta2", BETA2))
+    stepped = adam(flat, mean, square, gradient, step, knobs["learning_rate"], ADAM_EPSILON, betas)
     return [*stepped, tf.concat([figures[1:], [norm]], axis=0)]
 
 
@@ -54,3 +61,31 @@ def batch_adam(objective: Objective, pieces: Pieces, state: Tensor) -> list[Tens
     gradient, figures = batch_slope(objective, pieces, state[0])
     *stepped, figures = _adam_step(tf.unstack(state), gradient, figures, 1.0, pieces.knobs)
     return [tf.stack(stepped), figures]
+
+
+def named(objective: Objective, figures: np.ndarray) -> Metrics:
+    return dict(zip((*objective.figures, "gradient_norm"), figures.tolist(), strict=True))
+
+
+@dataclasses.dataclass
+class Adam:
+    moments: np.ndarray
+    updates: int
+    rate: float
+    max_grad_norm: float | None
+
+    def descend(
+        self, objective: Objective, table: Table, flat: np.ndarray, knobs: Knobs, minibatches: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Metrics]:
+        """A step for each minibatch, or else one on the whole table."""
+        program = batch_adam if minibatches is None else minibatch_adam
+        order = table.in_order() if minibatches is None else minibatches
+        own = {
+            "learning_rate": self.rate,
+            "max_grad_norm": self.max_grad_norm or math.inf,
+            "updates_before": self.updates,
+        }
+        state, figures = table.run(program, objective, order, {**knobs, **own}, np.vstack([flat, self.moments]))
+        self.moments = state[1:]
+        self.updates += 1 if minibatches is None else int((order[:, 0, 0] >= 0).sum())
+        return state[0], named(objective, figures)

@@ -13,10 +13,18 @@ def clip_norm(gradient: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def adam(
-    weights: Tensor, mean: Tensor, square: Tensor, gradient: Tensor, step: Tensor, rate: Tensor, epsilon: float
+    weights: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    gradient: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    epsilon: float,
+    betas: tuple[Tensor, Tensor] = (BETA1, BETA2),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Step number `step`, counted from 1. Returns the new weights and both moments."""
-    mean = BETA1 * mean + (1 - BETA1) * gradient
-    square = BETA2 * square + (1 - BETA2) * tf.square(gradient)
-    corrected = rate * tf.sqrt(1 - tf.pow(BETA2, step)) / (1 - tf.pow(BETA1, step))
+    beta1, beta2 = betas
+    mean = beta1 * mean + (1 - beta1) * gradient
+    square = beta2 * square + (1 - beta2) * tf.square(gradient)
+    corrected = rate * tf.sqrt(1 - tf.pow(beta2, step)) / (1 - tf.pow(beta1, step))
     return weights - corrected * mean / (tf.sqrt(square) + epsilon), mean, square

@@ -81,8 +81,8 @@ def test_without_a_gradient_the_weights_stay_and_the_skip_is_reported(variant):
 
 
 def spy_on_tables(agent, monkeypatch):
-    seen, original = [], agent._table
-    monkeypatch.setattr(agent, "_table", lambda *a, **k: seen.append(original(*a, **k)) or seen[-1])
+    seen, original = [], agent._learner.improve
+    monkeypatch.setattr(agent._learner, "improve", lambda *a: seen.append(a[1]) or original(*a))
     iterate(agent, 1)
     return seen[0]
 

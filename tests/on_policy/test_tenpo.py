@@ -120,11 +120,18 @@ def test_each_episode_is_played_with_its_own_latent_on_its_own_task(engine):
 
 def test_the_reward_gains_the_clipped_likelihood_of_the_latent_that_was_used(monkeypatch):
     agent, seen = (
-        fastrl.TENPO("MultiGoal-v0", inference_coef=0.5, entropy_coef=0.25, initial_latent_log_std=1, **SMALL),
+        fastrl.TENPO(
+            "MultiGoal-v0",
+            inference_coef=0.5,
+            entropy_coef=0.25,
+            initial_latent_log_std=1,
+            normalize_rewards=False,
+            **SMALL,
+        ),
         [],
     )
     agent._state["inference_weights"][:] = 0  # So q is a standard normal.
-    monkeypatch.setattr(agent, "_targets", lambda *arguments: seen.extend(arguments) or 1 / 0)
+    monkeypatch.setattr(agent._learner, "targets", lambda *arguments: seen.extend(arguments) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         iterate(agent, 1)
     batch, rewards = seen[:2]

@@ -68,7 +68,7 @@ def test_a_recurrent_baseline_carries_its_memory_from_batch_to_batch():
     def values(*lengths):
         agent = fastrl.PPO(RECALL, **RUNS["ppo-gru"][2])
         actor, state = agent.policy._actor, dict(agent._state)
-        found = [agent._baseline.values(state, agent._engine.collect(actor, n)[0], actor) for n in lengths]
+        found = [agent._learner.baseline.values(state, agent._engine.collect(actor, n)[0], actor) for n in lengths]
         return np.concatenate([each.now for each in found]), np.concatenate([each.next for each in found])
 
     (whole, whole_next), (split, split_next) = values(9), values(4, 5)

@@ -12,6 +12,7 @@ from fastrl.algorithms.architecture import NetworkSettings
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
 from fastrl.algorithms.core.settings import Settings, setting
+from fastrl.algorithms.on_policy.rewards import RewardSettings
 from fastrl.envs.source import EnvSource
 from fastrl.policies.heads import SQUASHED_HEADS
 from fastrl.policies.network import check_hidden
@@ -23,7 +24,7 @@ iterations = functools.partial(s.count, maximum=10_000)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingSettings(NetworkSettings):
+class SamplingSettings(RewardSettings, NetworkSettings):
     """A policy that draws its actions."""
 
     initial_log_std: float = setting(0.0, checks.real, "Log of the first deviation of continuous actions.")

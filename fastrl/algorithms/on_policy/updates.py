@@ -1,23 +1,20 @@
 """The ways to improve a flat vector on a table of steps. Importing this starts TensorFlow."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from fastrl.algorithms.on_policy.settings import TrustRegionSettings
-from fastrl.graphs import descent, trust_region
-from fastrl.graphs.tables import Knobs, Objective, Table
+from fastrl.graphs import trust_region
+from fastrl.graphs.descent import Adam as Adam
+from fastrl.graphs.descent import named
+from fastrl.graphs.tables import Knobs, Table
 from fastrl.graphs.trust_region import Bounded
 from fastrl.storage.history import Metrics
 
 MIN_PENALTY, MAX_PENALTY = 1e-2, 1e6
 PENALTY_TRIES = 10
-
-
-def _named(objective: Objective, figures: np.ndarray) -> Metrics:
-    return dict(zip((*objective.figures, "gradient_norm"), figures.tolist(), strict=True))
 
 
 def _kl_metrics(objective: Bounded, means: np.ndarray, maxima: np.ndarray) -> Metrics:
@@ -29,30 +26,6 @@ def _kl_metrics(objective: Bounded, means: np.ndarray, maxima: np.ndarray) -> Me
 
 def measure_kl(objective: Bounded, table: Table, old: np.ndarray, new: np.ndarray) -> Metrics:
     return _kl_metrics(objective, *table.run(trust_region.divergence, objective, table.in_order(), {}, old, new))
-
-
-@dataclasses.dataclass
-class Adam:
-    moments: np.ndarray
-    updates: int
-    rate: float
-    max_grad_norm: float | None
-
-    def descend(
-        self, objective: Objective, table: Table, flat: np.ndarray, knobs: Knobs, minibatches: np.ndarray | None = None
-    ) -> tuple[np.ndarray, Metrics]:
-        """A step for each minibatch, or else one on the whole table."""
-        program = descent.batch_adam if minibatches is None else descent.minibatch_adam
-        order = table.in_order() if minibatches is None else minibatches
-        own = {
-            "learning_rate": self.rate,
-            "max_grad_norm": self.max_grad_norm or math.inf,
-            "updates_before": self.updates,
-        }
-        state, figures = table.run(program, objective, order, {**knobs, **own}, np.vstack([flat, self.moments]))
-        self.moments = state[1:]
-        self.updates += 1 if minibatches is None else int((order[:, 0, 0] >= 0).sum())
-        return state[0], _named(objective, figures)
 
 
 def natural_step(
@@ -69,7 +42,7 @@ def natural_step(
     knobs = {**knobs, "max_kl": max_kl, **{name: getattr(chosen, name) for name in names}}
     if gradient is None:
         figures, moved, outcome, *kl = table.run(trust_region.natural_step, objective, table.in_order(), knobs, flat)
-        metrics = _named(objective, figures)
+        metrics = named(objective, figures)
     else:
         moved, outcome, *kl = table.run(trust_region.step_along, objective, table.in_order(), knobs, flat, gradient)
         metrics = {}
@@ -115,7 +88,7 @@ def penalized_step(
         return float(figures[0]) + penalty * float(means.sum()), gradient
 
     gradient, figures, *kl = measure(flat)
-    metrics = _named(objective, np.append(figures[1:], np.linalg.norm(gradient)))
+    metrics = named(objective, np.append(figures[1:], np.linalg.norm(gradient)))
     best, kept_penalty, first_kept = flat, None, None
     for _ in range(PENALTY_TRIES):
         moved = lbfgs(penalized, flat, iterations)

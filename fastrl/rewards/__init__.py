@@ -1,0 +1,7 @@
+"""Reward sources: rewards that are learned or computed beside the environment's, for any on-policy learner."""
+
+from fastrl.rewards.novelty import RND, Autoencoder
+from fastrl.rewards.source import Context, RewardSource
+from fastrl.rewards.steps import Steps
+
+__all__ = ["RND", "Autoencoder", "Context", "RewardSource", "Steps"]

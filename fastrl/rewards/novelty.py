@@ -1,0 +1,118 @@
+"""Novelty bonuses: a step earns the error that a network, trained on earlier observations, makes on its successor."""
+
+import abc
+import dataclasses
+
+import numpy as np
+
+from fastrl._base import checks, seeds
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
+from fastrl.arrays import RunningStats
+from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
+from fastrl.rewards.fitting import Fitted, Trained, standardising
+from fastrl.rewards.source import Context
+from fastrl.rewards.steps import Steps
+from fastrl.storage.history import Metrics
+
+MAX_DEFAULT_CODE = 256
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Novelty(Trained):
+    """With `relative`, each error is divided by the mean error of its batch, so that the bonus keeps its size."""
+
+    learning_rate: float = 0.01
+    relative: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.relative = checks.boolean("relative", self.relative)
+
+    @abc.abstractmethod
+    def _build(self, inputs: int, rng: np.random.Generator) -> NetworkSpec:
+        """The network that learns."""
+
+    @abc.abstractmethod
+    def _targets(self, rows: np.ndarray, scaling: InputScaling) -> np.ndarray:
+        """What it should give for these observations."""
+
+    def start(self, context: Context) -> None:
+        self._context, rng = context, seeds.generator(context.seed, f"{self.name} weights")
+        self._spec = self._build(context.observation_size, rng)
+        self._network = Fitted(self._spec.initial_weights(rng, 1.0))
+        self._stats = RunningStats(context.observation_size)
+
+    def score(self, steps: Steps) -> np.ndarray:
+        rows = self._rows(steps.next_observations)
+        scaling = standardising(self._stats, rows)
+        outputs = self._spec.predict(self._network.weights, scaling, rows, self.context.threads)
+        errors = np.square(outputs - self._targets(rows, scaling), dtype=np.float64).mean(axis=1)
+        return errors / (errors.mean() or 1.0) if self.relative else errors
+
+    def train(self, steps: Steps) -> Metrics:
+        from fastrl.graphs.rewards import SquaredError
+
+        rows = self._rows(steps.next_observations)
+        self._stats.update(rows)
+        scaling = standardising(self._stats, rows)
+        return self._fit(self._network, SquaredError(self._spec), rows, scaling, targets=self._targets(rows, scaling))
+
+    def state_dict(self) -> Tree:
+        return {"network": self._network.state_dict(), "observations": self._stats.state_dict()}
+
+    def load_state_dict(self, state: Tree) -> None:
+        state = checked_like(self.state_dict(), state, f"the state of {self.name}")
+        self._stats.load_state_dict(state["observations"])
+        self._network.load_state_dict(state["network"])
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Autoencoder(Novelty):
+    """The error of rebuilding the observation from `hidden` ReLU layers: by default one, of half its width."""
+
+    name: str = "autoencoder"
+    hidden: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.hidden = None if self.hidden is None else check_hidden("hidden", self.hidden)
+
+    def _build(self, inputs: int, rng: np.random.Generator) -> NetworkSpec:
+        half = min(max(inputs // 2, 1), MAX_DEFAULT_CODE)
+        return NetworkSpec(inputs, (half,) if self.hidden is None else self.hidden, inputs, "relu")
+
+    def _targets(self, rows: np.ndarray, scaling: InputScaling) -> np.ndarray:
+        return ((rows - scaling.shift) * scaling.scale).clip(-scaling.clip, scaling.clip)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class RND(Novelty):
+    """Random network distillation (Burda et al. 2018, arXiv 1810.12894): the error of predicting a fixed network."""
+
+    name: str = "rnd"
+    hidden: tuple[int, ...] = (64, 32, 32)
+    target_hidden: tuple[int, ...] = (64,)
+    outputs: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.hidden = check_hidden("hidden", self.hidden)
+        self.target_hidden = check_hidden("target_hidden", self.target_hidden)
+        self.outputs = checks.integer("outputs", self.outputs, 1)
+
+    def _build(self, inputs: int, rng: np.random.Generator) -> NetworkSpec:
+        self._target = NetworkSpec(inputs, self.target_hidden, self.outputs, "lrelu")
+        self._target_weights = self._target.initial_weights(rng, 1.0)
+        return NetworkSpec(inputs, self.hidden, self.outputs, "lrelu")
+
+    def _targets(self, rows: np.ndarray, scaling: InputScaling) -> np.ndarray:
+        return self._target.predict(self._target_weights, scaling, rows, self.context.threads)
+
+    def state_dict(self) -> Tree:
+        # Stored, since another NumPy may draw other numbers from the seed.
+        return {**super().state_dict(), "target": self._target_weights.copy()}
+
+    def load_state_dict(self, state: Tree) -> None:
+        super().load_state_dict(state)
+        self._target_weights = state["target"].copy()

@@ -1,0 +1,66 @@
+"""What a reward source is."""
+
+import abc
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import Space
+from numpy.typing import ArrayLike
+
+from fastrl.rewards.steps import Steps
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a source knows of its run beforehand."""
+
+    observation_space: Space
+    action_space: Space
+    observation_size: int  # the width of Steps.observations
+    image_shape: tuple[int, int, int] | None = None  # height, width and channels of any pixels that a row starts with
+    frame_stack: int = 1  # the frames among those channels, oldest first
+    seed: int = 0
+    threads: int = 1
+
+
+class RewardSource(abc.ABC):
+    """Scores each batch, and may then train on it.
+
+    The scores are clipped to [`clip_low`, `clip_high`], divided by their moving deviation if `normalize`, multiplied
+    by the number or schedule `scale`, and added to the reward. A source that `trains_first` trains before it scores.
+    """
+
+    name: str
+    scale: float | str = 1.0
+    clip_low: float | None = None
+    clip_high: float | None = None
+    normalize: bool = False
+    trains_first: bool = False
+
+    def start(self, context: Context) -> None:
+        """Build whatever depends on the run. Called once, before anything else."""
+        return
+
+    @abc.abstractmethod
+    def score(self, steps: Steps) -> ArrayLike | None:
+        """A reward for each step, or None for none. Changes no state."""
+
+    def train(self, steps: Steps) -> Mapping[str, float] | None:
+        """Learn from an iteration's steps. The numbers returned are logged as NAME/KEY."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that `train` changes: dicts and lists of arrays, numbers and text."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` gave."""
+        if state:
+            raise TypeError(f"{type(self).__name__} has a stored state, so it must define load_state_dict")
+
+
+def name_of(source: RewardSource) -> str:
+    """Its `name`, or else its class's in snake case."""
+    return getattr(source, "name", None) or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(source).__name__).lower()
