@@ -18,8 +18,12 @@ class Recipe(NamedTuple):
     max_episode_steps: int | None
     stepped: bool
 
+    @property
+    def runs_in_kernel(self) -> bool:
+        return self.source.compiled is not None and not self.stepped
+
     def open(self, count: int, threads: int = 1, first_env: int = 0) -> LocalEngine:
         """For `count` of the environments. A compiled engine's part comes with its state, not from `first_env`."""
-        if self.source.compiled is None or self.stepped:
-            return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env)
-        return CompiledEngine(self.source.compiled, count, self.seed, threads, self.max_episode_steps)
+        if self.source.compiled and self.runs_in_kernel:
+            return CompiledEngine(self.source.compiled, count, self.seed, threads, self.max_episode_steps)
+        return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env)

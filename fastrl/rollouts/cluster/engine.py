@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import uuid
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from fastrl.rollouts.recipe import Recipe
 from fastrl.rollouts.records import joined, joined_info, members_of
 
 RETRIES = 5
+# Each task costs the coordinator time, so beyond this many at once they get more threads instead.
+_ENOUGH_SEATS = 32
 
 
 @dataclasses.dataclass
@@ -32,17 +35,25 @@ class Traffic:
     received_bytes: int = 0
 
 
+def seating(machines: Sequence[int], threaded: bool) -> tuple[int, int]:
+    """How many tasks run at once on machines with these cores, and with how many threads each."""
+    cores, common = max(sum(machines), 1), math.gcd(*machines) or 1
+    most = max(cores // _ENOUGH_SEATS, 1) if threaded else 1
+    threads = max(count for count in range(1, most + 1) if common % count == 0)
+    return cores // threads, threads
+
+
 def _even_shares(count: int, parts: int) -> list[slice]:
     parts = min(parts, count)
     return [slice(*ends) for ends in itertools.pairwise(count * part // parts for part in range(parts + 1))]
 
 
-def _shrinking_shares(count: int, cores: int) -> list[slice]:
-    """A half, a quarter and two eighths, each split over the cores: those who finish early even out the rest."""
+def _shrinking_shares(count: int, seats: int) -> list[slice]:
+    """A half, a quarter and two eighths, each split over the seats: those who finish early even out the rest."""
     ends = [0, count // 2, count * 3 // 4, count * 7 // 8, count]
     rounds = [(first, last - first) for first, last in itertools.pairwise(ends) if last > first]
     return [
-        slice(first + part.start, first + part.stop) for first, size in rounds for part in _even_shares(size, cores)
+        slice(first + part.start, first + part.stop) for first, size in rounds for part in _even_shares(size, seats)
     ]
 
 
@@ -72,7 +83,7 @@ class ClusterEngine:
             raise ValueError(f"env cannot be sent to a cluster: {error}") from None
         self._ray = ray = connect(cluster)
         self._identity = ray.put((worker.VERSIONS, uuid.uuid4().hex, pickled))
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(worker.work)
+        self._task = ray.remote(max_retries=RETRIES)(worker.work)
         self._keepers: list[Any] = []
         self._recipe = recipe
         self._ledger = recipe.open(recipe.num_envs if source.compiled else 1)  # Holds the state, and never steps.
@@ -80,17 +91,27 @@ class ClusterEngine:
         self.spaces = self._ledger.spaces
         self.traffic = Traffic()
 
-    def _cores(self) -> int:
-        return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
+    def _seating(self) -> tuple[int, int]:
+        machines = [int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes() if node["Alive"]]
+        return seating(machines, self._recipe.runs_in_kernel)
 
     def _deal(
-        self, method: str, actor: Actor, common: Sequence[Any], shares: Sequence[Any], keepers: Sequence[Any] = ()
+        self,
+        method: str,
+        actor: Actor,
+        common: Sequence[Any],
+        shares: Sequence[Any],
+        threads: int,
+        keepers: Sequence[Any] = (),
     ) -> list[Any]:
         """The results of a Worker's method on the common arguments and each share's own."""
         ray, messages = self._ray, [cloudpickle.dumps(share) for share in shares]
         broadcast = cloudpickle.dumps((dataclasses.replace(actor), *common))  # Without what the actor has cached.
-        stored, runners = ray.put(broadcast), [keeper.work for keeper in keepers] or [self._task] * len(shares)
-        pending = [run.remote(self._identity, method, stored, own) for run, own in zip(runners, messages, strict=True)]
+        stored = ray.put(broadcast)
+        runners = [keeper.work for keeper in keepers] or [self._task.options(num_cpus=threads)] * len(shares)
+        pending = [
+            run.remote(self._identity, threads, method, stored, own) for run, own in zip(runners, messages, strict=True)
+        ]
         try:
             replies = ray.get(pending)
         except BaseException as error:
@@ -114,8 +135,9 @@ class ClusterEngine:
 
     def _deal_episodes(self, method: str, actor: Actor, population: Population, argument: Any) -> list[Any]:
         bare = population._replace(center=None, noise=None)  # type: ignore[arg-type]
-        shares = [(members_of(bare, rows),) for rows in _shrinking_shares(len(population.offsets), self._cores())]
-        return self._deal(method, actor, (members_of(population, slice(0)), argument), shares)
+        seats, threads = self._seating()
+        shares = [(members_of(bare, rows),) for rows in _shrinking_shares(len(population.offsets), seats)]
+        return self._deal(method, actor, (members_of(population, slice(0)), argument), shares, threads)
 
     def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
         parts, infos = zip(*self._deal_episodes("play", actor, population, explore), strict=True)
@@ -127,7 +149,8 @@ class ClusterEngine:
 
     def collect(self, actor: Actor, steps: int, behaviour: None = None) -> tuple[Batch, np.ndarray]:
         travels = self._recipe.source.compiled is not None
-        shares = _even_shares(self._recipe.num_envs, len(self._keepers) or self._cores())
+        seats, threads = self._seating()
+        shares = _even_shares(self._recipe.num_envs, len(self._keepers) or seats)
         if not (travels or self._keepers):
             # Without a reserved core, so that a restart or a second agent never waits for one.
             options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, "max_task_retries": RETRIES}
@@ -138,7 +161,7 @@ class ClusterEngine:
         fresh = whole if travels else whole | {"fresh": True}
         before = kept or [_part_of(fresh, envs) for envs in shares]
         arguments = [(envs.start, envs.stop - envs.start, state) for envs, state in zip(shares, before, strict=True)]
-        results = self._deal("collect", actor, (steps,), arguments, self._keepers)
+        results = self._deal("collect", actor, (steps,), arguments, threads, self._keepers)
         batches, infos, states, went_on = zip(*results, strict=True)
         if kept and not all(went_on):
             warnings.warn("a Ray worker was lost: its Gymnasium environments go on with new episodes", stacklevel=2)

@@ -22,14 +22,14 @@ VERSIONS = f"fastrl {fastrl.__version__} with NumPy {np.__version__}"
 
 
 class Worker:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, threads: int) -> None:
+        self._recipe, self._threads = recipe, threads
         self._engines: dict[tuple[int, int], LocalEngine] = {}
         self._noise: Any = None
 
     def _engine(self, count: int, first_env: int = 0) -> LocalEngine:
         if (count, first_env) not in self._engines:
-            self._engines[count, first_env] = self._recipe.open(count, first_env=first_env)
+            self._engines[count, first_env] = self._recipe.open(count, self._threads, first_env)
         return self._engines[count, first_env]
 
     def _whole(self, common: Population, own: Population) -> Population:
@@ -52,18 +52,20 @@ class Worker:
 
 
 @functools.lru_cache(maxsize=16)
-def _worker_for(versions: str, run: str, recipe: bytes) -> Worker:
+def _worker_for(versions: str, run: str, recipe: bytes, threads: int) -> Worker:
     if versions != VERSIONS:
         raise ValueError(f"a worker has {VERSIONS}, but the coordinator has {versions}; install the same on all")
-    return Worker(cloudpickle.loads(recipe))
+    return Worker(cloudpickle.loads(recipe), threads)
 
 
-def work(identity: tuple[str, str, bytes], method: str, common: bytes, own: bytes) -> bytes:
+def work(identity: tuple[str, str, bytes], threads: int, method: str, common: bytes, own: bytes) -> bytes:
     """(result, error, warnings) of a Worker's method."""
     result = failure = None
     with warnings.catch_warnings(record=True) as caught:
         try:
-            result = getattr(_worker_for(*identity), method)(*cloudpickle.loads(common), *cloudpickle.loads(own))
+            result = getattr(_worker_for(*identity, threads), method)(
+                *cloudpickle.loads(common), *cloudpickle.loads(own)
+            )
         except Exception as error:
             error.add_note(f"On a Ray worker:\n{traceback.format_exc()}")
             failure = error
