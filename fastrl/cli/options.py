@@ -1,17 +1,30 @@
 """Command-line options, derived from the settings dataclasses."""
 
-import ast
 import contextlib
 import dataclasses
 import json
+import reprlib
 import types
 import typing
 from typing import Any
 
 import click
 
+from fastrl._base import checks
 from fastrl.algorithms.core.settings import arguments_of
 from fastrl.envs.source import ENGINES
+from fastrl.runs.config import parse_env_kwargs
+
+
+class NamedCommands(click.Group):
+    """Takes its commands in any case, and suggests the nearest to an unknown one."""
+
+    noun = "command"
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if not args[0].startswith("-") and not ctx.resilient_parsing:
+            args = [checks.choice(self.noun, args[0].lower(), self.commands), *args[1:]]
+        return super().resolve_command(ctx, args)
 
 
 def _whole_number(text: str) -> int:
@@ -22,28 +35,56 @@ def _whole_number(text: str) -> int:
     return int(float(text))
 
 
+def _whole_if_possible(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _list_from(text: str, item: Any) -> tuple[Any, ...]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if item is not int and isinstance(items := json.loads(text), list | dict):
+            return tuple(items) if isinstance(items, list) else (items,)
+    if "{" in text:  # Not to be cut at its commas.
+        raise ValueError(text)
+    read = _whole_number if item is int else str.strip
+    return tuple(read(part) for part in text.strip("()[]").split(",") if part.strip())
+
+
 class SettingType(click.ParamType):
-    """Reads text as the first type in an annotation that fits."""
+    """Reads a flag's text, or a config file's value, as the first type in an annotation that fits."""
 
     def __init__(self, annotation: Any) -> None:
-        self.kinds = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
-        names = {int: "integer", float: "number", tuple: "list"}
+        is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+        self.kinds = typing.get_args(annotation) if is_union else (annotation,)
+        names = {int: "integer", float: "number", tuple: "list", bool: "boolean"}
         self.name = names.get(typing.get_origin(self.kinds[0]) or self.kinds[0], "text")
+
+    def _from_toml(self, value: Any) -> Any:
+        """People write 1e6 for a count, and 64 for a list of one."""
+        if self.name == "list" and typing.get_args(self.kinds[0])[0] is int:
+            return tuple(map(_whole_if_possible, value if isinstance(value, list | tuple) else [value]))
+        if self.name == "list" and isinstance(value, list | dict):
+            return tuple(value) if isinstance(value, list) else (value,)
+        return _whole_if_possible(value) if self.name == "integer" else value
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
-            return value
+            return self._from_toml(value)
         if value.lower() == "none" and types.NoneType in self.kinds:
             return None
         for kind in self.kinds:
             with contextlib.suppress(ValueError):
                 if typing.get_origin(kind) is tuple:
-                    read = _whole_number if typing.get_args(kind)[0] is int else str.strip
-                    return tuple(read(part) for part in value.strip("()[]").split(",") if part.strip())
+                    return _list_from(value, typing.get_args(kind)[0])
+                if kind is bool and value.lower() in ("true", "false"):
+                    return value.lower() == "true"
                 if kind in (int, float, str):
                     return _whole_number(value) if kind is int else kind(value)
-        expected = {"integer": "a whole number", "list": "a list such as 64,64"}.get(self.name, "a number")
-        self.fail(f"expected {expected}, got {value!r}", param, ctx)
+        self.fail(f"expected {self._expected()}, got {reprlib.repr(value)}", param, ctx)
+
+    def _expected(self) -> str:
+        if self.name == "list":
+            return "a list such as 64,64" if typing.get_args(self.kinds[0])[0] is int else "a list as a,b or as JSON"
+        return {"integer": "a whole number", "boolean": "true or false"}.get(self.name, "a number")
 
 
 def _setting_option(field: dataclasses.Field[Any]) -> click.Option:
@@ -66,20 +107,31 @@ def typed_values(context: click.Context, values: dict[str, Any]) -> dict[str, An
 
 
 def _read_env_kwargs(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    if text is None:
-        return None
-    for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(value := read(text), dict):
-                return value
-    raise click.BadParameter(f"""expected a JSON object such as '{{"g": 9.81}}', got {text!r}""")
+    try:
+        return None if text is None else parse_env_kwargs(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+quiet_option = click.option("--quiet", is_flag=True, help="Show no progress.")
+env_option = click.option("--env", metavar="ID", help="The environment, where the file cannot name it.")
+env_kwargs_option = click.option(
+    "--env-kwargs", metavar="JSON", callback=_read_env_kwargs, help="The environment's arguments."
+)
+cluster_option = click.option(
+    "--cluster", metavar="local|ADDRESS", help="Run the environments on Ray (ES and the on-policy algorithms)."
+)
+deterministic_option = click.option(
+    "--deterministic/--stochastic", default=True, help="Take the likeliest actions (the default), or sample."
+)
+max_episode_steps_option = click.option("--max-episode-steps", type=int, help="Cut episodes at this length.")
 
 
 def env_options(command: Any) -> Any:
     for option in (
         click.option("--workers", type=int, help="Processes for an environment that is not compiled."),
         click.option("--engine", metavar="|".join(ENGINES), help="gymnasium forces the original environment."),
-        click.option("--env-kwargs", metavar="JSON", callback=_read_env_kwargs, help="The environment's arguments."),
+        env_kwargs_option,
     ):
         command = option(command)
     return command

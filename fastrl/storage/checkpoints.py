@@ -11,6 +11,7 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree, opened, read_tree
+from fastrl.envs.registry import find_spec
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.policies.policy import Policy, policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
@@ -71,18 +72,27 @@ def _untagged(value: Any) -> Any:
     return {"list": list, "tuple": tuple}[kind](_untagged(item) for item in items)
 
 
-def describe_env(source: EnvSource) -> Tree:
+def _described(source: EnvSource, env_id: str | None, module: str, kwargs: dict[str, Any]) -> Tree:
     try:
-        kwargs = _tagged(source.kwargs)
+        tagged = _tagged(kwargs)
     except TypeError:
-        kwargs = None
-    return {
-        "id": source.id,
-        "module": source.module,
-        "kwargs": kwargs,
-        "engine": source.engine,
-        "workers": source.workers,
-    }
+        tagged = None
+    return {"id": env_id, "module": module, "kwargs": tagged, "engine": source.engine, "workers": source.workers}
+
+
+def describe_env(source: EnvSource) -> Tree:
+    return _described(source, source.id, source.module, source.kwargs)
+
+
+def describe_task(policy: Policy, env: EnvLike, kwargs: dict[str, Any], run: EnvSource) -> Tree:
+    """One task's policy, with its environment if an id names it."""
+    named = _described(run, find_spec(env).id, env.rpartition(":")[0], kwargs) if isinstance(env, str) else None
+    return {"policy": policy_to_tree(policy), "environment": named}
+
+
+def stored_env_kwargs(stored: Tree) -> Any:
+    """None if they were not plain data."""
+    return _untagged(stored["kwargs"])
 
 
 def env_arguments(
@@ -91,7 +101,7 @@ def env_arguments(
     """The stored environment, with what the caller passed in its place. Imports nothing that it names."""
     with interpreting(path):
         stored = stored or {"id": None, "module": "", "kwargs": None, "engine": "auto", "workers": 0}
-        env_id, kwargs = stored["id"], _untagged(stored["kwargs"])
+        env_id, kwargs = stored["id"], stored_env_kwargs(stored)
         if not (
             isinstance(env_id, str | None) and isinstance(stored["module"], str) and isinstance(kwargs, dict | None)
         ):

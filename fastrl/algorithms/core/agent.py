@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
+import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -17,17 +19,18 @@ from fastrl._base.threads import thread_count
 from fastrl._base.treefile import FilePath, Tree, write_tree
 from fastrl.algorithms.core import warm_start
 from fastrl.algorithms.core.interrupts import DeferredSignals
-from fastrl.algorithms.core.progress import Progress
+from fastrl.algorithms.core.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task, checked_best
 from fastrl.algorithms.core.recent_episodes import RecentEpisodes
 from fastrl.algorithms.core.schedules import Schedule, value_at
-from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, presets_of
+from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, check_names, presets_of
 from fastrl.arrays import RunningStats
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, actor_of, check_fits, policy_from_tree, policy_to_tree
 from fastrl.rollouts.engines import open_engine
-from fastrl.storage.checkpoints import describe_env
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.progress import Progress
+from fastrl.storage.checkpoints import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
-from fastrl.storage.run_folder import RunFolder
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -67,6 +70,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             raise ValueError(f"cluster is for ES and the on-policy algorithms; {type(self).__name__} takes workers")
         self._cluster, self._source = cluster, EnvSource(env, env_kwargs, engine, workers)
         source = self._source
+        self._env, self._training_instance = env, source._instance
         presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
         self._preset = source.id if source.id in presets else None
         initial = warm_start.policy_named_by(settings.get("initial_policy"))
@@ -89,6 +93,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._steps = self._updates = 0
         self._horizon_is_open = "total_steps" not in settings
         self._history = History()
+        self._best: Tree | None = None
+        self._earlier_objects: tuple[str, ...] = ()
         self._recent = RecentEpisodes(chosen.log_info)
         try:
             self._policy = self._new_policy()
@@ -133,6 +139,16 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """The most, where that is known beforehand."""
         return None
 
+    def _task_policies(self) -> list[Task]:
+        """What to play in place of `policy`, where that needs more than observations."""
+        return []
+
+    def _objects_given(self) -> set[str]:
+        """The arguments that no file can hold, also those from before this agent was loaded."""
+        data = as_data(self._settings)
+        objects = {name for name, value in data.items() if value is None and getattr(self._settings, name) is not None}
+        return objects.union(self._earlier_objects)
+
     @property
     def settings(self) -> SettingsT:
         return self._settings
@@ -141,6 +157,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
     def policy(self) -> Policy:
         """The policy as it is now. Further training does not change it."""
         return self._policy
+
+    @property
+    def best_policy(self) -> Policy | None:
+        """The one with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
+        return policy_from_tree(self._best["policy"]) if self._best else None
 
     @property
     def steps(self) -> int:
@@ -178,42 +199,61 @@ class Agent(abc.ABC, Generic[SettingsT]):
         callback: Callable[[Self, Metrics], bool | None] | None = None,
         out: FilePath | None = None,
         progress: bool = False,
+        eval_env: EnvLike | Sequence[EnvLike] | None = None,
     ) -> Self:
         """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations.
 
         `callback(agent, metrics)` runs after each iteration and stops the run by returning False. `out` is a run
-        folder, with a checkpoint at intervals, at the end, and on Ctrl-C or SIGTERM.
+        folder, with a checkpoint at intervals, at the end, and on Ctrl-C or SIGTERM. `eval_env` is what the
+        setting `eval_every` evaluates on, in place of new copies of the agent's environment.
         """
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of (agent, metrics), got {callback!r}")
         target = self._settings.total_steps if steps is None else self._steps + checks.integer("steps", steps)
+        evaluation = PeriodicEvaluation(self._settings, self._source, eval_env)
+        evaluation.check(self._playable, self._training_instance)
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(DeferredSignals())
             folder = self._begin(target, out)
             if folder:
                 stack.enter_context(folder)
             display = stack.enter_context(Progress(repr(self), self._steps, target)) if progress else None
-            saved_at, saved_steps, whole = time.monotonic(), self._steps, True
+            whole = True
             try:
                 while self._steps < target and signals.pending is None:
                     self._require_learning_rate(self._steps)
-                    whole = False
+                    steps_before, whole = self._steps, False
                     metrics = self._timed_iteration()
-                    whole = True
+                    try:
+                        if evaluation.is_due(steps_before, self._steps):
+                            metrics |= evaluation.run(self._playable())
+                            self._keep_if_best(metrics["eval_return"])
+                    finally:  # A failed evaluation costs no training.
+                        self._history.append(metrics)
+                        whole = True
+                        if folder:
+                            folder.record_iteration(self._best)
                     if display:
                         display.update(metrics)
-                    if folder:
-                        folder.log_latest()
-                    if folder and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
-                        folder.save(self._checkpoint())
-                        saved_at, saved_steps = time.monotonic(), self._steps
                     verdict = callback(self, metrics) if callback else None
                     if verdict is False or verdict is np.False_:
                         break
             finally:
-                if folder and whole and saved_steps != self._steps:
-                    folder.save(self._checkpoint())
+                if folder and whole:
+                    folder.save()
         return self
+
+    def _playable(self) -> list[Task]:
+        return self._task_policies() or [(self.policy, self._env, self._source.kwargs)]
+
+    def _keep_if_best(self, score: float) -> None:
+        # Of equals the later one, since it has had more training.
+        if math.isfinite(score) and (self._best is None or score >= self._best["eval_return"]):
+            policy = policy_to_tree(self.policy)
+            self._best = {"steps": self._steps, "eval_return": score, "policy": policy, "tasks": self._task_trees()}
+
+    def _task_trees(self) -> list[Tree]:
+        return [describe_task(*task, self._source) for task in self._task_policies()]
 
     def _begin(self, target: int, out: FilePath | None) -> RunFolder | None:
         before = self._settings, self._horizon_is_open
@@ -224,7 +264,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
                     self._horizon_is_open = False
                 size = self._steps_per_iteration() or target
                 self._require_learning_rate(self._steps + (target - self._steps - 1) // size * size)
-            return None if out is None else RunFolder(out, self._checkpoint(), self._config(), self._history)
+            if out is not None:
+                return RunFolder(out, self._checkpoint, self._history)
+            for name in ("tensorboard", "checkpoint_every", "keep_checkpoints"):
+                if getattr(self._settings, name):
+                    warnings.warn(f"{name} does nothing without a run folder; pass learn(out=...)", stacklevel=3)
+            return None
         except BaseException:
             self._settings, self._horizon_is_open = before
             raise
@@ -241,17 +286,16 @@ class Agent(abc.ABC, Generic[SettingsT]):
         steps_before, started = self._steps, time.perf_counter()
         own = self._iterate()
         seconds = time.perf_counter() - started
-        metrics = {
+        return {
             "iteration": len(self._history) + 1,
             "steps": self._steps,
             "updates": self._updates,
             **self._recent.metrics(),
+            **(NOT_EVALUATED if self._settings.eval_every else {}),
             **own,
             "seconds": seconds + (self._history[-1]["seconds"] if self._history else 0),
             "steps_per_second": (self._steps - steps_before) / seconds,
         }
-        self._history.append(metrics)
-        return metrics
 
     def _scheduled(self, schedule: Schedule, steps: int | None = None) -> float:
         return value_at(schedule, (self._steps if steps is None else steps) / self._settings.total_steps)
@@ -278,6 +322,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             "learner": checked_like(self._state, self._state),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "envs": self._engine.state_dict(),
+            "best": copy.deepcopy(self._best),
         }
 
     def _counters(self) -> Tree:
@@ -292,6 +337,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             check_fits(policy, *self._engine.spaces)
             counters = checked_like(self._counters(), state["counters"], "counters")
             learner = checked_like(self._state, state["learner"])
+            best, objects = checked_best(state.get("best")), check_names("not_stored", state.get("not_stored", ()))
             for name, part in self._parts.items():
                 part.load_state_dict(state["parts"][name])
             episodes_go_on = self._engine.load_state_dict(state["envs"])
@@ -302,6 +348,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                 raise ValueError(f"state lacks the entry {error}") from None
             raise
         self._policy, self._history, self._state = policy, history, learner
+        self._best, self._earlier_objects = best, objects
         self._steps, self._updates = counters["steps"], counters["updates"]
         self._horizon_is_open = counters["horizon_is_open"]
         self._restored()
@@ -320,21 +367,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """Write a checkpoint for `fastrl.load` and `fastrl.load_policy`. A failure leaves any old file whole."""
         write_tree(path, "agent", self._checkpoint())
 
-    def _checkpoint(self) -> Tree:
+    def _description(self) -> Tree:
         about = {"algorithm": self.name, "preset": self._preset, "environment": describe_env(self._source)}
-        return {**about, "settings": as_data(self._settings), **self.state_dict()}
+        return {**about, "settings": as_data(self._settings), "not_stored": sorted(self._objects_given())}
 
-    def _config(self) -> Tree:
-        source = self._source
-        return {
-            "algorithm": self.name,
-            "env": f"{source.module}:{source.id}" if source.module else source.id,
-            "engine": source.engine,
-            "workers": source.workers,
-            "preset": self._preset,
-            "env_kwargs": source.kwargs,
-            "settings": as_data(self._settings),
-        }
+    def _checkpoint(self) -> Tree:
+        return {**self._description(), "tasks": self._task_trees(), **self.state_dict()}
 
     def close(self) -> None:
         """Stop any workers, and close the environments that the agent made."""

@@ -82,20 +82,33 @@ class Settings:
     grow_policy: bool = setting(False, flag, "Let initial_policy be smaller, and fill a corner of each layer.")
     log_info: tuple[str, ...] = setting((), check_names, "Keys of the info at an episode's end to log, as info/KEY.")
     checkpoint_seconds: float = setting(60.0, non_negative, "Time between checkpoints in a run folder.")
+    checkpoint_every: int | None = setting(None, optional(count), "Steps between numbered checkpoints, which are kept.")
+    keep_checkpoints: int | None = setting(None, optional(count), "Keep only this many numbered ones, the latest.")
+    eval_every: int | None = setting(None, optional(count), "Steps between evaluations, which keep the best policy.")
+    eval_episodes: int = setting(20, checks.integer, "Episodes in each evaluation, and in the one that ends a command.")
+    tensorboard: bool = setting(False, flag, "Also log to TensorBoard, in the run folder.")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, field.metadata["check"](field.name, getattr(self, field.name)))
+        if self.eval_every and not self.eval_episodes:
+            raise ValueError("eval_episodes must be at least 1 when eval_every is set, got 0")
 
 
 def arguments_of(settings: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(settings) if field.init]
 
 
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
+    return all(map(_is_data, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str | None)
+
+
 def as_data(settings: Settings) -> dict[str, Any]:
-    """The arguments, with None for objects and functions."""
+    """The arguments, with None for those that hold an object or a function."""
     values = {field.name: getattr(settings, field.name) for field in arguments_of(settings)}
-    return {name: value if isinstance(value, int | float | str | tuple) else None for name, value in values.items()}
+    return {name: value if _is_data(value) else None for name, value in values.items()}
 
 
 def presets_of(algorithm: str) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,114 @@
+"""Scores the policy at intervals of steps, on environments that training never sees."""
+
+import contextlib
+import copy
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from fastrl._base import checks, seeds
+from fastrl._base.treefile import Tree
+from fastrl.algorithms.core.settings import Settings
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.policies.policy import Policy, check_fits, policy_from_tree
+from fastrl.rollouts.evaluation import evaluate
+from fastrl.storage.history import Metrics
+
+# A policy that can be played as it is, its environment, and that one's env_kwargs.
+Task = tuple[Policy, EnvLike, dict[str, Any]]
+NOT_EVALUATED: Metrics = dict.fromkeys(("eval_return", "eval_return_std", "eval_length"), math.nan)
+_OBJECTS = gymnasium.Env | gymnasium.vector.VectorEnv
+
+
+def _simulators(env: Any) -> set[int]:
+    """What an environment object really steps, whatever wraps it."""
+    if not isinstance(env, _OBJECTS):
+        return set()
+    return {id(env.unwrapped), *(id(each.unwrapped) for each in getattr(env.unwrapped, "envs", ()))}
+
+
+@contextlib.contextmanager
+def _global_randomness_kept() -> Iterator[None]:
+    """An environment that draws from the global generators would otherwise change its training copies' luck."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def checked_best(stored: Any) -> Tree | None:
+    """A copy of the best policy in a state. Older files have none."""
+    if stored is None:
+        return None
+    for each in (stored, *stored["tasks"]):
+        policy_from_tree(each["policy"])
+    checks.integer("the best policy's steps", stored["steps"])
+    checks.real("the best policy's eval_return", stored["eval_return"])
+    return copy.deepcopy(stored)
+
+
+class PeriodicEvaluation:
+    def __init__(self, settings: Settings, source: EnvSource, eval_env: Any) -> None:
+        if eval_env is not None and settings.eval_every is None:
+            raise ValueError("eval_env needs the setting eval_every, the steps between evaluations")
+        self._settings, self._source, self._eval_env = settings, source, eval_env
+
+    def _on_own_envs(self, tasks: Sequence[Task]) -> list[Task]:
+        if self._eval_env is None:
+            return list(tasks)
+        envs = list(self._eval_env) if isinstance(self._eval_env, list | tuple) else [self._eval_env]
+        if len(envs) != len(tasks) and len({id(env) for _, env, _ in tasks}) == len(envs) == 1:
+            envs *= len(tasks)
+        if len(envs) != len(tasks):
+            raise ValueError(f"eval_env must have an environment for each of {len(tasks)} tasks, got {len(envs)}")
+        # Arguments belong to the id that they came with.
+        return [
+            (policy, own, kwargs if isinstance(own, str) and own == env else {})
+            for own, (policy, env, kwargs) in zip(envs, tasks, strict=True)
+        ]
+
+    def _placement(self) -> dict[str, Any]:
+        engine = "gymnasium" if self._source.engine == "gymnasium" else "auto"
+        return {"engine": engine, "workers": self._source.workers if self._eval_env is None else 0}
+
+    def check(self, tasks_now: Callable[[], Sequence[Task]], training_instance: Any) -> None:
+        """Refuses, before any training, an environment that is in use or does not fit."""
+        tasks = tasks_now() if self._settings.eval_every else []
+        in_use = _simulators(training_instance).union(*(_simulators(env) for _, env, _ in tasks))
+        for policy, env, kwargs in self._on_own_envs(tasks):
+            with _global_randomness_kept():
+                source = EnvSource(env, kwargs, **self._placement())
+                if _simulators(source._instance) & in_use:
+                    raise ValueError(
+                        "eval_every needs an environment apart from the one in training: give the agent an id or a"
+                        " factory that makes a new one each time, or pass learn(eval_env=...)"
+                    )
+                if source.compiled:
+                    check_fits(policy, source.compiled.observation_space, source.compiled.action_space)
+                elif not source.workers:
+                    with contextlib.closing(source.open(1)) as stepper:
+                        check_fits(policy, stepper.observation_space, stepper.action_space)
+
+    def is_due(self, steps_before: int, steps: int) -> bool:
+        every = self._settings.eval_every
+        return every is not None and steps // every > steps_before // every
+
+    def run(self, tasks: Sequence[Task]) -> Metrics:
+        """Always the same episodes, so that scores differ by the policy alone. They are not `fastrl eval`'s."""
+        chosen = self._settings
+        seed = int(seeds.generator(chosen.seed, "periodic evaluation").integers(2**32, 2**63))
+        options: dict[str, Any] = {"episodes": chosen.eval_episodes, "seed": seed, "threads": chosen.threads}
+        with _global_randomness_kept():
+            results = [
+                evaluate(policy, env, env_kwargs=kwargs, **self._placement(), **options)
+                for policy, env, kwargs in self._on_own_envs(tasks)
+            ]
+        returns, lengths = np.array([each.returns for each in results]), [each.lengths for each in results]
+        figures = float(returns.mean()), float(returns.std()), float(np.mean(lengths))
+        return dict(zip(NOT_EVALUATED, figures, strict=True))

@@ -1,0 +1,48 @@
+"""From a config file, and what was typed beside it, to the arguments of an agent."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastrl._base.errors import FileFormatError
+from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.algorithms.core.settings import arguments_of
+from fastrl.cli.options import SettingType
+from fastrl.runs.config import Config, config_file, read_config
+
+_FIELDS = {name: {f.name: f for f in arguments_of(each.settings_class)} for name, each in ALGORITHMS.items()}
+
+
+def checked_config(path: Path, algorithm: str | None = None) -> Config:
+    """With every setting known to its algorithm, and read as its flag would be."""
+    config = read_config(path, _FIELDS, algorithm)
+    for name, value in config.settings.items():
+        field = _FIELDS[str(config.algorithm)][name]
+        try:
+            config.settings[name] = SettingType(field.type).convert(value, None, None)
+            field.metadata["check"](name, config.settings[name])
+        except click.BadParameter as error:
+            raise FileFormatError(f"cannot read {config_file(path)}: {name}: {error.message}") from None
+        except (ValueError, TypeError) as error:
+            raise FileFormatError(f"cannot read {config_file(path)}: {error}") from None
+    return config
+
+
+def agent_arguments(config: Config, typed: dict[str, Any], env_flag: str = "") -> dict[str, Any]:
+    """What was typed wins. Whatever would import a module must be typed."""
+    for name in config.not_stored:
+        if name not in typed:
+            raise ValueError(
+                f"the run's {name[:80]} could not be stored in its config; give it on the command line,"
+                " or take it out of not_stored to do without"
+            )
+    if "env" not in typed and config.env is None:
+        raise ValueError("ENV is missing: give an environment id such as CartPole-v1, or a --config that has one")
+    if "env" not in typed and ":" in str(config.env):
+        raise ValueError(
+            f"the config's env {config.env!r:.200} would import a module, which no file may do;"
+            f" to allow it, add to the command: {env_flag}{config.env!r:.200}"
+        )
+    stored = {name: getattr(config, name) for name in ("env", "env_kwargs", "engine", "workers", "preset")}
+    return {name: value for name, value in stored.items() if value is not None} | config.settings | typed

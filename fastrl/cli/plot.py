@@ -1,0 +1,81 @@
+"""fastrl plot."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from fastrl._base import checks
+from fastrl.runs.curves import BANDS, Curve, Group, curve_of, find_groups, series_of
+from fastrl.runs.metrics_file import read_metrics
+from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
+
+
+def _panels(
+    groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int, band: str
+) -> dict[str, dict[int, Curve]]:
+    """A run that lacks a metric is left out of its panel, since algorithms log different things."""
+    tables = {file: read_metrics(file, [x, *metrics]) for group in groups for file in group.files}
+    if logged := [name for _, names in tables.values() for name in names]:
+        for name in (x, *metrics):
+            checks.choice("metric", name.strip(), logged)
+    panels: dict[str, dict[int, Curve]] = {metric: {} for metric in metrics}
+    for metric, curves in panels.items():
+        series = {file: series_of(columns[x], columns[metric], smooth) for file, (columns, _) in tables.items()}
+        empty = [file for file, (steps, _) in series.items() if not len(steps)]
+        if len(empty) == len(series):
+            raise ValueError(f"no run has a value of {metric!r} yet")
+        for file in empty:
+            warnings.warn(f"{file} has no value of {metric!r}, and is left out", stacklevel=2)
+        for number, group in enumerate(groups):
+            if seeds := [series[file] for file in group.files if file not in empty]:
+                curves[number] = curve_of(group.name, seeds, band)
+    return panels
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=Path, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    default=["episode_return"],
+    show_default=True,
+    help="A column of metrics.csv. Repeat it for more panels.",
+)
+@click.option("--x", default="steps", show_default=True, help="The column along the bottom, such as seconds.")
+@click.option("--smooth", type=click.IntRange(1), default=1, help="Average each run over this many points.")
+@click.option("--band", type=click.Choice(list(BANDS)), default="std", show_default=True, help="Across seeds.")
+@click.option("--separate", is_flag=True, help="Draw each seed on its own.")
+@click.option("--label", "labels", multiple=True, help="A curve's name. Give one for each, in order.")
+@click.option("--title", default="")
+def plot(
+    runs: Sequence[Path],
+    out: Path,
+    metrics: Sequence[str],
+    x: str,
+    smooth: int,
+    band: str,
+    separate: bool,
+    labels: Sequence[str],
+    title: str,
+) -> None:
+    """Draw the learning curves of runs, or of all runs in a folder, with a band across seeds."""
+    check_plot_path(out)
+    groups = find_groups(runs, separate)
+    names = [group.name for group in groups]
+    if len(groups) > MAX_CURVES or len(metrics) > MAX_PANELS:
+        raise ValueError(
+            f"the limit is {MAX_CURVES} curves and {MAX_PANELS} metrics, got {len(groups)} and {len(metrics)}"
+        )
+    if labels and len(labels) != len(groups):
+        raise ValueError(f"give one --label for each of the {len(groups)} curves {names}, got {len(labels)}")
+    panels = _panels(groups, metrics, x, smooth, band)
+    write_plot(out, panels, labels or names, x, band, title)
+    for metric, curves in panels.items():
+        for number, curve in curves.items():
+            seeds = f" ({curve.runs} seeds)" if curve.runs > 1 else ""
+            click.echo(f"{(labels or names)[number]}{seeds}: {metric} {curve.mean[-1]:.6g} at {curve.x[-1]:,.0f} {x}")
+    click.echo(f"saved {out}")

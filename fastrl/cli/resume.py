@@ -1,0 +1,65 @@
+"""fastrl resume."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastrl.algorithms.catalog import ALGORITHMS, load
+from fastrl.algorithms.core.agent import Agent
+from fastrl.cli.config_arguments import agent_arguments, checked_config
+from fastrl.cli.options import SettingType, cluster_option, env_option, env_options, quiet_option
+from fastrl.cli.running import run_one, run_seeds
+from fastrl.runs.config import CONFIG_NAME
+from fastrl.runs.folder import is_unused
+from fastrl.runs.seed_folders import seed_folder
+from fastrl.storage.checkpoints import CHECKPOINT_NAME
+
+
+def _loaded(run: Path, tensorboard: bool | None = None, **changes: Any) -> Agent[Any]:
+    agent = load(run, **changes)
+    if tensorboard is not None:
+        agent._settings = dataclasses.replace(agent.settings, tensorboard=tensorboard)
+    if agent.steps >= agent.settings.total_steps:
+        click.echo(f"{run} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True)
+    return agent
+
+
+def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, changes: dict[str, Any]) -> None:
+    config = checked_config(run)
+    if config.seeds is None:
+        raise ValueError(f"{run} has no {CHECKPOINT_NAME}; `fastrl train --config {run}` starts it anew")
+    if out is not None and not is_unused(out):
+        raise ValueError(f"the folder {out} is not empty; choose another one")
+    arguments = agent_arguments(config, changes, env_flag="--env ")
+
+    def agent_for(seed: int) -> Agent[Any]:
+        if (seed_folder(run, seed) / CHECKPOINT_NAME).exists():
+            # The config has the length that an earlier resume may have given to only some of the seeds.
+            return _loaded(seed_folder(run, seed), **changes | {"total_steps": arguments.get("total_steps")})
+        return ALGORITHMS[str(config.algorithm)](**arguments, seed=seed)
+
+    run_seeds(agent_for, config.seeds, out or run, quiet, eval_episodes)
+
+
+@click.command()
+@click.argument("run", type=click.Path(exists=True, path_type=Path))
+@click.option("--total-steps", type=SettingType(int), help="A new length for the run; schedules follow it.")
+@click.option("--threads", type=int, help="Threads for rollouts.")
+@click.option("--out", type=Path, help="Continue in a new run folder.")
+@env_option
+@env_options
+@cluster_option
+@click.option("--tensorboard/--no-tensorboard", default=None, help="Log the whole run for TensorBoard, or stop to.")
+@click.option("--eval-episodes", type=click.IntRange(0), help="Episodes to evaluate at the end.  [default: the run's]")
+@quiet_option
+def resume(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, **options: Any) -> None:
+    """Continue a run, or all its seeds, from the last checkpoint."""
+    changes = {name: value for name, value in options.items() if value is not None}
+    if (run / CONFIG_NAME).exists() and not (run / CHECKPOINT_NAME).exists():
+        _resume_seeds(run, out, quiet, eval_episodes, changes)
+    elif out is None and run.is_file() and run.name != CHECKPOINT_NAME:
+        raise ValueError(f"{run} is not a run folder's {CHECKPOINT_NAME}; give a new folder with --out")
+    else:
+        run_one(_loaded(run, **changes), out or (run.parent if run.is_file() else run), quiet, eval_episodes)

@@ -1,0 +1,47 @@
+"""The policies in a file that can be played, each with its environment."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastrl._base import checks
+from fastrl.policies.policy import Policy, policy_from_tree
+from fastrl.runs.seed_folders import seed_folders
+from fastrl.storage.checkpoints import CHECKPOINT_NAME, env_arguments, interpreting, read_checkpoint
+
+task_option = click.option("--task", type=int, help="One task of a TENPO run, counted from 0.")
+
+
+def seeds_in(path: Path) -> dict[int, Path]:
+    """The runs in a folder of several seeds. Empty for anything else."""
+    if not path.is_dir() or (path / CHECKPOINT_NAME).exists():
+        return {}
+    return {seed: folder for seed, folder in seed_folders(path).items() if (folder / CHECKPOINT_NAME).exists()}
+
+
+def saved_policies(
+    path: Path,
+    task: int | None = None,
+    env: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    engine: str | None = None,
+    workers: int | None = None,
+) -> dict[int | None, tuple[Policy, dict[str, Any]]]:
+    """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
+    if seeds := seeds_in(path):
+        raise ValueError(f"{path} holds several seeds; choose one, such as {next(iter(seeds.values()))}")
+    tree = read_checkpoint(path, ["policy", "environment", "tasks"])
+    with interpreting(path):
+        entries: dict[int | None, Any] = dict(enumerate(tree.get("tasks") or ())) or {None: tree}
+        stored = {key: (policy_from_tree(each["policy"]), each.get("environment")) for key, each in entries.items()}
+    if task is not None and None in stored:
+        raise ValueError(f"--task is for a run with several tasks, and {path} has none")
+    if task is not None:
+        stored = {task: stored[checks.integer("--task", task, 0, len(stored) - 1)]}
+    if env_kwargs is not None and len(stored) > 1:
+        raise ValueError("--env-kwargs would replace what tells the tasks apart; choose one with --task")
+    return {
+        key: (policy, env_arguments(path, environment, env, env_kwargs, engine, workers))
+        for key, (policy, environment) in stored.items()
+    }

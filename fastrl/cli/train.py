@@ -1,0 +1,79 @@
+"""fastrl train."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.algorithms.core.agent import Agent
+from fastrl.cli.config_arguments import agent_arguments, checked_config
+from fastrl.cli.options import NamedCommands, cluster_option, env_options, quiet_option, setting_options, typed_values
+from fastrl.cli.running import run_one, run_seeds
+from fastrl.runs.config import Config
+from fastrl.runs.folder import is_unused
+from fastrl.runs.seed_folders import check_seeds
+
+
+class _Algorithms(NamedCommands):
+    noun = "algorithm"
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A config file can name the algorithm, whose command then reads the rest."""
+        if args and args[0].lower() not in self.commands:
+            words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+            if words[-1] == "--config" or (args[0].lower().endswith(".toml") and "--config" not in words):
+                raise ValueError("to train from a file, write: fastrl train --config FILE")
+            if "--config" in words:
+                config = checked_config(Path(words[words.index("--config") + 1]))
+                args = [str(config.algorithm), *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Algorithms, subcommand_metavar="ALGORITHM ENV [OPTIONS]")
+def train() -> None:
+    """Train an agent, save it in a run folder, and evaluate it.
+
+    `fastrl train --config FILE [OPTIONS]` takes the algorithm, the environment and the settings from a config.toml.
+    """
+
+
+def _unused_folder(algorithm: str, env: str) -> Path:
+    stem = re.sub(r"[^\w.-]", "_", f"{algorithm}-{env}")
+    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
+
+
+def _add_command(algorithm: type[Agent[Any]]) -> None:
+    @train.command(algorithm.name, help=algorithm.__doc__)
+    @click.argument("env", required=False)
+    @click.option("--config", type=Path, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
+    @click.option("--out", type=Path, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
+    @click.option("--seeds", metavar="LIST", help="Train once for each, such as 0,1,2 or 0-4, in OUT/seed-N.")
+    @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")
+    @env_options
+    @cluster_option
+    @quiet_option
+    @click.pass_context
+    def command(
+        context: click.Context, config: Path | None, out: Path | None, seeds: str | None, quiet: bool, **rest: Any
+    ) -> None:
+        typed, stored = typed_values(context, rest), checked_config(config, algorithm.name) if config else Config()
+        if seeds is not None and "seed" in typed:
+            raise ValueError("give either --seed or --seeds")
+        chosen = check_seeds("--seeds", seeds) if seeds is not None else None if "seed" in typed else stored.seeds
+        arguments = agent_arguments(stored, typed)
+        out = out or _unused_folder(algorithm.name, arguments["env"])
+        if chosen is None:
+            run_one(algorithm(**arguments), out, quiet)
+        elif is_unused(out):
+            run_seeds(lambda seed: algorithm(**arguments | {"seed": seed}), chosen, out, quiet)
+        else:
+            raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
+
+    command.params.extend(setting_options(algorithm.settings_class))
+
+
+for _algorithm in ALGORITHMS.values():
+    _add_command(_algorithm)

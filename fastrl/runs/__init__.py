@@ -1,0 +1,1 @@
+"""Run folders: the config file, logs, progress, plots and video."""

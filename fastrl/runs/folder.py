@@ -1,0 +1,114 @@
+"""A run's folder: who may write to it, and what is written when."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+import filelock
+
+from fastrl._base.atomic import PARTIAL_SUFFIX
+from fastrl._base.treefile import FilePath, Tree, read_tree, write_tree
+from fastrl.runs import numbered_checkpoints
+from fastrl.runs.config import config_of, write_config
+from fastrl.runs.metrics_file import CsvLog
+from fastrl.runs.tensorboard_log import TensorBoardLog, require_tensorboard
+from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting
+from fastrl.storage.history import History
+
+BEST_NAME = "best.h5"
+_LOCK_NAME = ".lock"
+
+
+def is_unused(folder: Path) -> bool:
+    if folder.is_file():
+        raise ValueError(f"out must be a folder, but {folder} is a file")
+    return all(entry.name.startswith(".") for entry in folder.glob("*"))
+
+
+def _identity(checkpoint: Tree) -> tuple[object, ...]:
+    return checkpoint["algorithm"], checkpoint["settings"]["seed"], (checkpoint["environment"] or {}).get("id")
+
+
+class RunFolder:
+    """Holds a folder for one run. It must be new, empty, or an earlier stage of this same run."""
+
+    def __init__(self, path: FilePath, checkpoint_now: Callable[[], Tree], history: History) -> None:
+        self._path, self._checkpoint_now, self._history = Path(path), checkpoint_now, history
+        checkpoint = checkpoint_now()
+        self._settings, self._environment = checkpoint["settings"], checkpoint["environment"]
+        if self._settings["tensorboard"]:
+            require_tensorboard()
+        self._refuse_foreign(checkpoint)  # Before a lock file is left in somebody's folder.
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self._path / _LOCK_NAME)
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise ValueError(f"another run is writing to {path}") from None
+        try:
+            self._refuse_foreign(checkpoint)
+            for folder in (self._path, self._path / numbered_checkpoints.FOLDER_NAME):
+                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+            self._save(checkpoint, numbered=False)
+            write_config(self._path, config_of(checkpoint))
+            self._write_best(checkpoint["best"])
+            self._logs: list[CsvLog | TensorBoardLog] = [CsvLog(self._path, history)]
+            if self._settings["tensorboard"]:
+                self._logs.append(TensorBoardLog(self._path, history))
+        except BaseException:
+            self._lock.release()
+            raise
+        self._steps = self._saved_steps
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _refuse_foreign(self, checkpoint: Tree) -> None:
+        if is_unused(self._path):
+            return
+        file = self._path / CHECKPOINT_NAME
+        if not file.exists():
+            raise ValueError(f"the folder {self._path} is not empty; choose another one")
+        stored = read_tree(file, ["agent"], ["algorithm", "settings", "environment", "history"])
+        with interpreting(file):
+            earlier = History.from_tree(stored["history"])
+            same_run = _identity(checkpoint) == _identity(stored) and self._history.continues(earlier)
+        if not same_run:
+            raise ValueError(
+                f"the folder {self._path} holds another run, or a later stage of this one; choose another folder,"
+                f" or continue that run with `fastrl resume {self._path}` or fastrl.load"
+            )
+
+    def record_iteration(self, best: Tree | None) -> None:
+        """Log the history's last row, and write whichever files are due."""
+        before, self._steps = self._steps, self._history[-1]["steps"]
+        for log in self._logs:
+            log.append_latest()
+        if best and best["steps"] > before:
+            self._write_best(best)
+        every = self._settings["checkpoint_every"]
+        if every and self._steps // every > before // every:
+            self._save(self._checkpoint_now(), numbered=True)
+        elif time.monotonic() - self._saved_at >= self._settings["checkpoint_seconds"]:
+            self.save()
+
+    def save(self) -> None:
+        """Bring the checkpoint up to date."""
+        if self._steps != self._saved_steps:
+            numbered = self._settings["keep_checkpoints"] and not self._settings["checkpoint_every"]
+            self._save(self._checkpoint_now(), bool(numbered))
+
+    def _save(self, checkpoint: Tree, numbered: bool) -> None:
+        if numbered:  # First, so that a run that is killed in between comes to this step again.
+            numbered_checkpoints.save_numbered(self._path, checkpoint, self._settings["keep_checkpoints"])
+        write_tree(self._path / CHECKPOINT_NAME, "agent", checkpoint)
+        self._saved_at, self._saved_steps = time.monotonic(), checkpoint["counters"]["steps"]
+
+    def _write_best(self, best: Tree | None) -> None:
+        if best:
+            write_tree(self._path / BEST_NAME, "policy", best | {"environment": self._environment})

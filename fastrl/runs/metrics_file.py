@@ -1,0 +1,106 @@
+"""metrics.csv: a header, and one row for each iteration."""
+
+import array
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastrl._base.atomic import replacing
+from fastrl._base.errors import FileFormatError
+from fastrl.storage.history import History
+
+METRICS_NAME = "metrics.csv"
+MAX_METRICS_BYTES = 2**30
+MAX_LINE_LENGTH = 2**20
+
+
+def _is_nan(cell: Any) -> bool:
+    return isinstance(cell, float) and math.isnan(cell)
+
+
+def _csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+    lines = []
+    for row in rows:
+        # The writer quotes only the line breaks of its own terminator, so it keeps the default that has both.
+        csv.writer(text := io.StringIO()).writerow("" if _is_nan(cell) else cell for cell in row)
+        lines.append(text.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines).encode()
+
+
+class CsvLog:
+    """Starts from the history, which drops any rows that an interrupted run logged after its last checkpoint."""
+
+    def __init__(self, folder: Path, history: History) -> None:
+        self._file, self._history = folder / METRICS_NAME, history
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        self._columns = list(self._history[0]) if self._history else []
+        with replacing(self._file) as stream:
+            if self._columns:
+                stream.write(_csv_bytes([self._columns]) + _csv_bytes(row.values() for row in self._history))
+
+    def append_latest(self) -> None:
+        row = self._history[-1]
+        if list(row) != self._columns:
+            self._rewrite()
+            return
+        with open(self._file, "ab") as stream:
+            stream.write(_csv_bytes([row.values()]))
+
+
+def read_metrics(file: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Those columns, with NaN for what is missing, and the names of all. The run may still be writing."""
+    try:
+        if file.stat().st_size > MAX_METRICS_BYTES or not file.is_file():
+            raise ValueError(f"it is not a regular file within the limit of {MAX_METRICS_BYTES >> 30} GiB")
+        with open(file, "rb") as stream:
+            encoding = json.detect_encoding(stream.peek(4))
+            return _read_columns(io.TextIOWrapper(stream, encoding, newline=""), names)
+    except UnicodeError:
+        raise FileFormatError(f"cannot read {file}: it is not UTF-8 text") from None
+    except (ValueError, csv.Error) as error:
+        raise FileFormatError(f"cannot read {file}: {error}") from None
+
+
+def _lines(text: io.TextIOWrapper) -> Iterator[str]:
+    while line := text.readline(MAX_LINE_LENGTH + 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(f"a line is over the limit of {MAX_LINE_LENGTH:,} characters")
+        yield line
+
+
+def _read_columns(text: io.TextIOWrapper, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+    # A spreadsheet may have saved it with its own separator. The first columns have no user's text to mislead.
+    first = next((line for line in _lines(text) if "steps" in line.lower()), "")
+    separator = next((character for character in first if character in ",;\t"), ",")
+    text.seek(0)
+    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    header = next((row for row in rows if "steps" in (cell.strip() for cell in row)), None)
+    if header is None:
+        if reader.line_num:
+            raise ValueError("it has no header with the column 'steps'")
+        return {name: np.zeros(0) for name in names}, []
+    places = {cell.strip(): place for place, cell in enumerate(header) if cell.strip()}
+    wanted = {name: places.get(name.strip()) for name in names}
+    columns, width = {name: array.array("d") for name in wanted}, max(places.values()) + 1
+    for row in rows:
+        if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
+            line = reader.line_num
+            if len(row) < width and next(rows, None) is None:
+                break  # The last row is still being written.
+            raise ValueError(f"line {line} has {len(row)} cells, and the header has {width}")
+        for name, place in wanted.items():
+            cell = "nan" if place is None else row[place].strip() or "nan"
+            try:
+                columns[name].append(float(cell.replace(",", ".") if separator == ";" else cell))
+            except ValueError:
+                raise ValueError(f"line {reader.line_num} has {cell[:40]!r} for {name!r}, not a number") from None
+    return {name: np.array(column) for name, column in columns.items()}, list(places)

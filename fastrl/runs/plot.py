@@ -1,0 +1,83 @@
+"""Draws learning curves, without a display."""
+
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastrl._base.atomic import replacing
+from fastrl._base.extras import import_extra
+from fastrl.runs.curves import BANDS, Curve
+
+MAX_CURVES = 40
+MAX_PANELS = 12
+_FORMATS = (".png", ".svg", ".pdf")
+_DASHES = ("-", "--", ":", "-.")
+# Names are the user's text: never mathematics or TeX, and still text in an SVG.
+_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"out must end in .png, .svg or .pdf, got {path}")
+    import_extra("matplotlib", "plot", "a plot")
+
+
+def _shown(text: str, width: int) -> str:
+    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return textwrap.fill(printable, width, max_lines=3, placeholder=" ...")
+
+
+def _draw(axes: Any, curve: Curve, number: int) -> Any:
+    colour, alone = f"C{number % 10}", len(curve.x) == 1
+    if curve.runs > 1 and alone:
+        axes.vlines(curve.x, curve.low, curve.high, color=colour, alpha=0.4)
+    elif curve.runs > 1:
+        axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
+    return axes.plot(curve.x, curve.mean, color=colour, linestyle=_DASHES[number // 10], marker="o" if alone else "")[0]
+
+
+def _figure(panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    seeds = {number: curve.runs for curves in panels.values() for number, curve in curves.items()}
+    texts = {n: _shown(labels[n], 80) + (f" ({seeds[n]} seeds)" if seeds[n] > 1 else "") for n in sorted(seeds)}
+    columns = min(len(texts), 3, max(1, 90 // (8 + max(map(len, texts.values())))))
+    rows = sum(text.count("\n") + 1 for text in texts.values()) / columns
+    figure = Figure(figsize=(8, 1.6 + 2.8 * len(panels) + 0.22 * rows), dpi=130, layout="constrained")
+    lines = {}
+    for axes, metric in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
+        lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
+        axes.set_ylabel(_shown(metric, 35))
+        axes.grid(alpha=0.25)
+    axes.set_xlabel(_shown(x, 80))
+    if x in ("steps", "updates", "episodes"):
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if title:
+        figure.suptitle(_shown(title, 80))
+    heading = f"Across seeds: {BANDS[band]}" if max(seeds.values()) > 1 else None
+    handles, blanks = [lines[number] for number in texts], [" "] * len(texts)
+    legend = figure.legend(handles, blanks, loc="outside lower center", ncols=columns, frameon=False, title=heading)
+    for entry, text in zip(legend.get_texts(), texts.values(), strict=True):
+        entry.set_text(text)  # Afterwards, since some versions drop a label that begins with an underscore.
+    return figure
+
+
+def write_plot(
+    path: Path, panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str
+) -> None:
+    """A panel for each metric, whose curves are numbered by their place in `labels`."""
+    import matplotlib.style
+
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with replacing(path) as stream:
+            _figure(panels, labels, x, band, title).savefig(stream, format=path.suffix[1:].lower())
+    messages = {str(each.message) for each in caught if issubclass(each.category, UserWarning)}
+    missing = {message for message in messages if message.startswith("Glyph ")}
+    if missing and path.suffix.lower() != ".svg":
+        warnings.warn("the font lacks some characters of the labels; an .svg keeps them", stacklevel=2)
+    for message in messages - missing:
+        warnings.warn(message, stacklevel=2)
