@@ -87,6 +87,9 @@ class DQN(OffPolicyAgent[DQNSettings]):
             **({"feedback": feedback} if feedback else {"rl_importance": 1}),
         }
 
+    def _objects_given(self) -> set[str]:
+        return super()._objects_given() | ({"feedback"} if self._ask else set())
+
     @property
     def epsilon(self) -> float:
         """The share of random actions. Assign a number to override the schedule, and None to follow it again."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import fastrl
+import tests.toy_envs  # noqa: F401  Registers its ids before a test swaps the registry.
 from fastrl.cli import main
 from tests.training.support import assert_same_run, iterate
 
