@@ -53,7 +53,7 @@ class RunFolder:
                     leftover.unlink()
             self._save(checkpoint, numbered=False)
             write_config(self._path, config_of(checkpoint))
-            self._write_best(checkpoint["best"])
+            self._write_best(checkpoint.get("best"))
             self._logs: list[CsvLog | TensorBoardLog] = [CsvLog(self._path, history)]
             if self._settings["tensorboard"]:
                 self._logs.append(TensorBoardLog(self._path, history))

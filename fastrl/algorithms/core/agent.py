@@ -322,7 +322,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             "learner": checked_like(self._state, self._state),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "envs": self._engine.state_dict(),
-            "best": copy.deepcopy(self._best),
+            **({"best": copy.deepcopy(self._best)} if self._settings.eval_every else {}),
         }
 
     def _counters(self) -> Tree:
@@ -337,7 +337,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
             check_fits(policy, *self._engine.spaces)
             counters = checked_like(self._counters(), state["counters"], "counters")
             learner = checked_like(self._state, state["learner"])
-            best, objects = checked_best(state.get("best")), check_names("not_stored", state.get("not_stored", ()))
+            best = checked_best(state["best"]) if self._settings.eval_every else None
+            objects = check_names("not_stored", state.get("not_stored", ()))
             for name, part in self._parts.items():
                 part.load_state_dict(state["parts"][name])
             episodes_go_on = self._engine.load_state_dict(state["envs"])

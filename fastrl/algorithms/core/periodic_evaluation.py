@@ -43,7 +43,7 @@ def _global_randomness_kept() -> Iterator[None]:
 
 
 def checked_best(stored: Any) -> Tree | None:
-    """A copy of the best policy in a state. Older files have none."""
+    """A copy of the best policy in a state, which is None before the first evaluation."""
     if stored is None:
         return None
     for each in (stored, *stored["tasks"]):
