@@ -22,7 +22,7 @@ from fastrl.algorithms.core.interrupts import DeferredSignals
 from fastrl.algorithms.core.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task, checked_best
 from fastrl.algorithms.core.recent_episodes import RecentEpisodes
 from fastrl.algorithms.core.schedules import Schedule, value_at
-from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, check_names, presets_of
+from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, check_names, holding_objects, presets_of
 from fastrl.arrays import RunningStats
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, actor_of, check_fits, policy_from_tree, policy_to_tree
@@ -145,9 +145,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     def _objects_given(self) -> set[str]:
         """The arguments that no file can hold, also those from before this agent was loaded."""
-        data = as_data(self._settings)
-        objects = {name for name, value in data.items() if value is None and getattr(self._settings, name) is not None}
-        return objects.union(self._earlier_objects)
+        return holding_objects(self._settings).union(self._earlier_objects)
 
     @property
     def settings(self) -> SettingsT:

@@ -105,10 +105,15 @@ def _is_data(value: Any) -> bool:
     return all(map(_is_data, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str | None)
 
 
+def holding_objects(settings: Settings) -> set[str]:
+    """The arguments that are, or contain, an object or a function."""
+    return {field.name for field in arguments_of(settings) if not _is_data(getattr(settings, field.name))}
+
+
 def as_data(settings: Settings) -> dict[str, Any]:
-    """The arguments, with None for those that hold an object or a function."""
+    """The arguments, with None for objects and functions."""
     values = {field.name: getattr(settings, field.name) for field in arguments_of(settings)}
-    return {name: value if _is_data(value) else None for name, value in values.items()}
+    return {name: value if isinstance(value, int | float | str | tuple) else None for name, value in values.items()}
 
 
 def presets_of(algorithm: str) -> dict[str, dict[str, Any]]:
