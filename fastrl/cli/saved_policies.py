@@ -10,7 +10,9 @@ from fastrl.policies.policy import Policy, policy_from_tree
 from fastrl.runs.seed_folders import seed_folders
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, env_arguments, interpreting, read_checkpoint
 
-task_option = click.option("--task", type=int, help="One task of a TENPO run, counted from 0.")
+task_option = click.option(
+    "--task", type=int, help="One task of a TENPO run, or one policy of a diverse one, counted from 0."
+)
 
 
 def seeds_in(path: Path) -> dict[int, Path]:

@@ -1,27 +1,59 @@
 """fastrl video."""
 
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 import gymnasium
+from tqdm import tqdm
 
+from fastrl._base import checks
 from fastrl._base.extras import how_to_install
 from fastrl.cli.options import deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
 from fastrl.cli.saved_policies import saved_policies, task_option
 from fastrl.envs.source import EnvSource
+from fastrl.policies.policy import Policy
 from fastrl.rollouts.single import rollout
-from fastrl.runs.display import require_opengl, without_display
-from fastrl.runs.video import check_video_path, video_writer
+from fastrl.runs.display import Thinned, prepare_mujoco, without_display
+from fastrl.runs.video import MAX_FRAME_RATE, check_video_path, video_writer
 
 DEFAULT_FPS = 30
 # For an environment without a time limit, which a good policy may never leave.
 ENDLESS_EPISODE_STEPS = 1000
 
 
-def _drawable(env: str, env_kwargs: dict[str, Any] | None) -> EnvSource:
-    kwargs = {key: value for key, value in (env_kwargs or {}).items() if key != "render_mode"}
-    return EnvSource(env, kwargs, "gymnasium")
+@contextlib.contextmanager
+def _drawing(env_id: str, env_kwargs: dict[str, Any]) -> Iterator[gymnasium.Env]:
+    source = EnvSource(env_id, {key: value for key, value in env_kwargs.items() if key != "render_mode"}, "gymnasium")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+            with source.single(rendered=True) as env:
+                yield env
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ValueError(f"{error}. The video extra has pygame: {how_to_install('video')}") from None
+    except (TypeError, NotImplementedError) as error:
+        if isinstance(error, TypeError) and "'render_mode'" not in str(error):
+            raise
+        raise ValueError(f"{source.name} cannot draw: it needs render_mode='rgb_array' and a render() method") from None
+
+
+def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: float | None, **options: Any) -> None:
+    pace = checks.real("fps", (env.metadata.get("render_fps") or DEFAULT_FPS) if fps is None else fps, 0.1, 10_000)
+    stride = math.ceil(pace / MAX_FRAME_RATE)
+    if options["max_episode_steps"] is None and not (env.spec and env.spec.max_episode_steps):
+        options["max_episode_steps"] = ENDLESS_EPISODE_STEPS
+    prepare_mujoco(env)
+    with video_writer(out, pace / stride) as add, tqdm(unit=" frames", disable=None, leave=False) as bar:
+        for seed in seeds:
+            episode = rollout(
+                policy, Thinned(env, stride), seed=seed, render=lambda frame: (add(frame), bar.update()), **options
+            )
+            bar.write(f"return {episode.rewards.sum(dtype=float):.1f} in {len(episode)} steps")
 
 
 @click.command()
@@ -52,17 +84,7 @@ def video(
         (policy, arguments), *others = saved_policies(path, **choices).values()
         if others:
             raise ValueError(f"{path} has {len(others) + 1} tasks; choose one with --task, counted from 0")
-        with _drawable(arguments["env"], arguments["env_kwargs"]).single(rendered=True) as env:
-            if hasattr(env.unwrapped, "mujoco_renderer"):
-                require_opengl()
-            if max_episode_steps is None and not (env.spec and env.spec.max_episode_steps):
-                max_episode_steps = ENDLESS_EPISODE_STEPS
+        with _drawing(arguments["env"], arguments["env_kwargs"] or {}) as env:
             options: dict[str, Any] = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
-            try:
-                with video_writer(out, env.metadata.get("render_fps") or DEFAULT_FPS if fps is None else fps) as add:
-                    for number in range(episodes):
-                        episode = rollout(policy, env, seed=seed + number, render=add, **options)
-                        click.echo(f"return {episode.rewards.sum(dtype=float):.1f} in {len(episode)} steps")
-            except gymnasium.error.DependencyNotInstalled as error:
-                raise ValueError(f"{error}. The video extra has pygame: {how_to_install('video')}") from None
+            _film(policy, env, out, range(seed, seed + episodes), fps, **options)
     click.echo(f"saved {out}")

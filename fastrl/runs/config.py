@@ -27,6 +27,8 @@ MAX_CONFIG_BYTES = 2**18
 MAX_DEPTH = 16
 # What a file must not decide, or what differs from one use of it to the next.
 _ONLY_TYPED = ("cluster", "out", "quiet")
+# The parser's time and memory grow with the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,6 +153,8 @@ def _load_toml(file: Path) -> Tree:
         raise ValueError(f"it is over the limit of {MAX_CONFIG_BYTES // 1024} KiB for a config file")
     try:
         text = re.sub(r"\r+\n?", "\n", data.decode(json.detect_encoding(data)))
+        if _DEEP_KEY.search(text):
+            raise RecursionError
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -191,6 +195,9 @@ def _flattened(table: Tree) -> Tree:
             raise ValueError(f"{name} cannot come from a file; type --{name} on the command line")
         if not _fits_toml(value):
             raise ValueError(f"{name[:80]!r} holds a date or a time, or is nested more than {MAX_DEPTH} deep")
+        # Otherwise "runs\best.h5" would name a file with a backspace in it.
+        if isinstance(value, str) and re.search(r"[\b\f\n\r\t]\w", value) and not value.lstrip().startswith(("[", "{")):
+            raise ValueError(f"{name[:80]} is {value!r:.80}; put a path with backslashes in single quotes")
         flat[name] = value
     return flat
 

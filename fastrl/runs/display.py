@@ -1,10 +1,15 @@
-"""Lets environments draw their pictures on a machine without a screen."""
+"""Gets pictures from environments on a machine without a screen or a graphics card."""
 
 import contextlib
 import ctypes.util
+import itertools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
 
 
 @contextlib.contextmanager
@@ -12,7 +17,7 @@ def without_display() -> Iterator[None]:
     """Variables that the user has set stay as they are."""
     wanted = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        # Left to itself, MuJoCo tries a window first, which can abort the process.
+        # Left to itself, MuJoCo tries to open a window.
         wanted["MUJOCO_GL"] = "osmesa" if ctypes.util.find_library("OSMesa") else "egl"
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
@@ -23,14 +28,35 @@ def without_display() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def require_opengl() -> None:
-    """For MuJoCo, whose own failures here do not say what is missing."""
+def prepare_mujoco(env: Any) -> None:
+    """Draws once, since MuJoCo's own failures do not say what is missing. Other environments need nothing."""
+    if not hasattr(simulator := env.unwrapped, "mujoco_renderer"):
+        return
+    if type(simulator).__module__.startswith("gymnasium."):  # Whose observations are never pictures.
+        quality = simulator.model.vis.quality
+        quality.shadowsize, quality.offsamples = 1024, 0  # Three times as fast without a graphics card.
+    env.reset(seed=0)
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # A half-made context fails again as it is freed.
     try:
-        from mujoco.gl_context import GLContext
-
-        GLContext(1, 1).free()
+        with warnings.catch_warnings(action="ignore"):
+            simulator.render()
+        return
     except Exception as error:  # Each backend fails in a way of its own.
-        raise ValueError(
-            f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', 'glfw')} ({error});"
-            " on Debian or Ubuntu, run: apt install libegl1 libgl1 libgl1-mesa-dri"
-        ) from None
+        reason = f"{error}"[:200]
+    finally:
+        sys.unraisablehook = hook
+    raise ValueError(
+        f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', 'glfw')} ({reason}); without a display it"
+        " needs MUJOCO_GL=egl and, on Debian or Ubuntu: apt install libegl1 libgl1 libgl1-mesa-dri"
+    )
+
+
+class Thinned(gymnasium.Wrapper):
+    """Draws only every `stride`-th picture, since drawing costs far more than stepping."""
+
+    def __init__(self, env: gymnasium.Env, stride: int) -> None:
+        super().__init__(env)
+        self._wanted = itertools.cycle([True] + [False] * (stride - 1))
+
+    def render(self) -> Any:
+        return self.env.render() if next(self._wanted) else None

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fastrl._base import checks
 from fastrl._base.atomic import replacing
 from fastrl._base.extras import import_extra
 
-# Browsers slow down a GIF whose frames last under 20 ms, and few screens show more than 60 a second.
-_HIGHEST_RATES = {".gif": 50, ".mp4": 60}
+# Browsers slow down a GIF whose frames last under 20 ms.
+MAX_FRAME_RATE = 50
 
 
 class _Encoder:
@@ -39,12 +38,11 @@ class _Encoder:
 
     def _begin(self, height: int, width: int) -> None:
         source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._fps} -i -"
-        rate = f"fps={min(self._fps, _HIGHEST_RATES[self._suffix])}:eof_action=pass"
         if self._suffix == ".mp4":  # Players need even sizes and yuv420p.
-            target = f"-vf {rate},pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p"
+            target = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p"
             target += " -movflags +faststart video.mp4"
         else:  # A GIF's colours are known only after the last frame, so a lossless copy waits on disk.
-            target = f"-vf {rate} -c:v libx264rgb -preset ultrafast -qp 0 frames.nut -vf palettegen palette.png"
+            target = "-c:v libx264rgb -preset ultrafast -qp 0 frames.nut -vf palettegen palette.png"
         self._start(*source.split(), *target.split())
 
     def add(self, frame: np.ndarray) -> None:
@@ -78,7 +76,7 @@ class _Encoder:
 
 def check_video_path(path: Path) -> str:
     """The program that will write it."""
-    if path.suffix.lower() not in _HIGHEST_RATES:
+    if path.suffix.lower() not in (".gif", ".mp4"):
         raise ValueError(f"out must end in .gif or .mp4, got {path}")
     return import_extra("imageio_ffmpeg", "video", "a video").get_ffmpeg_exe()
 
@@ -86,11 +84,11 @@ def check_video_path(path: Path) -> str:
 @contextlib.contextmanager
 def video_writer(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that takes each frame. The file appears only once it is whole."""
-    program, rate = check_video_path(path), checks.real("fps", fps, 0.1, 10_000)
+    program = check_video_path(path)
     with (
         replacing(path) as stream,
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(_Encoder(program, Path(scratch), path.suffix.lower(), rate)) as encoder,
+        contextlib.closing(_Encoder(program, Path(scratch), path.suffix.lower(), fps)) as encoder,
     ):
         yield encoder.add
         with open(encoder.finish(), "rb") as encoded:

@@ -12,27 +12,8 @@ import pytest
 
 import fastrl
 import tests.toy_envs  # noqa: F401  Registers its ids before a test swaps the registry.
-from fastrl.cli import main
+from tests.cli.support import TINY
 from tests.training.support import assert_same_run, iterate
-
-TINY = "--no-preset --hidden 8 --population 8 --noise-table-size 1e5"
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process: (exit status, standard output, standard error)."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(line):
-        try:
-            main(line.split())
-            status = 0
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_train_eval_and_resume(cli):

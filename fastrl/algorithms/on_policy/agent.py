@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -134,19 +134,12 @@ class OnPolicyAgent(Agent[SettingsT]):
         self._adopt_observation_stats()
         return metrics
 
-    def _checkpoint(self) -> Tree:
-        return _without_objects(super()._checkpoint())
-
-    def _config(self) -> Tree:
-        return _without_objects(super()._config())
+    def _description(self) -> Tree:
+        about, chosen = super()._description(), cast(Any, self._settings)
+        return about | {"settings": about["settings"] | {"reward_sources": catalog.as_stored(chosen.reward_sources)}}
 
     @classmethod
     def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
         stored = catalog.check_sources("reward_sources", checkpoint["settings"].get("reward_sources"))
         sources = catalog.with_given(stored, given.pop("reward_sources", None))
         return {**super()._arguments_to_restore(checkpoint, policy, given), "reward_sources": sources}
-
-
-def _without_objects(tree: Tree) -> Tree:
-    settings = tree["settings"]
-    return tree | {"settings": settings | {"reward_sources": catalog.as_stored(settings["reward_sources"])}}
