@@ -212,6 +212,12 @@ def _texts(name: str, value: Any) -> tuple[str, ...]:
     return tuple(_text(name, each) for each in (value if isinstance(value, list) else [value]))
 
 
+def _unquoted(value: Any) -> Any:
+    """A whole number or a truth value that was written in quotes."""
+    is_word = isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,8}|true|false", value.lower())
+    return json.loads(value.lower()) if is_word else value
+
+
 def _env_kwargs(name: str, value: Any) -> dict[str, Any]:
     try:
         return value if isinstance(value, dict) else parse_env_kwargs(str(value))
@@ -223,8 +229,8 @@ _READERS: dict[str, Any] = {
     "algorithm": lambda name, value: _text(name, value).lower(),
     "env": _text,
     "engine": lambda name, value: checks.choice(name, value, ENGINES),
-    "workers": lambda name, value: checks.integer(name, value, 0, MAX_WORKERS),
-    "preset": checks.boolean,
+    "workers": lambda name, value: checks.integer(name, _unquoted(value), 0, MAX_WORKERS),
+    "preset": lambda name, value: checks.boolean(name, _unquoted(value)),
     "seeds": check_seeds,
     "not_stored": _texts,
     "env_kwargs": _env_kwargs,
@@ -232,8 +238,8 @@ _READERS: dict[str, Any] = {
 
 
 def _interpret(table: Tree) -> Config:
-    version = table.get("format_version", CONFIG_VERSION)
-    if checks.integer("format_version", version, 1) > CONFIG_VERSION:
+    version = checks.integer("format_version", _unquoted(table.get("format_version", CONFIG_VERSION)), 1)
+    if version > CONFIG_VERSION:
         raise ValueError(
             f"it has format version {version}, and this fastrl reads 1 to {CONFIG_VERSION}; upgrade fastrl"
         )

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fastrl.storage.history import History
 METRICS_NAME = "metrics.csv"
 MAX_METRICS_BYTES = 2**30
 MAX_LINE_LENGTH = 2**20
+_GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 
 
 def _is_nan(cell: Any) -> bool:
@@ -99,6 +101,8 @@ def _read_columns(text: io.TextIOWrapper, names: Sequence[str]) -> tuple[dict[st
             raise ValueError(f"line {line} has {len(row)} cells, and the header has {width}")
         for name, place in wanted.items():
             cell = "nan" if place is None else row[place].strip() or "nan"
+            if name == "steps" and _GROUPED.fullmatch(cell):
+                raise ValueError(f"line {reader.line_num} has {cell!r} steps; save it without thousands separators")
             try:
                 columns[name].append(float(cell.replace(",", ".") if separator == ";" else cell))
             except ValueError:

@@ -47,7 +47,7 @@ def _figure(panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x:
     columns = min(len(texts), 3, max(1, 90 // (8 + max(map(len, texts.values())))))
     rows = sum(text.count("\n") + 1 for text in texts.values()) / columns
     figure = Figure(figsize=(8, 1.6 + 2.8 * len(panels) + 0.22 * rows), dpi=130, layout="constrained")
-    lines = {}
+    lines: dict[int, Any] = {}
     for axes, metric in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
         lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
         axes.set_ylabel(_shown(metric, 35))

@@ -78,7 +78,7 @@ def test_a_config_typed_by_hand_uses_the_preset_for_the_rest(tmp_path):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.replace("1000", '"1e3"').replace("[8]", '"8"').encode(),
+        f'format_version = "1"\n{CLEAN}'.replace("1000", '"1e3"').replace("[8]", '"8"').encode(),
         BY_HAND.encode(),
     ],
     ids=["clean", "notepad", "powershell", "as flags", "by hand"],

@@ -112,6 +112,7 @@ def test_the_band_is_in_the_picture(cli):
         ("run", "", "no run has a value"),
         ("run", "a,b\n1,2\n", "no header"),
         ("run", CSV.replace("1.5", "n/a"), "line 2 has 'n/a'"),
+        ("run", CSV.replace("200", "2.000"), "thousands separators"),
         ("run", CSV.replace("1,100,", ""), "line 2 has 2 cells"),
     ],
 )
