@@ -90,8 +90,7 @@ def config_of(checkpoint: Tree) -> Config:
         config = dataclasses.replace(config, env=env, env_kwargs=kwargs)
     else:
         not_stored.add("env")
-    settings = {name: value for name, value in checkpoint["settings"].items() if name not in not_stored}
-    return dataclasses.replace(config, not_stored=tuple(sorted(not_stored)), settings=settings)
+    return dataclasses.replace(config, not_stored=tuple(sorted(not_stored)), settings=checkpoint["settings"])
 
 
 def _setting_as_toml(value: Any) -> Any:
