@@ -51,10 +51,12 @@ def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
             raise sink.error
 
 
-def read_tree(path: FilePath, kinds: Collection[str], only: Collection[str] | None = None) -> Tree:
-    """Read a file of one of `kinds`, or `only` some of its top-level entries."""
+def read_tree(
+    path: FilePath, kinds: Collection[str], only: Collection[str] | None = None, rows: int | None = None
+) -> Tree:
+    """Read a file of one of `kinds`, or `only` some of its top-level entries, or its arrays' leading `rows`."""
     with opened(path) as file:
-        return _read(file, kinds, only)
+        return _read(file, kinds, only, rows)
 
 
 @contextlib.contextmanager
@@ -115,7 +117,7 @@ class _DeferredErrors:
         return guarded
 
 
-def _read(file: h5py.File, kinds: Collection[str], only: Collection[str] | None) -> Tree:
+def _read(file: h5py.File, kinds: Collection[str], only: Collection[str] | None, rows: int | None) -> Tree:
     if "fastrl_format_version" not in file.attrs:
         raise FileFormatError("it is an HDF5 file, but not one written by fastrl")
     version = _integer_attribute(file, "fastrl_format_version")
@@ -132,15 +134,18 @@ def _read(file: h5py.File, kinds: Collection[str], only: Collection[str] | None)
     tree = {key: value for key, value in dict(manifest["values"]).items() if only is None or key in only}
     entries = [entry for entry in manifest["arrays"] if entry["keys"][0] in tree]
     sources = [datasets.pop(_dataset_name(entry["keys"])) for entry in entries]
+    cut = [rows is not None and bool(source.shape) and rows < len(source) for source in sources]
+    sizes = (x.nbytes // len(x) * rows if short else x.nbytes for x, short in zip(sources, cut, strict=True))
     try:
-        checks.fits_in_memory("its content", sum(source.nbytes for source in sources))
+        checks.fits_in_memory("its content", sum(sizes))
     except ValueError as error:
         raise FileFormatError(str(error)) from None
-    for entry, source in zip(entries, sources, strict=True):
+    for entry, source, short in zip(entries, sources, cut, strict=True):
         parent: Any = tree
         for key in entry["keys"][:-1]:
             parent = parent[key]
-        parent[entry["keys"][-1]] = _verified(source, entry["crc32"])
+        # A checksum covers only a whole array.
+        parent[entry["keys"][-1]] = source[:rows] if short else _verified(source, entry["crc32"])
     return tree
 
 

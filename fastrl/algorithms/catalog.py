@@ -11,7 +11,10 @@ from fastrl.algorithms.core.settings import as_data
 from fastrl.algorithms.ddpg import DDPG
 from fastrl.algorithms.dqn import DQN
 from fastrl.algorithms.es import ES
+from fastrl.algorithms.gail import GAIL
 from fastrl.algorithms.hapg import HAPG
+from fastrl.algorithms.hgail import HGAIL
+from fastrl.algorithms.infogail import InfoGAIL
 from fastrl.algorithms.npo import NPO
 from fastrl.algorithms.ppo import PPO
 from fastrl.algorithms.reps import REPS
@@ -24,7 +27,11 @@ from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits, policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
 
-_CLASSES: tuple[type[Agent[Any]], ...] = (ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, DQN, DDPG, TD3, SAC)
+_CLASSES: tuple[type[Agent[Any]], ...] = (
+    *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO),
+    *(DQN, DDPG, TD3, SAC),
+    *(GAIL, InfoGAIL, HGAIL),
+)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
 
 

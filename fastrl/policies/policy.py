@@ -234,6 +234,19 @@ class Policy:
     def __reduce__(self) -> tuple[Any, ...]:
         return policy_from_tree, (policy_to_tree(self),)
 
+    def _to_tree(self) -> Tree:
+        actor = self._actor
+        return {
+            "observation_space": describe_space(self.observation_space),
+            "action_space": describe_space(self.action_space),
+            "architecture": architecture_of(self),
+            "weights": actor.weights,
+            "expert": _advisor_to_tree(actor.extend),
+            "observation_mean": self.observation_mean,
+            "observation_std": self.observation_std,
+            "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
+        }
+
     def _changed(self, **parts: Any) -> "Policy":
         policy = object.__new__(Policy)
         vars(policy).update(vars(self), _actor=dataclasses.replace(self._actor, **parts))
@@ -275,22 +288,12 @@ def check_fits(policy: Policy, observation_space: Space, action_space: Space) ->
 
 
 def policy_to_tree(policy: Policy) -> Tree:
-    actor = actor_of(policy)
-    return {
-        "observation_space": describe_space(policy.observation_space),
-        "action_space": describe_space(policy.action_space),
-        "architecture": architecture_of(policy),
-        "weights": actor.weights,
-        "expert": _advisor_to_tree(actor.extend),
-        "observation_mean": policy.observation_mean,
-        "observation_std": policy.observation_std,
-        "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
-    }
+    return policy._to_tree()
 
 
 def advisor_of(policy: Policy, critic: Tree | None) -> Advisor:
-    if policy._actor.spec.recurrent or policy._actor.frames:
-        raise ValueError("expert must be a policy without memory, frame stacking or resizing")
+    if policy._actor.state_size or policy._actor.frames:
+        raise ValueError("expert must be a policy without memory, codes, frame stacking or resizing")
     return Advisor(policy, policy._actor, None if critic is None else Critic.from_tree(critic, policy._actor))
 
 
@@ -325,6 +328,10 @@ def architecture_of(policy: Policy) -> Tree:
 
 
 def policy_from_tree(tree: Tree) -> Policy:
+    if "levels" in tree:
+        from fastrl.policies.coded import coded_policy_from_tree  # Not above, since it builds on Policy.
+
+        return coded_policy_from_tree(tree)
     policy = Policy(
         rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"]), **tree["architecture"]
     )

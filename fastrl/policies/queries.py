@@ -59,7 +59,7 @@ def inputs_and_memories(
     if recalled is None and actor.state_size:
         raise ValueError("this policy remembers earlier steps; use action, state = policy.step(observation, state)")
     state, fresh = _state_rows(recalled, batch_shape, actor.state_size) if recalled else (rows[:, :0], None)
-    size = actor.spec.memory_size
+    size = actor.spec.memory_size if actor.frames else actor.state_size
     if actor.frames:
         inputs = actor.frames.first(rows)
         if fresh is not None and actor.frames.count > 1:
@@ -69,7 +69,7 @@ def inputs_and_memories(
 
 
 def next_state(actor: Actor, query: Query, memories: np.ndarray) -> np.ndarray:
-    stacks = query.rows[:, : actor.state_size - actor.spec.memory_size]
+    stacks = query.rows[:, : actor.state_size - memories.shape[1]]
     return np.concatenate([memories, stacks], axis=1, dtype=np.float32).reshape(*query.batch_shape, actor.state_size)
 
 
@@ -86,21 +86,21 @@ def check_outputs(actor: Actor, outputs: Any, action_given: bool) -> list[str]:
     return names
 
 
-def _samples_of(head: Head, actions: np.ndarray) -> np.ndarray:
-    """What the policy must draw to act so."""
+def samples_of(head: Head, actions: np.ndarray, nearest: bool = False) -> np.ndarray:
+    """What the policy must draw to act so, or as `nearest` to that as its bins allow."""
     if head.kind != heads.CHOICES:
         return to_unit(head, actions)
     samples = np.empty(actions.shape)
     for i, values in enumerate(np.split(head.table[0], head.edges[1:-1])):
-        samples[:, i] = nearest = np.abs(actions[:, i, None] - values).argmin(axis=1)
-        if not (fits := np.isclose(actions[:, i], values[nearest], 1e-6, 1e-6 * np.ptp(values))).all():
+        samples[:, i] = closest = np.abs(actions[:, i, None] - values).argmin(axis=1)
+        if not nearest and not (fits := np.isclose(actions[:, i], values[closest], 1e-6, 1e-6 * np.ptp(values))).all():
             raise ValueError(f"action holds {actions[~fits, i][0]:g}, which is none of the policy's {values}")
     return samples
 
 
 def answer(actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: Any) -> dict[str, Any]:
     head, count, shape = actor.head, len(query.rows), query.batch_shape
-    given = None if action is None else _samples_of(head, codec.encode(action, shape))
+    given = None if action is None else samples_of(head, codec.encode(action, shape))
     trace = actor.spec.trace(actor.weights, actor.scaling, query.rows, 1, query.memories, hidden="hidden" in names)
     acts, log_stds = new_acts(count, actor.action_size), actor.weights[actor.spec.size - actor.spec.log_stds :]
     streams = np.zeros(count, np.uint64) if query.streams is None else query.streams

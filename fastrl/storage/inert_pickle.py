@@ -12,6 +12,7 @@ import numpy as np
 from fastrl._base.errors import FileFormatError
 
 MAX_PICKLE_BYTES = 2**20
+MAX_INSTRUCTIONS = 2**20
 
 _RECONSTRUCT, _SCALAR, _FROM_BUFFER = "multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer"
 _ARRAY_NAMES = {_RECONSTRUCT, _SCALAR, _FROM_BUFFER, "numpy.ndarray", "numpy.dtype", "_codecs.encode"}
@@ -44,10 +45,10 @@ def _named(module: str, name: str, classes: Collection[str]) -> Record:
     return Record(full)
 
 
-def decode(data: bytes, classes: Collection[str]) -> Any:
+def decode(data: bytes, classes: Collection[str], max_bytes: int = MAX_PICKLE_BYTES) -> Any:
     """Numbers, text, bytes, lists, tuples, dicts, and Records of NumPy's arrays and of `classes`."""
-    if len(data) > MAX_PICKLE_BYTES:
-        raise FileFormatError(f"its pickled metadata is over the limit of {MAX_PICKLE_BYTES:,} bytes")
+    if len(data) > max_bytes:
+        raise FileFormatError(f"its pickled metadata is over the limit of {max_bytes:,} bytes")
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -59,7 +60,9 @@ def decode(data: bytes, classes: Collection[str]) -> Any:
         items, stack[start:] = stack[start:], []
         return items
 
-    for instruction, argument, _ in pickletools.genops(data):
+    for count, (instruction, argument, _) in enumerate(pickletools.genops(data)):
+        if count == MAX_INSTRUCTIONS:
+            raise FileFormatError(f"its pickled metadata is over the limit of {MAX_INSTRUCTIONS:,} instructions")
         code: str = instruction.name
         value: Any = argument
         if code in _LITERALS or code in _CONSTANTS:

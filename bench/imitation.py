@@ -1,0 +1,178 @@
+"""What GAIL, InfoGAIL and HGAIL can imitate, each over several seeds and without the environment's reward.
+
+    python bench/imitation.py                 # all
+    python bench/imitation.py modes --seeds 3
+
+The exit status is 1 if more than a fifth of a check's seeds fail.
+"""
+
+import argparse
+import functools
+import sys
+
+import numpy as np
+from gymnasium import spaces
+
+import fastrl
+
+STEPS, SPEED = 40, 0.05
+
+
+def _reset(state, obs, rng):
+    # Any height can begin an episode, so a position does not give away the mode.
+    obs[0] = state[0] = rng.uniform(-0.1, 0.1)
+    obs[1] = state[1] = rng.uniform(-3.0, 3.0)
+
+
+def _step(state, action, obs, rng):
+    for axis in range(2):
+        state[axis] += SPEED * action[axis]
+        obs[axis] = state[axis]
+    return 0.0, False
+
+
+@functools.cache
+def plane():
+    """A point whose velocity is the action."""
+    observations, actions = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (2,))
+    return fastrl.CompiledEnv(
+        _reset,
+        _step,
+        initial_state=[0, 0],
+        observation_space=observations,
+        action_space=actions,
+        max_episode_steps=STEPS,
+    )
+
+
+def walks(climb, episodes=100):
+    """Demonstrations that go right, and up by `climb(episode, x)`, with a little noise."""
+    rng, observations, actions = np.random.default_rng(0), [], []
+    for episode in range(episodes):
+        position = rng.uniform([-0.1, -3], [0.1, 3])
+        for _ in range(STEPS):
+            observations.append(position)
+            actions.append(np.clip(rng.normal([0.7, climb(episode, position[0])], 0.1), -1, 1))
+            position = position + SPEED * actions[-1]
+    return fastrl.Demonstrations(observations, actions, lengths=[STEPS] * episodes)
+
+
+def two_modes():
+    return walks(lambda episode, x: 0.7 if episode % 2 else -0.7)
+
+
+def up_then_down():
+    return walks(lambda episode, x: 0.7 if x < 0.7 else -0.7)
+
+
+def linear(env, weights, biases):
+    vector = fastrl.make_vec(env, 1)
+    policy = fastrl.Policy(vector.single_observation_space, vector.single_action_space, hidden=())
+    return policy.with_weights(np.concatenate([np.ravel(weights), biases]))
+
+
+def last_rows(demos):
+    return demos.observations[demos.lengths.cumsum() - 1]
+
+
+def leaves_the_track(seed, **settings):
+    """CartPole pays for lasting 500 steps. This expert keeps the pole up but drives off the right end."""
+    push = np.array([0, 1.0, 10, 2])
+    expert = linear("CartPole-v1", np.column_stack([0 * push, push]), [0, -1.2])
+    demos = fastrl.record_demonstrations(expert, "CartPole-v1")
+    agent = fastrl.GAIL("CartPole-v1", demonstrations=demos, seed=seed, threads=1, preset=False, **settings)
+    played = fastrl.record_demonstrations(agent.learn(200_000).policy, "CartPole-v1", seed=1)
+    share, length, wanted = np.mean(last_rows(played)[:, 0] > 2.3), played.lengths.mean(), demos.lengths.mean()
+    text = f"{share:.0%} of episodes leave at the right, after {length:.0f} steps (expert {wanted:.0f})"
+    return share >= 0.9 and abs(length / wanted - 1) < 0.2, text
+
+
+def spins(seed):
+    """Pendulum pays for standing still at the top. This expert spins it anticlockwise as fast as it goes."""
+    pump = fastrl.record_demonstrations(linear("Pendulum-v1", [0, 0, 4.0], [0]), "Pendulum-v1", episodes=200)
+    kept = np.repeat(last_rows(pump)[:, 2] > 0, 200)
+    demos = fastrl.Demonstrations(pump.observations[kept], pump.actions[kept], lengths=[200] * (kept.sum() // 200))
+    agent = fastrl.GAIL("Pendulum-v1", demonstrations=demos, seed=seed, threads=1, preset=False).learn(200_000)
+    played = fastrl.record_demonstrations(agent.policy, "Pendulum-v1", seed=1)
+    speed, wanted = (each.observations[:, 2].reshape(-1, 200)[:, 100:].mean() for each in (played, demos))
+    return speed > 0.9 * wanted, f"turns at {speed:.1f} rad/s (expert {wanted:.1f}), return {played.returns.mean():.0f}"
+
+
+@functools.cache
+def skills(seed):
+    return fastrl.InfoGAIL(
+        plane(), demonstrations=two_modes(), seed=seed, threads=1, num_envs=32, rollout_steps=64
+    ).learn(150_000)
+
+
+def modes(seed):
+    """Half of the expert's episodes go up and half go down, without labels."""
+    agent, demos = skills(seed), two_modes()
+    played = [fastrl.record_demonstrations(agent.policy.with_code(code), plane()) for code in (0, 1)]
+    climbs = [each.actions[:, 1].mean() for each in played]
+    guesses = agent.recognize(demos.observations, demos.actions).argmax(axis=1)
+    right = np.mean((guesses == np.argmax(climbs)) == np.repeat(np.arange(100) % 2 == 1, STEPS))
+    text = (
+        f"the codes climb at {climbs[0]:+.2f} and {climbs[1]:+.2f} (expert +-0.70); {right:.0%} of its steps recognised"
+    )
+    return np.allclose(sorted(climbs), [-0.7, 0.7], atol=0.15) and right >= 0.95, text
+
+
+def _turns(policy):
+    """The climb before and after the turn, and the share of episodes in which the code differs between the two."""
+    played = fastrl.record_demonstrations(policy, plane())
+    observations, climbs = played.observations.reshape(-1, STEPS, 2), played.actions[:, 1].reshape(-1, STEPS)
+    before, after = climbs[:, :15].mean(), climbs[:, -15:].mean()
+    switched = np.mean(policy.levels[1].act(observations[:, 5]) != policy.levels[1].act(observations[:, -5]))
+    text = f"climbs at {before:+.2f}, then {after:+.2f} (expert +0.70, -0.70); {switched:.0%} of episodes switch code"
+    return np.allclose([before, after], [0.7, -0.7], atol=0.15), switched >= 0.9, text
+
+
+def switches(seed):
+    """The expert goes up, then down. The lowest level is InfoGAIL's from `modes`, frozen: only the code can turn it."""
+    frozen = {"initial_policy": skills(seed).policy, "level_ends": (0, 1000)}
+    agent = fastrl.HGAIL(
+        plane(), demonstrations=up_then_down(), seed=seed, threads=1, num_envs=32, rollout_steps=64, **frozen
+    )
+    follows, switched, text = _turns(agent.learn(100_000).policy)
+    return follows and switched, text
+
+
+def from_scratch(seed):
+    """The same expert, with both levels learning from the start. The lowest could also turn by itself."""
+    agent = fastrl.HGAIL(plane(), demonstrations=up_then_down(), seed=seed, threads=1, num_envs=32, rollout_steps=64)
+    follows, _, text = _turns(agent.learn(150_000).policy)
+    return follows, text
+
+
+CHECKS = {
+    "leaves_the_track": leaves_the_track,
+    "leaves_the_track_wasserstein_ppo": functools.partial(leaves_the_track, critic="wasserstein", learner="ppo"),
+    "spins": spins,
+    "modes": modes,
+    "switches": switches,
+    "from_scratch": from_scratch,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CHECKS))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=0, help="reported figures use 0; tune on others")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(CHECKS):
+        parser.error(f"no check is named {unknown.pop()!r}")
+    missed = False
+    for name in options.names or CHECKS:
+        failures = 0
+        for seed in range(options.first_seed, options.first_seed + options.seeds):
+            passed, text = CHECKS[name](seed)
+            failures += not passed
+            print(f"{name}, seed {seed}: {text}{'' if passed else ': FAILED'}", flush=True)
+        missed |= 5 * failures > options.seeds
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""fastrl record."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
+from fastrl.cli.saved_policies import saved_policies, task_option
+from fastrl.rollouts.recording import record_demonstrations
+
+_CHOICES = ("task", "env", "env_kwargs", "engine", "workers")
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--out", type=Path, help="A new file.  [default: demonstrations.h5 in the run folder, or PATH-demonstrations.h5]"
+)
+@click.option("--overwrite", is_flag=True, help="Replace that file if it exists.")
+@click.option("--episodes", type=int, default=100, show_default=True)
+@click.option("--seed", type=int, default=0, show_default=True)
+@deterministic_option
+@max_episode_steps_option
+@task_option
+@env_option
+@env_options
+def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> None:
+    """Write demonstrations by the policy of a run folder or file."""
+    out = out or (path / "demonstrations.h5" if path.is_dir() else path.with_name(f"{path.stem}-demonstrations.h5"))
+    if out.is_dir():
+        raise ValueError(f"--out must name a file, but {out} is a folder")
+    if out.exists() and not overwrite:
+        raise ValueError(f"{out} exists; give another --out, or --overwrite")
+    (policy, arguments), *others = saved_policies(path, **{name: options.pop(name) for name in _CHOICES}).values()
+    if others:
+        raise ValueError(f"{path} holds {len(others) + 1} policies; choose one with --task, counted from 0")
+    demonstrations = record_demonstrations(policy, **arguments, **options)
+    demonstrations.save(out)
+    click.echo(f"saved {out}: {demonstrations}")

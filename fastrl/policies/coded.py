@@ -1,0 +1,207 @@
+"""A policy that also sees a code, with the levels above it that choose the codes."""
+
+import dataclasses
+import functools
+import itertools
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from fastrl._base import checks
+from fastrl._base.treefile import Tree
+from fastrl._ext.rollout import Desk
+from fastrl.envs.spaces import ObservationCodec, layout, numeric
+from fastrl.policies.actor import Actor, Acts
+from fastrl.policies.policy import Policy, actor_of, architecture_of, policy_from_tree, policy_to_tree
+
+MAX_LEVELS = 8
+MAX_CODES = 4096
+MAX_INTERVAL = 2**24  # A state counts steps in float32.
+_NO_MEMORIES = np.zeros((0, 0), np.float32)
+
+
+class Decision(NamedTuple):
+    """What a level above the lowest did at one step, with a row for each environment."""
+
+    chose: np.ndarray
+    samples: np.ndarray  # the code in force: the index of a categorical one
+    log_probs: np.ndarray  # 0 where it did not choose
+    code: np.ndarray  # as the level below sees it
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CodedActor(Actor):
+    """The lowest level's actor, which takes observations alone and gets its code from those `above`.
+
+    Its memory holds, for each of those in turn, the steps until it chooses again and then its code.
+    """
+
+    above: tuple[Actor, ...] = ()
+    intervals: tuple[int | None, ...] = ()
+
+    @property
+    def needs_python(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((1 + actor.action_size for actor in self.above), initial=0))
+
+    @property
+    def state_size(self) -> int:
+        return self._starts[-1]
+
+    def new_desk(self, *, packs: bool = False, rows: int = 0) -> Desk:
+        work = max((actor.spec.new_work() for actor in (self, *self.above)), key=np.size)
+        return super().new_desk(packs=packs)._replace(work=work, memories=np.zeros((rows, self.state_size), np.float32))
+
+    def decide(
+        self,
+        rows: np.ndarray,
+        masks: np.ndarray,
+        streams: np.ndarray | None,
+        desk: Desk,
+        packed: np.ndarray | None = None,
+    ) -> tuple[Acts, list[Decision]]:
+        """The actions, and what each level above decided on the way down to them. Advances desk.memories."""
+        bare, code = desk._replace(memories=_NO_MEMORIES), rows[:, :0]
+        decisions: list[Decision] = []
+        for actor, interval, start in reversed(list(zip(self.above, self.intervals, self._starts, strict=False))):
+            wait, samples = desk.memories[:, start], desk.memories[:, start + 1 : start + 1 + actor.action_size]
+            chose, log_probs = wait <= 0, np.zeros(len(rows), np.float32)
+            if chose.any():
+                inputs = np.concatenate([rows[chose], code[chose]], axis=1, dtype=np.float32)
+                draws = None if streams is None else streams[chose]
+                acts = actor.act(inputs, np.zeros((len(inputs), 0), bool), draws, bare)
+                samples[chose], log_probs[chose], wait[chose] = acts.samples, acts.log_probs, interval or 1
+                if streams is not None:
+                    streams[chose] = draws
+            wait -= interval is not None
+            held = samples.copy()
+            code = held if actor.spec.log_stds else held == np.arange(actor.head.edges[-1])
+            decisions.insert(0, Decision(chose, held, log_probs, code))
+        inputs = np.concatenate([rows, code], axis=1, dtype=np.float32)
+        return super().act(inputs, masks, streams, bare, packed), decisions
+
+    def act(
+        self,
+        rows: np.ndarray,
+        masks: np.ndarray,
+        streams: np.ndarray | None,
+        desk: Desk,
+        packed: np.ndarray | None = None,
+    ) -> Acts:
+        return self.decide(rows, masks, streams, desk, packed)[0]
+
+
+def _require_a_ladder(levels: Sequence[Policy]) -> None:
+    checks.integer("the number of levels", len(levels), 2, MAX_LEVELS)
+    for level in levels:
+        actor = actor_of(level)
+        if isinstance(level, CodedPolicy) or actor.state_size or actor.needs_python:
+            raise ValueError("each level must be a policy without codes, memory, images or an expert")
+    for below, level in itertools.pairwise(levels):
+        space, actor = level.action_space, actor_of(level)
+        categorical = isinstance(space, spaces.Discrete) and space.start == 0
+        if not (categorical or (actor.spec.log_stds and len(space.shape or ()) == 1)):
+            raise ValueError(f"a level that chooses codes must be categorical or Gaussian, got {level}")
+        if layout(below.observation_space) != layout(spaces.Tuple([levels[-1].observation_space, space])):
+            raise ValueError(f"a level must see an observation and a code from {space}, got {below}")
+
+
+class CodedPolicy(Policy):
+    """What InfoGAIL and HGAIL train: `levels[0]` acts on an observation and a code, which `levels[1]` chooses.
+
+    `act` takes the code from the caller. With `step`, and so in `fastrl.evaluate`, the levels choose it: level i + 1
+    every `intervals[i]` steps, or once an episode where that is None. The weights and statistics are level 0's.
+    """
+
+    _actor: CodedActor
+
+    def __init__(self, levels: Sequence[Policy], intervals: Sequence[int | None]) -> None:
+        if not isinstance(levels, list | tuple) or not all(isinstance(level, Policy) for level in levels):
+            raise TypeError(f"levels must be a list of policies, got {reprlib.repr(levels)}")
+        _require_a_ladder(levels)
+        if not isinstance(intervals, list | tuple) or len(intervals) != len(levels) - 1:
+            raise ValueError(f"intervals must be a list of {len(levels) - 1}, got {reprlib.repr(intervals)}")
+        steps = tuple(None if n is None else checks.integer("each interval", n, 1, MAX_INTERVAL) for n in intervals)
+        vars(self).update(vars(levels[0]))
+        self._levels, own = tuple(levels), actor_of(levels[0])
+        self._observation_space = levels[-1].observation_space
+        self._observations = ObservationCodec(self._observation_space)
+        above = tuple(map(actor_of, levels[1:]))
+        self._actor = CodedActor(own.spec, own.head, own.weights, own.scaling, above=above, intervals=steps)
+
+    @property
+    def levels(self) -> tuple[Policy, ...]:
+        """From the lowest up. All but the top one act on pairs of an observation and a code."""
+        return self._levels
+
+    @property
+    def intervals(self) -> tuple[int | None, ...]:
+        return self._actor.intervals
+
+    @property
+    def code_space(self) -> spaces.Space:
+        return self._levels[1].action_space
+
+    def act(
+        self, observation: Any, *, code: Any = None, rng: np.random.Generator | None = None, mask: Any = None
+    ) -> Any:
+        """The action under `code`: one code, or one for each observation of a batch."""
+        if code is None:
+            raise ValueError(
+                f"this policy needs a code from {self.code_space}: use act(observation, code=...) or with_code(...),"
+                " or let it choose with action, state = policy.step(observation, state)"
+            )
+        codes = self._checked(code, self._observations.batch_shape(observation))
+        return self._levels[0].act((observation, codes), rng=rng, mask=mask)
+
+    def with_code(self, code: Any) -> Policy:
+        """An ordinary policy with that code built in."""
+        lowest, size, (shift, scale, clip) = self._levels[0], self._observations.size, self._actor.scaling
+        inputs = ObservationCodec(self.code_space).encode(self._checked(code, ()))[0]
+        parts, first = lowest.named_weights, self._actor.spec.layer_names[0]
+        seen = np.clip((inputs - shift[size:]) * scale[size:], -clip, clip)
+        parts[f"{first}/b"] = parts[f"{first}/b"] + seen @ parts[f"{first}/w"][size:]
+        parts[f"{first}/w"] = parts[f"{first}/w"][:size]
+        policy = Policy(self._observation_space, self._action_space, **architecture_of(lowest))
+        policy = policy.with_weights(np.concatenate([part.ravel() for part in parts.values()]))
+        mean, std = lowest.observation_mean[:size], lowest.observation_std[:size]
+        return policy.with_observation_stats(mean, std, clip=None if np.isinf(clip) else clip)
+
+    def _checked(self, code: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
+        space, codes = self.code_space, numeric("code", code)
+        shape = batch_shape + (space.shape or ())
+        fits = np.isin(codes, np.arange(space.n)) if isinstance(space, spaces.Discrete) else np.abs(codes) < 1e30
+        if codes.shape not in (space.shape, shape) or not fits.all():
+            each = f", or one for each of {batch_shape} observations" if batch_shape else ""
+            raise ValueError(f"code must be in {space}{each}; got {reprlib.repr(code)}")
+        return np.broadcast_to(codes, shape)
+
+    def query(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        raise ValueError("this policy needs a code; query policy.with_code(code), or one of policy.levels")
+
+    def with_weights(self, weights: Any) -> "CodedPolicy":
+        return CodedPolicy([self._levels[0].with_weights(weights), *self._levels[1:]], self.intervals)
+
+    def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "CodedPolicy":
+        lowest = self._levels[0].with_observation_stats(mean, std, clip=clip)
+        return CodedPolicy([lowest, *self._levels[1:]], self.intervals)
+
+    def _to_tree(self) -> Tree:
+        return {"levels": [policy_to_tree(level) for level in self._levels], "intervals": self.intervals}
+
+    def __repr__(self) -> str:
+        codes = ", ".join(str(level.action_space) for level in self._levels[1:])
+        return f"CodedPolicy({self._observation_space}, {self._action_space}, codes from {codes})"
+
+
+def coded_policy_from_tree(tree: Tree) -> CodedPolicy:
+    checks.integer("the number of levels", len(tree["levels"]), 2, MAX_LEVELS)
+    if any("levels" in level for level in tree["levels"]):
+        raise ValueError("a level has levels of its own")
+    return CodedPolicy([policy_from_tree(level) for level in tree["levels"]], tree["intervals"])

@@ -1,0 +1,106 @@
+"""Plays a policy and keeps what it saw and did, as demonstrations."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks, seeds
+from fastrl.envs.compiled_stepper import CompiledStepper
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.envs.spaces import ActionCodec, ObservationCodec, choices_of
+from fastrl.envs.steppers import Stepper
+from fastrl.policies.policy import Policy, check_fits
+from fastrl.rollouts.evaluation import checked_policy
+from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS
+from fastrl.storage.demonstrations.steps import Demonstrations
+
+# Fixed, so that sampled actions do not depend on the number of workers.
+_NUM_ENVS = 16
+
+
+def _decoded(space: Space, rows: np.ndarray) -> Any:
+    """Flat rows as a batch of the space's observations."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        named = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+        blocks = np.split(rows, np.cumsum([spaces.flatdim(part) for part in named.values()])[:-1], axis=1)
+        parts = {key: _decoded(part, block) for (key, part), block in zip(named.items(), blocks, strict=True)}
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts, firsts = choices_of(space)
+        rows = np.column_stack([hot.argmax(axis=1) for hot in np.split(rows, counts.cumsum()[:-1], axis=1)]) + firsts
+    dtype = np.float32 if space.dtype == np.float64 else space.dtype  # As the policy saw them.
+    return rows.astype(dtype).reshape(len(rows), *(space.shape or ()))
+
+
+def _wave(
+    stepper: Stepper, policy: Policy, reset_seeds: list[int], rng: np.random.Generator | None, limit: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """An episode for each seed, side by side. Yields each step's rows of the environments that still play."""
+    rows, masks = stepper.reset(reset_seeds)
+    active, codec, state = np.arange(stepper.num_envs) < len(reset_seeds), ActionCodec(stepper.action_space), None
+    sent = np.zeros((stepper.num_envs, codec.size))
+    for age in itertools.count(1):
+        envs, seen = np.flatnonzero(active), rows[active]
+        mask = None if masks[active].all() else masks[active]
+        actions, state = policy.step(_decoded(stepper.observation_space, seen), state, rng=rng, mask=mask)
+        sent[active] = actions.reshape(len(envs), -1)
+        sent[~active] = sent[envs[0]]  # A vector environment steps these too.
+        step = stepper.step(sent, active)
+        terminated, truncated = step.terminated[active], step.truncated[active] | (age == limit)
+        ends = {"terminated": terminated, "truncated": truncated}
+        yield {"envs": envs, "observations": seen, "actions": actions, "rewards": step.rewards[active], **ends}
+        active[envs] = goes_on = ~(terminated | truncated)
+        if not goes_on.any():
+            return
+        rows, masks, state = step.observations, step.masks, state[goes_on]
+
+
+def record_demonstrations(
+    policy: Policy,
+    env: EnvLike,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_episode_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    engine: str = "auto",
+    workers: int = 0,
+) -> Demonstrations:
+    """Whole episodes of a policy, on seeds that neither training nor evaluation uses.
+
+    Their extras are "rewards", "terminated" and "truncated". `max_episode_steps` cuts episodes short.
+    """
+    checked_policy(policy)
+    count, seed = checks.integer("episodes", episodes, 1), seeds.check_seed(seed)
+    rng = None if checks.boolean("deterministic", deterministic) else seeds.generator(seed, "demonstrated actions")
+    limit = ENDLESS_EPISODE_STEPS if max_episode_steps is None else max_episode_steps
+    limit = checks.integer("max_episode_steps", limit, 1)
+    # The steps are held, joined and put in order, and then copied.
+    row_bytes = 4 * (
+        4 * ObservationCodec(policy.observation_space).size + 8 * ActionCodec(policy.action_space).size + 18
+    )
+    checks.fits_in_memory(f"episodes={count}", count * row_bytes)
+    reset_seeds = seeds.generator(seed, "demonstrations").integers(2**30, size=count)
+    source = EnvSource(env, env_kwargs, engine, workers)
+    width = source.check_num_envs(source.fixed_num_envs or min(count, _NUM_ENVS))
+    steps, rows = [], 0
+    stepper = CompiledStepper(source.compiled, width) if source.compiled else source.open(width)
+    with contextlib.closing(stepper):
+        check_fits(policy, *stepper.spaces)
+        for first in range(0, count, width):
+            for step in _wave(stepper, policy, reset_seeds[first : first + width].tolist(), rng, limit):
+                steps.append(step | {"envs": first + step["envs"]})
+                rows += len(step["envs"])
+                if len(steps) % 256 == 0:
+                    checks.fits_in_memory(f"episodes={count}", rows * row_bytes)
+    columns = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
+    owners = columns.pop("envs")
+    order = np.argsort(owners, kind="stable")
+    columns = {name: column[order] for name, column in columns.items()}
+    observations = _decoded(stepper.observation_space, columns.pop("observations"))
+    return Demonstrations(observations, columns.pop("actions"), lengths=np.bincount(owners), extras=columns)

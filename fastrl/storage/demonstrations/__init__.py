@@ -1,0 +1,1 @@
+"""Demonstrations: the object, the layouts that other projects store them in, and the files beneath those."""

@@ -1,0 +1,107 @@
+"""The graphs against NumPy and closed forms, and their gradients against finite differences."""
+
+import numpy as np
+import pytest
+
+from fastrl.graphs.descent import slope
+from fastrl.graphs.imitation import CloningLoss, CriticLoss, RecognitionLoss, pair_scores
+from fastrl.graphs.npo import PolicyModel
+from fastrl.graphs.runtime import tf
+from fastrl.policies.network import NetworkSpec
+from fastrl.policies.pair_network import PairNetwork
+
+ROWS = 6
+PLAIN, BRANCHED = PairNetwork((2, 1), ((), ()), (4,)), PairNetwork((2, 1), ((3,), (2, 2)), (3,))
+KNOBS = {"gradient_penalty": 10.0, "dropout": 0.4}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def rows_of(rng, **columns):
+    usual = {"inputs": rng.normal(size=(ROWS, 3)), "expert": rng.normal(size=(ROWS, 3)), "blend": rng.random(ROWS)}
+    usual |= {"weights": np.full(ROWS, 1 / ROWS), "seeds": np.full(ROWS, 5.0)}
+    return {name: tf.constant(column, tf.float64) for name, column in (usual | columns).items()}
+
+
+def figures(objective, flat, rows):
+    values = objective.loss(tf.constant(flat, tf.float64), rows, KNOBS)[1]
+    return dict(zip(objective.figures, map(float, values), strict=True))
+
+
+def assert_gradient(objective, flat, rows, rng):
+    gradient = slope(objective, tf.constant(flat), rows, KNOBS)[0].numpy()
+    for direction in 1e-6 * rng.normal(size=(2, len(flat))):
+        above, below = (figures(objective, flat + sign * direction, rows)["loss"] for sign in (1, -1))
+        assert gradient @ direction == pytest.approx((above - below) / 2, rel=1e-5)
+    assert gradient.any()
+
+
+@pytest.mark.parametrize(("norm", "penalty"), [(1, 0), (3, 4), (0, 1)])
+def test_a_linear_critic_is_penalised_by_the_norm_of_its_weights(rng, norm, penalty):
+    rows, weights = rows_of(rng), norm * np.array([2, -1, 2]) / 3
+    found = figures(CriticLoss(PairNetwork((2, 1), ((), ()), ()), True, True, False), [*weights, 7], rows)
+    gap = (rows["inputs"].numpy() - rows["expert"].numpy()).mean(axis=0) @ weights
+    assert found["gradient_penalty"] == pytest.approx(penalty, rel=1e-3, abs=1e-12)
+    assert found["loss"] == pytest.approx(gap + 10 * found["gradient_penalty"])
+
+
+def test_the_penalty_is_taken_between_each_pair_of_rows(rng):
+    flat = [3, 0, 0, 0, 1, 0]  # relu(3x): a slope of 3 on the expert's side, and of 0 on the policy's.
+    rows = rows_of(rng, expert=np.ones((ROWS, 3)), inputs=-np.ones((ROWS, 3)), blend=[0.1, 0.2, 0.3, 0.4, 0.6, 0.9])
+    found = figures(CriticLoss(PairNetwork((2, 1), ((), ()), (1,)), True, True, False), flat, rows)
+    assert found["gradient_penalty"] == pytest.approx((4 * 1 + 2 * 4) / 6, rel=1e-3)
+
+
+def test_the_discriminator_minimises_cross_entropy_and_the_kernel_scores_as_the_graph(rng):
+    rows, flat = rows_of(rng), rng.normal(size=sum(BRANCHED.sizes))
+    expert, policy = (BRANCHED.predict(flat, rows[name].numpy(), 1) for name in ("expert", "inputs"))
+    entropy = -np.log(1 / (1 + np.exp(-expert))).mean() - np.log(1 - 1 / (1 + np.exp(-policy))).mean()
+    expected = {"loss": entropy, "expert_score": expert.mean(), "policy_score": policy.mean(), "gradient_penalty": 0}
+    assert expert.std() > 0.01
+    assert figures(CriticLoss(BRANCHED, False, False, False), flat, rows) == pytest.approx(expected, rel=1e-4)
+
+
+def test_dropout_is_random_and_keeps_the_mean(rng):
+    network, count = PairNetwork((2, 1), ((), ()), (50,)), 400
+    flat, x = np.abs(rng.normal(size=sum(network.sizes))), np.ones((count, 3))
+    clean = float(pair_scores(network, tf.constant(flat), tf.constant(x), lambda x: x)[0])
+    same = {"inputs": x, "expert": x, "weights": np.full(count, 1 / count)}
+    means = [
+        figures(CriticLoss(network, True, False, True), flat, rows_of(rng, **same, seeds=[seed]))["expert_score"]
+        for seed in (1, 2)
+    ]
+    assert means[0] != means[1]
+    assert means == pytest.approx([clean, clean], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        CriticLoss(PLAIN, True, True, False),
+        CriticLoss(PLAIN, False, False, True),
+        CriticLoss(BRANCHED, False, True, True),
+    ],
+)
+def test_the_critics_gradient(rng, objective):
+    assert_gradient(objective, rng.normal(size=sum(objective.network.sizes)), rows_of(rng), rng)
+
+
+@pytest.mark.parametrize("gaussian", [False, True])
+def test_the_recognition_models_loss_and_gradient(rng, gaussian):
+    spec = NetworkSpec(3, (4,), 4, "relu")
+    codes = rng.normal(size=(ROWS, 2)) if gaussian else np.eye(4)[rng.integers(4, size=ROWS)]
+    objective, rows = RecognitionLoss(spec, (-1.5, 1.5) if gaussian else None), rows_of(rng, codes=codes)
+    undecided = (np.square(codes).sum(axis=1).mean() / 2 + np.log(2 * np.pi)) if gaussian else np.log(4)
+    assert figures(objective, np.zeros(spec.size), rows)["loss"] == pytest.approx(undecided)
+    assert_gradient(objective, rng.normal(size=spec.size), rows, rng)
+
+
+def test_cloning_fits_the_mean_and_leaves_the_deviation(rng):
+    objective = CloningLoss(PolicyModel(NetworkSpec(3, (), 1, "tanh", log_stds=1), (1,)))
+    rows, flat = rows_of(rng, samples=rng.normal(size=(ROWS, 1))), np.append(rng.normal(size=4), np.log(2))
+    x = np.column_stack([rows["inputs"], np.ones(ROWS)])
+    expected = x.T @ (x @ flat[:4] - rows["samples"].numpy()[:, 0]) / ROWS / 4
+    np.testing.assert_allclose(slope(objective, tf.constant(flat), rows, {})[0], [*expected, 0])
