@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 
 from fastrl.algorithms.core.settings import Settings
 from fastrl.arrays import RunningStats
+from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
 from fastrl.storage.checkpoints import load_policy
 
@@ -73,6 +74,8 @@ def _with_corner(array: np.ndarray, corner: np.ndarray) -> np.ndarray:
 
 def transfer(initial: Policy, fresh: Policy, stats: RunningStats, grow: bool = False) -> Policy:
     """`fresh` with the weights and observation statistics of `initial`, which also go into `stats`."""
+    if isinstance(initial, CodedPolicy) and not isinstance(fresh, CodedPolicy):
+        raise ValueError("initial_policy takes a code; give initial_policy.with_code(code), or use InfoGAIL or HGAIL")
     if grow:
         _require_room(initial, fresh)
     else:
