@@ -17,10 +17,12 @@ from fastrl.runs.seed_folders import seed_folder
 from fastrl.storage.checkpoints import CHECKPOINT_NAME
 
 
-def _loaded(run: Path, tensorboard: bool | None = None, **changes: Any) -> Agent[Any]:
+def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> Agent[Any]:
     agent = load(run, **changes)
     if tensorboard is not None:
         agent._settings = dataclasses.replace(agent.settings, tensorboard=tensorboard)
+    if agent.settings.total_steps < at_least:
+        agent._settings = dataclasses.replace(agent.settings, total_steps=at_least)
     if agent.steps >= agent.settings.total_steps:
         click.echo(f"{run} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True)
     return agent
@@ -37,10 +39,12 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
     def agent_for(seed: int) -> Agent[Any]:
         if (seed_folder(run, seed) / CHECKPOINT_NAME).exists():
             # The config has the length that an earlier resume may have given to only some of the seeds.
-            return _loaded(seed_folder(run, seed), **changes | {"total_steps": arguments.get("total_steps")})
+            return _loaded(seed_folder(run, seed), at_least=arguments.get("total_steps", 0), **changes)
         return ALGORITHMS[str(config.algorithm)](**arguments, seed=seed)
 
-    run_seeds(agent_for, config.seeds, out or run, quiet, eval_episodes)
+    lasting = {name: changes[name] for name in ("total_steps", "tensorboard") if name in changes}
+    updated = dataclasses.replace(config, settings=config.settings | lasting)
+    run_seeds(agent_for, config.seeds, out or run, quiet, eval_episodes, updated)
 
 
 @click.command()

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from fastrl._ext import jit
 from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.evaluate import across_seeds, echo_scores, mean_of, scores_of
-from fastrl.runs.config import config_of, write_config
+from fastrl.runs.config import Config, config_of, write_config
 from fastrl.runs.folder import BEST_NAME
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.runs.tensorboard_log import require_tensorboard
@@ -68,13 +68,11 @@ def run_one(agent: Agent[Any], out: Path, quiet: bool, eval_episodes: int | None
         _learn_and_score(agent, out, quiet, eval_episodes)
 
 
-def _write_shared_config(agent: Agent[Any], out: Path, seeds: Sequence[int]) -> None:
-    """It tells `resume` of the seeds that have not begun."""
-    if agent.settings.tensorboard:
-        require_tensorboard()  # Before anything is written.
+def _shared_config(agent: Agent[Any], seeds: Sequence[int]) -> Config:
+    """The config of all the seeds, of which `agent` is one."""
     config = config_of(agent._description())
     settings = {name: value for name, value in config.settings.items() if name != "seed"}
-    write_config(out, dataclasses.replace(config, seeds=tuple(seeds), settings=settings))
+    return dataclasses.replace(config, seeds=tuple(seeds), settings=settings)
 
 
 def run_seeds(
@@ -83,13 +81,16 @@ def run_seeds(
     out: Path,
     quiet: bool,
     eval_episodes: int | None = None,
+    config: Config | None = None,
 ) -> None:
-    """One after another in this process, which compiles only once for all of them."""
+    """One after another in this process, which compiles only once. Their config tells `resume` of those to come."""
     means = []
     for number, seed in enumerate(seeds, 1):
         with agent_for(seed) as agent, _resume_offered(out, agent):
+            if agent.settings.tensorboard:
+                require_tensorboard()  # Before anything is written.
             if number == 1:
-                _write_shared_config(agent, out, seeds)
+                write_config(out, config or _shared_config(agent, seeds))
             if not quiet:
                 click.echo(f"seed {seed} ({number} of {len(seeds)})", err=True)
             means.append(_learn_and_score(agent, seed_folder(out, seed), quiet, eval_episodes))

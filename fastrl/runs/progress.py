@@ -28,7 +28,8 @@ def _score(value: float) -> str:
 
 class Progress:
     def __init__(self, title: str, start: int, target: int) -> None:
-        self._title, self._start, self._target = title, start, target
+        self._title, self._target = title, target
+        self._first: tuple[float, int] | None = None
         self._began = self._shown_at = time.monotonic()
         self._unshown = self._evaluation = ""
         self._bar, self._cell = None, _notebook_display()
@@ -55,7 +56,8 @@ class Progress:
             return
         now = time.monotonic()
         elapsed = now - self._began
-        left = elapsed * max(self._target - steps, 0) / max(steps - self._start, 1)
+        since, start = self._first = self._first or (now, steps)  # The first iteration compiles, and would mislead.
+        left = (now - since) * max(self._target - steps, 0) / max(steps - start, 1)
         times = f"{tqdm.format_interval(elapsed)} so far" + (f", {tqdm.format_interval(left)} left" if left else "")
         self._unshown = f"{steps:,}/{self._target:,} steps, {figures}, {times}"
         # Lines come ever more rarely, so that a day's log still fits on a few screens.

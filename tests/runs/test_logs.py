@@ -86,7 +86,7 @@ def test_a_day_of_progress_makes_a_short_plain_log(monkeypatch, capsys):
     show_a_day(monkeypatch)
     out, err = capsys.readouterr()
     lines = err.splitlines()
-    assert lines[:2] == ["title", "20/86,400 steps, return 21.0, eval 0.004, 1 steps/s, 00:20 so far, 23:59:40 left"]
+    assert lines[2] == "40/86,400 steps, return 21.0, eval 0.004, 1 steps/s, 00:40 so far, 23:59:20 left"
     assert lines[-1] == "86,400/86,400 steps, return 21.0, eval 0.004, 1 steps/s, 24:00:00 so far"
     assert (out, 144 < len(lines) < 200, err.replace("\n", "").isprintable()) == ("", True, True)
 

@@ -44,6 +44,9 @@ def test_resume_also_runs_the_seeds_that_had_not_begun(cli, monkeypatch):
     cli(f"{TRAIN} --total-steps 4800 --seeds 0-2 --out whole")
     for seed in range(3):
         assert_same_run(fastrl.load(f"cut/seed-{seed}"), fastrl.load(f"whole/seed-{seed}"))
+    cli("resume cut/seed-0 --total-steps 6400")
+    cli("resume cut")
+    assert [fastrl.load(f"cut/seed-{seed}").settings.total_steps for seed in range(3)] == [6400, 4800, 4800]
 
 
 def test_ways_to_write_seeds():

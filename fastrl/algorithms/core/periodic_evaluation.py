@@ -104,6 +104,7 @@ class PeriodicEvaluation:
         chosen = self._settings
         seed = int(seeds.generator(chosen.seed, "periodic evaluation").integers(2**32, 2**63))
         options: dict[str, Any] = {"episodes": chosen.eval_episodes, "seed": seed, "threads": chosen.threads}
+        options["max_episode_steps"] = getattr(chosen, "max_episode_steps", None)  # Some tasks never end by themselves.
         with _global_randomness_kept():
             results = [
                 evaluate(policy, env, env_kwargs=kwargs, **self._placement(), **options)
