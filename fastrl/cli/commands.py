@@ -8,6 +8,7 @@ from fastrl.algorithms.core.settings import presets_of
 from fastrl.cli.evaluate import evaluate_command
 from fastrl.cli.options import NamedCommands
 from fastrl.cli.plot import plot
+from fastrl.cli.record import record
 from fastrl.cli.resume import resume
 from fastrl.cli.train import train
 from fastrl.cli.video import video
@@ -16,7 +17,7 @@ from fastrl.envs.registry import compiled_ids
 
 @click.group(
     cls=NamedCommands,
-    commands=[train, resume, evaluate_command, plot, video],
+    commands=[train, resume, evaluate_command, plot, video, record],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)

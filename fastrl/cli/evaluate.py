@@ -9,16 +9,15 @@ import click
 import numpy as np
 
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
-from fastrl.cli.saved_policies import saved_policies, seeds_in, task_option
+from fastrl.cli.saved_policies import CHOICES, code_option, saved_policies, seeds_in, task_option
 from fastrl.rollouts.evaluation import Evaluation, evaluate
 
 # By task, or under None for a policy without tasks.
 Scores = dict[int | None, Evaluation]
-_CHOICES = ("task", "env", "env_kwargs", "engine", "workers")
 
 
 def scores_of(path: Path, **options: Any) -> Scores:
-    saved = saved_policies(path, **{name: options.pop(name, None) for name in _CHOICES})
+    saved = saved_policies(path, **{name: options.pop(name, None) for name in CHOICES})
     return {task: evaluate(policy, **arguments, **options) for task, (policy, arguments) in saved.items()}
 
 
@@ -62,6 +61,7 @@ def _as_json(scores: Scores) -> dict[str, Any]:
 @max_episode_steps_option
 @click.option("--threads", type=int, help="Threads to use.")
 @task_option
+@code_option
 @env_option
 @env_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -6,10 +6,8 @@ from typing import Any
 import click
 
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
-from fastrl.cli.saved_policies import saved_policies, task_option
+from fastrl.cli.saved_policies import CHOICES, code_option, saved_policy, task_option
 from fastrl.rollouts.recording import record_demonstrations
-
-_CHOICES = ("task", "env", "env_kwargs", "engine", "workers")
 
 
 @click.command()
@@ -23,6 +21,7 @@ _CHOICES = ("task", "env", "env_kwargs", "engine", "workers")
 @deterministic_option
 @max_episode_steps_option
 @task_option
+@code_option
 @env_option
 @env_options
 def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> None:
@@ -32,9 +31,7 @@ def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
         raise ValueError(f"--out must name a file, but {out} is a folder")
     if out.exists() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite")
-    (policy, arguments), *others = saved_policies(path, **{name: options.pop(name) for name in _CHOICES}).values()
-    if others:
-        raise ValueError(f"{path} holds {len(others) + 1} policies; choose one with --task, counted from 0")
+    policy, arguments = saved_policy(path, **{name: options.pop(name) for name in CHOICES})
     demonstrations = record_demonstrations(policy, **arguments, **options)
     demonstrations.save(out)
     click.echo(f"saved {out}: {demonstrations}")

@@ -6,13 +6,25 @@ from typing import Any
 import click
 
 from fastrl._base import checks
+from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy, policy_from_tree
 from fastrl.runs.seed_folders import seed_folders
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, env_arguments, interpreting, read_checkpoint
 
-task_option = click.option(
-    "--task", type=int, help="One task of a TENPO run, or one policy of a diverse one, counted from 0."
-)
+# The options that say which policy is played, and where.
+CHOICES = ("task", "code", "env", "env_kwargs", "engine", "workers")
+task_option = click.option("--task", type=int, help="One of the run's tasks, policies or codes, counted from 0.")
+code_option = click.option("--code", metavar="N|X,Y", help="Hold the code of an InfoGAIL or HGAIL policy at this.")
+
+
+def _with_code(policy: Policy, code: str) -> Policy:
+    if not isinstance(policy, CodedPolicy):
+        raise ValueError("--code is for the policies of InfoGAIL and HGAIL")
+    try:
+        values = [float(part) for part in code.split(",")]
+    except ValueError:
+        raise ValueError(f"--code must be a number, or numbers such as 0.5,-1; got {code!r}") from None
+    return policy.with_code(values[0] if len(values) == 1 and not policy.code_space.shape else values)
 
 
 def seeds_in(path: Path) -> dict[int, Path]:
@@ -25,6 +37,7 @@ def seeds_in(path: Path) -> dict[int, Path]:
 def saved_policies(
     path: Path,
     task: int | None = None,
+    code: str | None = None,
     env: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
     engine: str | None = None,
@@ -33,7 +46,9 @@ def saved_policies(
     """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
     if seeds := seeds_in(path):
         raise ValueError(f"{path} holds several seeds; choose one, such as {next(iter(seeds.values()))}")
-    tree = read_checkpoint(path, ["policy", "environment", "tasks"])
+    if task is not None and code is not None:
+        raise ValueError("give either --task or --code")
+    tree = read_checkpoint(path, ["policy", "environment", *(["tasks"] if code is None else [])])
     with interpreting(path):
         entries: dict[int | None, Any] = dict(enumerate(tree.get("tasks") or ())) or {None: tree}
         stored = {key: (policy_from_tree(each["policy"]), each.get("environment")) for key, each in entries.items()}
@@ -44,6 +59,17 @@ def saved_policies(
     if env_kwargs is not None and len(stored) > 1:
         raise ValueError("--env-kwargs would replace what tells the tasks apart; choose one with --task")
     return {
-        key: (policy, env_arguments(path, environment, env, env_kwargs, engine, workers))
+        key: (
+            policy if code is None else _with_code(policy, code),
+            env_arguments(path, environment, env, env_kwargs, engine, workers),
+        )
         for key, (policy, environment) in stored.items()
     }
+
+
+def saved_policy(path: Path, **choices: Any) -> tuple[Policy, dict[str, Any]]:
+    """For a command that plays only one."""
+    only, *others = saved_policies(path, **choices).values()
+    if others:
+        raise ValueError(f"{path} holds {len(others) + 1} policies; choose one with --task, counted from 0")
+    return only

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from fastrl._base import checks
 from fastrl._base.extras import how_to_install
 from fastrl.cli.options import deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
-from fastrl.cli.saved_policies import saved_policies, task_option
+from fastrl.cli.saved_policies import code_option, saved_policy, task_option
 from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.single import rollout
@@ -65,6 +65,7 @@ def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: floa
 @max_episode_steps_option
 @click.option("--fps", type=float, help="Steps shown in a second.  [default: the environment's own pace]")
 @task_option
+@code_option
 @env_option
 @env_kwargs_option
 def video(
@@ -81,9 +82,7 @@ def video(
     out = out or (path / "video.gif" if path.is_dir() else path.with_suffix(".gif"))
     check_video_path(out)
     with without_display():
-        (policy, arguments), *others = saved_policies(path, **choices).values()
-        if others:
-            raise ValueError(f"{path} has {len(others) + 1} tasks; choose one with --task, counted from 0")
+        policy, arguments = saved_policy(path, **choices)
         with _drawing(arguments["env"], arguments["env_kwargs"] or {}) as env:
             options: dict[str, Any] = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
             _film(policy, env, out, range(seed, seed + episodes), fps, **options)

@@ -10,6 +10,7 @@ import pytest
 
 import fastrl
 from tests.cli.support import refusal
+from tests.runs.support import shown
 from tests.toy_envs import Counter
 from tests.training.support import assert_same_run, iterate, small_es
 
@@ -103,6 +104,17 @@ def test_each_task_of_a_tenpo_run_is_scored(cli):
     assert cli("eval run --episodes 2 --task 1")[1].startswith(f"task 1: return {np.mean(expected[1]):.1f}")
     assert "at most 1" in refusal(cli("eval run --task 2"))
     assert "choose one with --task" in refusal(cli("video run"))
+
+
+def test_a_code_is_held_fixed(cli):
+    agent = fastrl.InfoGAIL("Pendulum-v1", demonstrations=shown(Path())).learn(0, out="run")
+    expected = [fastrl.evaluate(agent.policy.with_code(code), "Pendulum-v1", episodes=1).mean for code in (0, 1)]
+    scored = [json.loads(cli(f"eval run --episodes 1 --json --code {code}")[1])["mean"] for code in (0, 1)]
+    assert scored == expected != expected[::-1]
+    assert "code must be in Discrete(2)" in refusal(cli("record run --code 2"))
+    assert "must be a number" in refusal(cli("video run --code left"))
+    small_es().save("es.h5")
+    assert "InfoGAIL and HGAIL" in refusal(cli("eval es.h5 --code 0"))
 
 
 def numbered(run):

@@ -14,6 +14,7 @@ from fastrl.algorithms.core.settings import as_data
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.runs.config import CONFIG_VERSION, MAX_CONFIG_BYTES, config_of, read_config, write_config
 from tests.cli.support import TINY, refusal
+from tests.runs.support import shown
 from tests.toy_envs import Counter
 from tests.training.support import assert_same_run, iterate, small_es
 
@@ -59,9 +60,10 @@ def test_a_run_repeats_from_its_config_and_flags_win(cli):
 NEEDS = {"tenpo": {"tasks": [{"g": 9.0, "render_mode": None}, {"g": 11.0}]}, "es": {"noise_table_size": 10**5}}
 
 
-@pytest.mark.parametrize("name", [name for name, each in ALGORITHMS.items() if "gail" not in name])
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_reads_back_its_own_settings(name, tmp_path):
-    agent = ALGORITHMS[name]("CartPole-v1" if name == "dqn" else "Pendulum-v1", **NEEDS.get(name, {}))
+    needs = {"demonstrations": shown(tmp_path)} if "gail" in name else NEEDS.get(name, {})
+    agent = ALGORITHMS[name]("CartPole-v1" if name == "dqn" else "Pendulum-v1", **needs)
     write_config(tmp_path, config_of(agent._description()))
     assert ALGORITHMS[name](**arguments_in(tmp_path)).settings == agent.settings
 

@@ -67,7 +67,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
             raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
         if cluster is not None and not self._uses_clusters:
-            raise ValueError(f"cluster is for ES and the on-policy algorithms; {type(self).__name__} takes workers")
+            raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
         self._cluster, self._source = cluster, EnvSource(env, env_kwargs, engine, workers)
         source = self._source
         self._env, self._training_instance = env, source._instance
