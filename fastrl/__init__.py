@@ -16,6 +16,7 @@ _HOMES = {
     "HAPG": "algorithms.hapg",
     "TENPO": "algorithms.tenpo",
     "PPO": "algorithms.ppo",
+    "Diverse": "algorithms.diverse",
     "DQN": "algorithms.dqn",
     "DDPG": "algorithms.ddpg",
     "TD3": "algorithms.td3",

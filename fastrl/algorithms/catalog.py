@@ -9,6 +9,7 @@ from fastrl._base.treefile import FilePath, read_tree
 from fastrl.algorithms.core.agent import Agent
 from fastrl.algorithms.core.settings import as_data
 from fastrl.algorithms.ddpg import DDPG
+from fastrl.algorithms.diverse import Diverse
 from fastrl.algorithms.dqn import DQN
 from fastrl.algorithms.es import ES
 from fastrl.algorithms.gail import GAIL
@@ -28,7 +29,7 @@ from fastrl.policies.policy import check_fits, policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
 
 _CLASSES: tuple[type[Agent[Any]], ...] = (
-    *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO),
+    *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
     *(DQN, DDPG, TD3, SAC),
     *(GAIL, InfoGAIL, HGAIL),
 )

@@ -1,7 +1,9 @@
 """First-order programs for `Table.run`, and the Adam that runs them."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -36,24 +38,34 @@ def _adam_step(state: list[Tensor], gradient: Tensor, figures: Tensor, number: T
     return [*stepped, tf.concat([figures[1:], [norm]], axis=0)]
 
 
+def adam_on_rows(objective: Objective, rows: Rows, number: Tensor, state: list[Tensor], knobs: Knobs) -> list[Tensor]:
+    """The flat vector and both moments after this call's step of that number, and the figures."""
+    return _adam_step(state, *slope(objective, state[0], rows, knobs), number, knobs)
+
+
+def over_minibatches(pieces: Pieces, descend: Callable[..., list[Tensor]], state: Tensor, figures: int) -> list[Tensor]:
+    """Repeats descend(rows, number, state) -> [*state, figures]. Returns the last state and the mean figures."""
+
+    @pieces.heavy
+    def on_piece(piece: Tensor, state: list[Tensor]) -> list[Tensor]:
+        return descend(pieces.minibatch(piece), tf.cast(piece + 1, tf.float32), state)
+
+    def step(piece: Tensor, state: list[Tensor], totals: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+        *state, own = on_piece(piece, state)
+        return piece + 1, state, totals + own
+
+    start = tf.constant(0), tf.unstack(state), tf.zeros(figures)
+    _, stepped, totals = tf.while_loop(lambda piece, *_: piece < pieces.count, step, start)
+    return [tf.stack(stepped), totals / tf.cast(pieces.count, tf.float32)]
+
+
 def minibatch_adam(objective: Objective, pieces: Pieces, state: Tensor) -> list[Tensor]:
     """An Adam step for each piece. `state` has three rows: the flat vector and both moments.
 
     Returns the new state, and the means of the objective's figures and of the gradient's norm.
     """
-
-    @pieces.heavy
-    def descend(piece: Tensor, state: list[Tensor]) -> list[Tensor]:
-        gradient, figures = slope(objective, state[0], pieces.minibatch(piece), pieces.knobs)
-        return _adam_step(state, gradient, figures, tf.cast(piece + 1, tf.float32), pieces.knobs)
-
-    def step(piece: Tensor, state: list[Tensor], totals: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-        *state, figures = descend(piece, state)
-        return piece + 1, state, totals + figures
-
-    start = tf.constant(0), tf.unstack(state), tf.zeros(len(objective.figures) + 1)
-    _, stepped, totals = tf.while_loop(lambda piece, *_: piece < pieces.count, step, start)
-    return [tf.stack(stepped), totals / tf.cast(pieces.count, tf.float32)]
+    descend = functools.partial(adam_on_rows, objective, knobs=pieces.knobs)
+    return over_minibatches(pieces, descend, state, len(objective.figures) + 1)
 
 
 def batch_adam(objective: Objective, pieces: Pieces, state: Tensor) -> list[Tensor]:
@@ -74,18 +86,18 @@ class Adam:
     rate: float
     max_grad_norm: float | None
 
+    @property
+    def knobs(self) -> dict[str, float]:
+        limit = self.max_grad_norm or math.inf
+        return {"learning_rate": self.rate, "max_grad_norm": limit, "updates_before": self.updates}
+
     def descend(
         self, objective: Objective, table: Table, flat: np.ndarray, knobs: Knobs, minibatches: np.ndarray | None = None
     ) -> tuple[np.ndarray, Metrics]:
         """A step for each minibatch, or else one on the whole table."""
         program = batch_adam if minibatches is None else minibatch_adam
         order = table.in_order() if minibatches is None else minibatches
-        own = {
-            "learning_rate": self.rate,
-            "max_grad_norm": self.max_grad_norm or math.inf,
-            "updates_before": self.updates,
-        }
-        state, figures = table.run(program, objective, order, {**knobs, **own}, np.vstack([flat, self.moments]))
+        state, figures = table.run(program, objective, order, {**knobs, **self.knobs}, np.vstack([flat, self.moments]))
         self.moments = state[1:]
         self.updates += 1 if minibatches is None else int((order[:, 0, 0] >= 0).sum())
         return state[0], named(objective, figures)

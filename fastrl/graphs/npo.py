@@ -78,9 +78,11 @@ class ValueLoss:
     def convolutional(self) -> bool:
         return self.spec.convolutional
 
+    def values(self, flat: Tensor, rows: Rows) -> Tensor:
+        return outputs_of(self.spec, unflatten(self.spec, flat), rows, "value_memories")[:, 0]
+
     def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
-        values = outputs_of(self.spec, unflatten(self.spec, flat), rows, "value_memories")[:, 0]
-        error = mean(tf.square(values - rows["returns"]), rows)
+        error = mean(tf.square(self.values(flat, rows) - rows["returns"]), rows)
         return error, [error]
 
 
@@ -102,9 +104,22 @@ class Surrogate(PolicyObjective):
         clipped = ["clip_fraction"] if self.kind == "surrogate_clip" else []
         return ("policy_loss", *(["value_loss"] if self.value else []), "entropy", "approx_kl", *clipped)
 
-    def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
-        own, rest = tf.split(flat, [self.policy.size, flat.shape[0] - self.policy.size])
+    def predict(self, flat: Tensor, rows: Rows) -> tuple[Any, Tensor]:
+        """The distribution of each row's action, and its value if there is a `value`."""
+        return self._predict(*self._split(flat), rows)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return tf.split(flat, [self.policy.size, flat.shape[0] - self.policy.size])
+
+    def _predict(self, own: Tensor, rest: Tensor, rows: Rows) -> tuple[Any, Tensor]:
         actions, outputs = self.policy.actions(own, rows)
+        return actions, ValueLoss(self.value).values(rest, rows) if isinstance(self.value, NetworkSpec) else outputs[
+            :, -1
+        ]
+
+    def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
+        own, rest = self._split(flat)
+        actions, values = self._predict(own, rest, rows)
         log_prob, advantages = actions.log_prob(rows["samples"]), rows["advantages"]
         log_ratio = log_prob - rows["log_probs"]
         ratio = tf.exp(log_ratio)
@@ -122,10 +137,7 @@ class Surrogate(PolicyObjective):
         bonus = ratio * bonus if self.sampled_entropy else bonus
         total = means["policy_loss"] - knobs["entropy_coef"] * mean(bonus, rows) + self.policy.penalty(own, rows, knobs)
 
-        if isinstance(self.value, NetworkSpec):
-            means["value_loss"] = ValueLoss(self.value).loss(rest, rows, knobs)[0]
-        elif self.value:
-            means["value_loss"] = mean(tf.square(outputs[:, -1] - rows["returns"]), rows)
         if self.value:
+            means["value_loss"] = mean(tf.square(values - rows["returns"]), rows)
             total += knobs["value_coef"] * means["value_loss"]
         return total, [means[name] for name in self.figures]

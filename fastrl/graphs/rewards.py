@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from fastrl.graphs.distributions import Choices
 from fastrl.graphs.networks import Tensor, forward, unflatten
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Knobs, Rows, mean
@@ -28,3 +29,15 @@ class SquaredError(_OfNetwork):
     def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
         error = mean(tf.reduce_mean(tf.square(self.outputs(flat, rows) - rows["targets"]), axis=1), rows)
         return error, [error]
+
+
+class CrossEntropy(_OfNetwork):
+    """Against rows["labels"], weighted by rows["importance"]."""
+
+    figures = ("loss", "accuracy")
+
+    def loss(self, flat: Tensor, rows: Rows, knobs: Knobs) -> tuple[Tensor, list[Tensor]]:
+        logits, labels = self.outputs(flat, rows), rows["labels"]
+        error = -mean(Choices(logits, (self.spec.outputs,)).log_prob(labels[:, None]) * rows["importance"], rows)
+        right = tf.equal(tf.cast(tf.argmax(logits, axis=1), labels.dtype), labels)
+        return error, [error, mean(tf.cast(right, logits.dtype) * rows["importance"], rows)]

@@ -136,7 +136,7 @@ class Pieces:
         knobs, clip, shift, scale = tf.split(numbers, [len(layout.knobs), 1, inputs, inputs])
         self.knobs: Knobs = dict(zip(layout.knobs, tf.unstack(knobs), strict=True))
         self._scaling = shift, scale, clip[0]
-        self._shape = order.shape[1:]
+        self.height, *self._shape = order.shape
         order = tf.reshape(order, [order.shape[0], -1])
         self._used = tf.cast(order >= 0, tf.float32)
         self._shares = self._used / tf.maximum(tf.reduce_sum(self._used, axis=1, keepdims=True), 1.0)

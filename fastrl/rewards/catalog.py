@@ -14,6 +14,8 @@ from fastrl.rewards.source import RewardSource, name_of
 KINDS: dict[str, Any] = {"rnd": RND, "autoencoder": Autoencoder}
 # What a file holds in place of a user's object. Its class is only ever shown, never looked up.
 OWN = "own"
+# How files spell None, which TOML lacks.
+_NONE = "none"
 
 Entry = Tree | RewardSource
 
@@ -26,15 +28,14 @@ def _listed(name: str, value: Any) -> Sequence[Any]:
             example = '[{"kind": "rnd", "scale": 0.5}]'
             raise ValueError(f"{name} must be names or JSON such as {example}, got {reprlib.repr(value)}") from None
     elif isinstance(value, str):
-        return [] if value.lower() == "none" else [kind.strip() for kind in value.split(",") if kind.strip()]
+        return [] if value.lower() == _NONE else [kind.strip() for kind in value.split(",") if kind.strip()]
     return () if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def _built_in(entry: Mapping[str, Any]) -> RewardSource:
     kind = KINDS[checks.choice("kind of reward source", entry.get("kind"), KINDS)]
     known = [field.name for field in dataclasses.fields(kind)]
-    # TOML has no null, so config.toml spells it "none".
-    options = {key: None if isinstance(value, str) and value == "none" else value for key, value in entry.items()}
+    options = {key: None if isinstance(value, str) and value == _NONE else value for key, value in entry.items()}
     del options["kind"]
     for key in options:
         if key not in known:
@@ -63,7 +64,9 @@ def check_sources(name: str, value: Any) -> tuple[Entry, ...]:
 
 def as_stored(entries: Sequence[Entry]) -> tuple[Tree, ...]:
     return tuple(
-        each if isinstance(each, dict) else {"kind": OWN, "name": name_of(each), "class": type(each).__name__}
+        {key: _NONE if value is None else value for key, value in each.items()}
+        if isinstance(each, dict)
+        else {"kind": OWN, "name": name_of(each), "class": type(each).__name__}
         for each in entries
     )
 

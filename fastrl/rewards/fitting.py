@@ -94,7 +94,7 @@ class Trained(RewardSource):
     normalize: bool = False
     trains_first: bool = False
     learning_rate: float = 1e-3
-    batch_size: int | None = None
+    batch_size: int | None = 256
     epochs: int = 1
 
     def __post_init__(self) -> None:
@@ -103,13 +103,14 @@ class Trained(RewardSource):
         self.epochs = checks.integer("epochs", self.epochs, 1, 10_000)
         self._context: Context | None = None
 
-    @property
-    def context(self) -> Context:
+    def _require_started(self) -> Context:
         if self._context is None:
             raise ValueError(
                 f"this {type(self).__name__} was not started; an agent's own is agent.reward_sources[{self.name!r}]"
             )
         return self._context
+
+    context = property(_require_started)
 
     def _rows(self, observations: np.ndarray) -> np.ndarray:
         """As the kernels take them."""

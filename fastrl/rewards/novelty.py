@@ -8,7 +8,7 @@ import numpy as np
 from fastrl._base import checks, seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
-from fastrl.arrays import RunningStats
+from fastrl.arrays import RunningStats, center_advantages
 from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
 from fastrl.rewards.fitting import Fitted, Trained, standardising
 from fastrl.rewards.source import Context
@@ -20,14 +20,17 @@ MAX_DEFAULT_CODE = 256
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Novelty(Trained):
-    """With `relative`, each error is divided by the mean error of its batch, so that the bonus keeps its size."""
+    """With `standardize`, a batch's errors are shifted to mean 0 and deviation 1.
 
-    learning_rate: float = 0.01
-    relative: bool = True
+    The bonus then keeps its size as the network learns, and pays nothing for merely making an episode last.
+    """
+
+    scale: float | str = "linear:0.01,0,0.8"
+    standardize: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.relative = checks.boolean("relative", self.relative)
+        self.standardize = checks.boolean("standardize", self.standardize)
 
     @abc.abstractmethod
     def _build(self, inputs: int, rng: np.random.Generator) -> NetworkSpec:
@@ -48,7 +51,7 @@ class Novelty(Trained):
         scaling = standardising(self._stats, rows)
         outputs = self._spec.predict(self._network.weights, scaling, rows, self.context.threads)
         errors = np.square(outputs - self._targets(rows, scaling), dtype=np.float64).mean(axis=1)
-        return errors / (errors.mean() or 1.0) if self.relative else errors
+        return center_advantages(errors) if self.standardize else errors
 
     def train(self, steps: Steps) -> Metrics:
         from fastrl.graphs.rewards import SquaredError
@@ -59,6 +62,7 @@ class Novelty(Trained):
         return self._fit(self._network, SquaredError(self._spec), rows, scaling, targets=self._targets(rows, scaling))
 
     def state_dict(self) -> Tree:
+        self._require_started()
         return {"network": self._network.state_dict(), "observations": self._stats.state_dict()}
 
     def load_state_dict(self, state: Tree) -> None:
@@ -72,6 +76,7 @@ class Autoencoder(Novelty):
     """The error of rebuilding the observation from `hidden` ReLU layers: by default one, of half its width."""
 
     name: str = "autoencoder"
+    learning_rate: float = 0.01
     hidden: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,13 @@
 import numpy as np
+from gymnasium import spaces
 
-from fastrl.rewards import RewardSource, Steps
+import fastrl
+from fastrl.graphs.descent import batch_slope
+from fastrl.rewards import Context, RewardSource, Steps
+from tests.training.support import assert_same_run, iterate
+
+# Small enough to run without XLA.
+TINY = {"preset": False, "hidden": (4,), "num_envs": 2, "rollout_steps": 8, "epochs": 1}
 
 
 class Spy(RewardSource):
@@ -22,6 +29,12 @@ class Spy(RewardSource):
         return {"rows": len(steps)}
 
 
+def started(source, size, **context):
+    space = spaces.Box(-np.inf, np.inf, (size,))
+    source.start(Context(observation_space=space, action_space=spaces.Discrete(2), observation_size=size, **context))
+    return source
+
+
 def steps_to(observations, **arrays):
     """One path that reaches these observations."""
     rows = np.asarray(observations)
@@ -30,3 +43,16 @@ def steps_to(observations, **arrays):
     return Steps(
         observations=rows, next_observations=rows, **defaults | {"terminated": never, "truncated": never} | arrays
     )
+
+
+def gradient_of(objective, flat, table, knobs):
+    """The graph's loss and gradient over the table."""
+    gradient, figures = table.run(batch_slope, objective, table.in_order(), knobs, flat)
+    return figures[0], gradient
+
+
+def assert_resumes_exactly(new_agent, path, before=1, after=1):
+    unbroken = iterate(new_agent(), before)
+    unbroken.save(path)
+    assert_same_run(iterate(fastrl.load(path), after), iterate(unbroken, after))
+    return unbroken

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class OnPolicyAgent(Agent[SettingsT]):
 
         The reward sources train here, and the metrics are theirs.
         """
-        self._require_finite(weights, *map(np.asarray, state.values()))
+        self._require_finite(weights, *_arrays_in(state))
         metrics = self._mixer.train() if self._mixer else {}
         self._policy, self._state, self._updates = self._policy.with_weights(weights), state, updates
         for batch, info in collected:
@@ -135,11 +135,16 @@ class OnPolicyAgent(Agent[SettingsT]):
         return metrics
 
     def _description(self) -> Tree:
-        about, chosen = super()._description(), cast(Any, self._settings)
-        return about | {"settings": about["settings"] | {"reward_sources": catalog.as_stored(chosen.reward_sources)}}
+        about = super()._description()
+        stored = catalog.as_stored(about["settings"]["reward_sources"])
+        return about | {"settings": about["settings"] | {"reward_sources": stored}}
 
     @classmethod
     def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
         stored = catalog.check_sources("reward_sources", checkpoint["settings"].get("reward_sources"))
         sources = catalog.with_given(stored, given.pop("reward_sources", None))
         return {**super()._arguments_to_restore(checkpoint, policy, given), "reward_sources": sources}
+
+
+def _arrays_in(state: Tree) -> list[np.ndarray]:
+    return [x for node in state.values() for x in (_arrays_in(node) if isinstance(node, dict) else [np.asarray(node)])]

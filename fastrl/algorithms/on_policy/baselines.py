@@ -57,7 +57,7 @@ class LinearBaseline:
         self._size = 2 * inputs + 4
         checks.fits_in_memory(f"baseline='linear' on {inputs:,} inputs", 32 * self._size**2)
 
-    def initial_state(self) -> Tree:
+    def initial_state(self, rng: np.random.Generator | None = None) -> Tree:
         return {"value_weights": np.zeros(self._size)}
 
     @staticmethod
@@ -89,10 +89,10 @@ class NetworkBaseline:
         hidden = like.hidden if chosen.value_hidden is None else chosen.value_hidden
         self.spec = like if self._shared else dataclasses.replace(like, hidden=hidden, outputs=1, log_stds=0)
 
-    def initial_state(self) -> Tree:
+    def initial_state(self, rng: np.random.Generator | None = None) -> Tree:
         if self._shared:
             return {}
-        rng = seeds.generator(self._chosen.seed, "value weights")
+        rng = rng or seeds.generator(self._chosen.seed, "value weights")
         state = {"value_weights": self.spec.initial_weights(rng, 1.0, orthogonal=self._chosen.orthogonal_init)}
         optimizer = {"value_adam": np.zeros((2, self.spec.size), np.float32), "value_updates": 0}
         if self.spec.recurrent:

@@ -20,6 +20,7 @@ from fastrl.storage.history import Metrics
 
 if TYPE_CHECKING:
     from fastrl.algorithms.npo import NPOSettings
+    from fastrl.graphs.descent import Adam
     from fastrl.graphs.npo import PolicyModel, Surrogate
     from fastrl.graphs.tables import Table
 
@@ -40,8 +41,8 @@ class Learner:
         self.baseline = new_baseline(chosen, like, threads, lanes, not chosen.fits_jointly)
         self.reward_scaler = RewardScaler(lanes, gamma=chosen.gamma)
 
-    def initial_state(self, weights: np.ndarray) -> Tree:
-        state = self.baseline.initial_state()
+    def initial_state(self, weights: np.ndarray, rng: np.random.Generator | None = None) -> Tree:
+        state = self.baseline.initial_state(rng)
         if self._chosen.optimizer in ("adam", "batch_adam"):
             state["adam"] = np.zeros((2, len(self.flat(state, weights))), np.float32)
         elif self._chosen.optimizer == "penalized":
@@ -87,12 +88,13 @@ class Learner:
         advantages, returns = gae(
             rewards, values.now, values.next, *flags, gamma=chosen.gamma, gae_lambda=chosen.gae_lambda, valid=valid
         )
-        explained, used = explained_variance(advantages, returns, valid), valid if only is None else valid & only
-        if chosen.normalize_advantages:
+        columns = {"advantages": self.adjusted(advantages, valid if only is None else valid & only), "returns": returns}
+        return columns | values.columns, explained_variance(advantages, returns, valid)
+
+    def adjusted(self, advantages: np.ndarray, used: np.ndarray) -> np.ndarray:
+        if self._chosen.normalize_advantages:
             advantages = center_advantages(advantages, valid=used)
-        if chosen.positive_advantages:
-            advantages = advantages - advantages[used].min() + 1e-8
-        return {"advantages": advantages, "returns": returns, **values.columns}, explained
+        return advantages - advantages[used].min() + 1e-8 if self._chosen.positive_advantages else advantages
 
     def learn(
         self,
@@ -144,6 +146,11 @@ class Learner:
         }
         return Surrogate(model, chosen.loss, chosen.sampled_entropy, chosen.softplus_entropy, value), knobs
 
+    def adam(self, state: Tree, done: int, progress: float) -> "Adam":
+        from fastrl.graphs.descent import Adam
+
+        return Adam(state["adam"], done, value_at(self._chosen.learning_rate, progress), self._chosen.max_grad_norm)
+
     def minibatches(self, table: "Table", updates: int) -> np.ndarray:
         chosen = self._chosen
         return table.shuffled(seeds.generator(chosen.seed, "minibatches", updates), chosen.batch_size, chosen.epochs)
@@ -173,7 +180,7 @@ class Learner:
             )
             state["kl_penalty"] = metrics["kl_penalty"]
             return flat, done + 1, metrics
-        adam = updates.Adam(state["adam"], done, value_at(chosen.learning_rate, progress), chosen.max_grad_norm)
+        adam = self.adam(state, done, progress)
         minibatches = self.minibatches(table, done) if chosen.optimizer == "adam" else None
         flat, metrics = adam.descend(objective, table, old, knobs, minibatches)
         state["adam"] = adam.moments

@@ -1,0 +1,173 @@
+"""A reward for reaching observations that tell a policy apart from the others of its set."""
+
+import contextlib
+import dataclasses
+import math
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from fastrl._base import checks, seeds
+from fastrl._base.buffers import frozen
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
+from fastrl.arrays import RunningStats
+from fastrl.envs.spaces import numeric
+from fastrl.policies.images import WHITE, Convolutions, Encoder, check_convolutions
+from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
+from fastrl.rewards.fitting import INPUT_CLIP, Fitted, Trained, standardising
+from fastrl.rewards.source import Context
+from fastrl.rewards.steps import Steps
+from fastrl.storage.history import Metrics
+
+MAX_POLICIES = 1024
+SMALLEST_NATURE_IMAGE = 36
+
+
+def check_prior(name: str, value: Any) -> tuple[float, ...]:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = [float(part) for part in value.strip("()[]").split(",")]
+    if not isinstance(value, list | tuple | np.ndarray) or np.ndim(value) != 1:
+        raise TypeError(f"{name} must be a list with a probability for each policy, got {reprlib.repr(value)}")
+    prior = tuple(checks.real(f"each probability in {name}", each, positive=True) for each in value)
+    if not math.isclose(sum(prior), 1, abs_tol=1e-6):
+        raise ValueError(f"{name} must add up to 1, got {sum(prior):g}")
+    return prior
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Diversity(Trained):
+    """Scores log q(k | next observation) - log p(k), where k is steps.extras["policies"] and p is the `prior`.
+
+    The classifier q sees an image's newest frame. With `last_rewarded`, it also sees the observation that followed
+    the episode's latest reward above 0, or zeros before there is one.
+    """
+
+    name: str = "diversity"
+    policies: int
+    prior: tuple[float, ...] | None = None
+    last_rewarded: bool = False
+    hidden: tuple[int, ...] | None = None
+    convolutions: str | Convolutions | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        count = self.policies = checks.integer("policies", self.policies, 2, MAX_POLICIES)
+        self._prior = np.array([1 / count] * count if self.prior is None else check_prior("prior", self.prior))
+        if len(self._prior) != count:
+            raise ValueError(f"the prior must have a probability for each of {count} policies, got {len(self._prior)}")
+        if checks.boolean("last_rewarded", self.last_rewarded) and self.trains_first:
+            raise ValueError("last_rewarded cannot be combined with trains_first")
+
+    def start(self, context: Context) -> None:
+        self._context, copies = context, 1 + self.last_rewarded
+        height, width, channels = context.image_shape or (0, 0, 0)
+        self._stack = height * width, context.frame_stack, channels // context.frame_stack
+        self._pixels = height * width * self._stack[2]
+        others = context.observation_size - math.prod(self._stack)
+        large, encoder = min(height, width) >= SMALLEST_NATURE_IMAGE, None
+        if context.image_shape:
+            given = ("nature" if large else ()) if self.convolutions is None else self.convolutions
+            encoder = Encoder((height, width, copies * self._stack[2]), check_convolutions("convolutions", given), 0)
+        elif self.convolutions is not None:
+            raise ValueError("the diversity classifier's convolutions need a policy that sees images as such")
+        hidden = ((512, 512) if large else (64, 64)) if self.hidden is None else check_hidden("hidden", self.hidden)
+        self._spec = NetworkSpec(copies * (self._pixels + others), hidden, self.policies, "lrelu", encoder=encoder)
+        weights = self._spec.initial_weights(seeds.generator(context.seed, f"{self.name} weights"), 0, orthogonal=True)
+        self._spec.named(weights)["out/b"][:] = np.log(self._prior)  # So q starts as p, and the reward as 0.
+        self._network, self._stats = Fitted(weights), RunningStats(copies * others)
+        # For each environment whose episode goes on, its last rewarded frame.
+        self._carried = {"envs": np.zeros(0, np.int64), "frames": np.zeros((0, self._pixels + others), np.float32)}
+
+    def _frames(self, steps: Steps) -> np.ndarray:
+        """The next observations, with only the newest frame of any stack."""
+        rows, stacked = self._rows(steps.next_observations), math.prod(self._stack)
+        newest = rows[:, :stacked].reshape(len(rows), *self._stack)[:, :, -1].reshape(len(rows), self._pixels)
+        return np.concatenate([newest, rows[:, stacked:]], axis=1)
+
+    def _last_rewarded(self, steps: Steps, frames: np.ndarray) -> np.ndarray:
+        lengths = steps.lengths
+        firsts = np.cumsum(lengths) - lengths
+        before = np.zeros((len(firsts), frames.shape[1]), frames.dtype)
+        carried = dict(zip(self._carried["envs"].tolist(), self._carried["frames"], strict=True))
+        for path in np.flatnonzero(steps.episode_steps[firsts] > 0):
+            before[path] = carried.get(int(steps.envs[firsts[path]]), 0)
+        latest = np.maximum.accumulate(np.where(steps.rewards > 0, np.arange(len(steps)), -1))
+        return np.where((latest >= firsts.repeat(lengths))[:, None], frames[latest], before.repeat(lengths, axis=0))
+
+    def _inputs(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+        """The classifier's rows, and the last rewarded frames among them."""
+        frames = self._frames(steps)
+        if not self.last_rewarded:
+            return frames, frames[:0]
+        rewarded, (points, _, channels) = self._last_rewarded(steps, frames), self._stack
+        images = [part[:, : self._pixels].reshape(len(steps), points, channels) for part in (frames, rewarded)]
+        image = np.concatenate(images, axis=2).reshape(len(steps), 2 * self._pixels)
+        return np.concatenate([image, frames[:, self._pixels :], rewarded[:, self._pixels :]], axis=1), rewarded
+
+    def _others(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, rows.shape[1] - self._stats.shape[0] :]
+
+    def _scaling(self, rows: np.ndarray) -> InputScaling:
+        shift, scale, _ = standardising(self._stats, self._others(rows))
+        pixels = rows.shape[1] - len(shift), 0
+        shift, scale = np.pad(shift, pixels), np.pad(scale, pixels, constant_values=1 / WHITE)
+        return InputScaling(frozen(shift, np.float32), frozen(scale, np.float32), INPUT_CLIP)
+
+    def _labels(self, steps: Steps, labels: Any = None) -> np.ndarray:
+        if labels is None and "policies" not in steps.extras:
+            raise ValueError(
+                'Diversity needs the policy of each step as extras["policies"], as fastrl.Diverse gives it'
+            )
+        labels = numeric("labels", steps.extras["policies"] if labels is None else labels)
+        if labels.shape != (len(steps),) or not np.isin(labels, np.arange(self.policies)).all():
+            raise ValueError(f"labels must be {len(steps)} policies below {self.policies}, got {reprlib.repr(labels)}")
+        return labels.astype(np.int64)
+
+    def classify(self, steps: Steps, *, labels: Any = None) -> dict[str, np.ndarray]:
+        """For each step: "logits" and "probs" over the policies, and the "prob" and "cross_entropy" of its label.
+
+        The labels are by default the policies that took the steps. Without either, there are only the first two.
+        """
+        rows = self._inputs(steps)[0]
+        logits = self._spec.predict(self._network.weights, self._scaling(rows), rows, self.context.threads)
+        log_probs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+        found = {"logits": logits, "probs": np.exp(log_probs)}
+        if labels is None and "policies" not in steps.extras:
+            return found
+        own = log_probs[np.arange(len(rows)), self._labels(steps, labels)]
+        return found | {"prob": np.exp(own), "cross_entropy": -own}
+
+    def score(self, steps: Steps) -> np.ndarray:
+        labels = self._labels(steps)
+        return -self.classify(steps)["cross_entropy"] - np.log(self._prior)[labels]
+
+    def train(self, steps: Steps) -> Metrics:
+        from fastrl.graphs.rewards import CrossEntropy
+
+        labels, (rows, rewarded) = self._labels(steps), self._inputs(steps)
+        self._stats.update(self._others(rows))
+        # As if the policies had been picked by the prior, however many steps each one took.
+        importance = self._prior[labels] * len(labels) / np.bincount(labels)[labels]
+        objective = CrossEntropy(self._spec)
+        metrics = self._fit(self._network, objective, rows, self._scaling(rows), labels=labels, importance=importance)
+        if self.last_rewarded:
+            lasts = np.cumsum(steps.lengths) - 1
+            lasts = lasts[~(steps.terminated[lasts] | steps.truncated[lasts])]
+            self._carried = {"envs": steps.envs[lasts].astype(np.int64), "frames": rewarded[lasts].astype(np.float32)}
+        return metrics
+
+    def state_dict(self) -> Tree:
+        self._require_started()
+        carried = {name: array.copy() for name, array in self._carried.items()}
+        return {"network": self._network.state_dict(), "observations": self._stats.state_dict(), "carried": carried}
+
+    def load_state_dict(self, state: Tree) -> None:
+        live, count = self.state_dict(), len(state["carried"]["envs"])
+        carried = {name: np.zeros((count, *like.shape[1:]), like.dtype) for name, like in self._carried.items()}
+        state = checked_like(live | {"carried": carried}, state, f"the state of {self.name}")
+        self._stats.load_state_dict(state["observations"])
+        self._network.load_state_dict(state["network"])
+        self._carried = state["carried"]

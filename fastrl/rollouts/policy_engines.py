@@ -1,0 +1,37 @@
+"""Several policies, each of which plays its episodes to the end in environments of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastrl._base.treefile import Tree
+from fastrl._ext.rollout import Batch
+from fastrl.policies.actor import Actor
+from fastrl.rollouts.engines import Engine
+
+
+class PolicyEngines:
+    def __init__(self, engines: list[Engine]) -> None:
+        self.each, self.spaces = engines, engines[0].spaces
+
+    def collect(self, actors: Sequence[Actor], steps: int) -> list[tuple[Batch, np.ndarray]]:
+        return [engine.collect(actor, steps) for engine, actor in zip(self.each, actors, strict=True)]
+
+    def state_dict(self) -> Tree:
+        return {str(index): engine.state_dict() for index, engine in enumerate(self.each)}
+
+    def load_state_dict(self, state: Tree) -> bool:
+        """Returns whether the running episodes go on where they were. On an error no engine's state changes."""
+        before, went_on = self.state_dict(), []
+        try:
+            for index, engine in enumerate(self.each):
+                went_on.append(engine.load_state_dict(state[str(index)]))
+        except (KeyError, TypeError, ValueError):
+            for index, engine in enumerate(self.each[: len(went_on)]):
+                engine.load_state_dict(before[str(index)])
+            raise
+        return all(went_on)
+
+    def close(self) -> None:
+        for engine in self.each:
+            engine.close()
