@@ -66,7 +66,7 @@ def _as_json(scores: Scores) -> dict[str, Any]:
 @env_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def evaluate_command(path: Path, as_json: bool, **options: Any) -> None:
-    """Score the policy of a file, of a run folder, or of each seed in a folder."""
+    """Score the policy of a file, a run folder or each seed in one."""
     by_seed = {seed: scores_of(folder, **options) for seed, folder in seeds_in(path).items()}
     means = [mean_of(scores) for scores in by_seed.values()]
     if by_seed and as_json:

@@ -16,14 +16,17 @@ def _panels(
     groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int, band: str
 ) -> dict[str, dict[int, Curve]]:
     """A run that lacks a metric is left out of its panel, since algorithms log different things."""
-    tables = {file: read_metrics(file, [x, *metrics]) for group in groups for file in group.files}
+    tables = {file: read_metrics(file, ["steps", x, *metrics]) for group in groups for file in group.files}
     if logged := [name for _, names in tables.values() for name in names]:
         for name in (x, *metrics):
             checks.choice("metric", name.strip(), logged)
     panels: dict[str, dict[int, Curve]] = {metric: {} for metric in metrics}
     for metric, curves in panels.items():
-        series = {file: series_of(columns[x], columns[metric], smooth) for file, (columns, _) in tables.items()}
-        empty = [file for file, (steps, _) in series.items() if not len(steps)]
+        series = {
+            file: series_of(columns["steps"], columns[x], columns[metric], smooth)
+            for file, (columns, _) in tables.items()
+        }
+        empty = [file for file, each in series.items() if not len(each.steps)]
         if len(empty) == len(series):
             raise ValueError(f"no run has a value of {metric!r} yet")
         for file in empty:
@@ -62,7 +65,10 @@ def plot(
     labels: Sequence[str],
     title: str,
 ) -> None:
-    """Draw the learning curves of runs, or of all runs in a folder, with a band across seeds."""
+    """Draw learning curves, with a band across seeds.
+
+    RUNS are run folders, or folders that hold several.
+    """
     check_plot_path(out)
     groups = find_groups(runs, separate)
     names = [group.name for group in groups]
@@ -77,5 +83,6 @@ def plot(
     for metric, curves in panels.items():
         for number, curve in curves.items():
             seeds = f" ({curve.runs} seeds)" if curve.runs > 1 else ""
-            click.echo(f"{(labels or names)[number]}{seeds}: {metric} {curve.mean[-1]:.6g} at {curve.x[-1]:,.0f} {x}")
+            end = f"{curve.x[-1]:,.2f}".removesuffix(".00")
+            click.echo(f"{(labels or names)[number]}{seeds}: {metric} {curve.mean[-1]:.6g} at {end} {x}")
     click.echo(f"saved {out}")

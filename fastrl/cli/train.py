@@ -68,7 +68,8 @@ def _add_command(algorithm: type[Agent[Any]]) -> None:
         if chosen is None:
             run_one(algorithm(**arguments), out, quiet)
         elif is_unused(out):
-            run_seeds(lambda seed: algorithm(**dict(arguments, seed=seed)), chosen, out, quiet)
+            arguments.pop("seed", None)
+            run_seeds(lambda seed: algorithm(**arguments, seed=seed), chosen, out, quiet)
         else:
             raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
 

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,11 @@ BANDS = {"std": "mean ± one standard deviation", "range": "mean, lowest and hig
 MAX_FOLDER_DEPTH = 4
 _GRID_POINTS = 2000
 
-Series = tuple[np.ndarray, np.ndarray]
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,33 +94,31 @@ def find_groups(paths: Sequence[Path], separate: bool = False) -> list[Group]:
     return [Group(name.relative_to(shared).as_posix(), tuple(files[run] for run in runs)) for name, runs in named]
 
 
-def series_of(x: np.ndarray, y: np.ndarray, smooth: int) -> Series:
+def series_of(steps: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> Series:
     """The finite points in order, each the mean of up to `smooth` that end with it."""
-    known = np.isfinite(x) & np.isfinite(y)
-    order = np.argsort(x[known], kind="stable")
-    x, y = x[known][order], y[known][order]
+    known = np.flatnonzero(np.isfinite([steps, x, y]).all(axis=0))
+    steps, x, y = np.array([steps, x, y])[:, known[np.argsort(steps[known], kind="stable")]]
     if smooth == 1:
-        return x, y
+        return Series(steps, x, y)
     sums, ends = np.concatenate([[0], np.cumsum(y)]), np.arange(1, len(y) + 1)
     starts = np.maximum(ends - min(smooth, len(y)), 0)
-    return x, (sums[ends] - sums[starts]) / (ends - starts)
+    return Series(steps, x, (sums[ends] - sums[starts]) / (ends - starts))
 
 
 def curve_of(name: str, seeds: Sequence[Series], band: str) -> Curve:
-    """Only where every seed has data: a mean over fewer would jump, and flatter the ones that lasted."""
+    """Only over the steps that every seed reached: a mean over fewer would jump, and flatter the ones that lasted."""
     if len(seeds) == 1:
-        x, y = seeds[0]
-        return Curve(x, y, y, y, 1)
-    start, end, longest = max(x[0] for x, _ in seeds), min(x[-1] for x, _ in seeds), max(x[-1] for x, _ in seeds)
-    if start > end:
-        if any(len(x) > 1 for x, _ in seeds):
-            raise ValueError(f"the seeds of {name} have no stretch in common; draw each with --separate")
-        start = end = longest  # One point each, at slightly different steps.
-    if end < 0.8 * longest:
-        warnings.warn(f"{name} is drawn up to {end:,.0f} of {longest:,.0f}, where its shortest seed ends", stacklevel=2)
-    grid = np.unique(np.concatenate([x for x, _ in seeds]).clip(start, end))
+        return Curve(seeds[0].x, seeds[0].y, seeds[0].y, seeds[0].y, 1)
+    ends = [each.steps[-1] for each in seeds]
+    start, end = min(max(each.steps[0] for each in seeds), min(ends)), min(ends)
+    if end < 0.8 * max(ends):
+        message = f"{name} is drawn up to step {end:,.0f} of {max(ends):,.0f}, where its shortest seed ends"
+        warnings.warn(f"{message}; --separate draws all", stacklevel=2)
+    grid = np.unique(np.concatenate([each.steps for each in seeds]).clip(start, end))
     grid = grid if len(grid) <= _GRID_POINTS else np.linspace(start, end, _GRID_POINTS)
-    values = np.array([np.interp(grid, x, y) for x, y in seeds])
+    # Seeds are matched by steps whatever x is: their seconds may not even overlap, since only the first compiles.
+    x = np.mean([np.interp(grid, each.steps, each.x) for each in seeds], axis=0)
+    values = np.array([np.interp(grid, each.steps, each.y) for each in seeds])
     mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
     low, high = (mean - spread, mean + spread) if band == "std" else (values.min(axis=0), values.max(axis=0))
-    return Curve(grid, mean, low, high, len(seeds))
+    return Curve(x, mean, low, high, len(seeds))

@@ -29,7 +29,7 @@ def _score(value: float) -> str:
 class Progress:
     def __init__(self, title: str, start: int, target: int) -> None:
         self._title, self._target = title, target
-        self._first: tuple[float, int] | None = None
+        self._first: tuple[float, float] | None = None
         self._began = self._shown_at = time.monotonic()
         self._unshown = self._evaluation = ""
         self._bar, self._cell = None, _notebook_display()

@@ -91,6 +91,13 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, content):
     assert repr(arguments_in(tmp_path)) == repr({"env": "Pendulum-v1", "env_kwargs": {"g": 9.5}, **settings})
 
 
+def test_the_manuals_example(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text(encoding="utf-8")
+    (tmp_path / "config.toml").write_text(page.split("```toml")[1].split("```")[0])
+    chosen = fastrl.PPO(**arguments_in(tmp_path)).settings
+    assert (chosen.total_steps, chosen.max_grad_norm, chosen.reward_sources[0]["scale"]) == (200_000, None, 0.1)
+
+
 def test_lists_of_text_and_tables_reach_a_setting(tmp_path):
     tables = 'algorithm = "tenpo"\nenv = "Pendulum-v1"\n[[settings.tasks]]\ng = 9\n[[settings.tasks]]\ng = 11'
     (tmp_path / "config.toml").write_text(tables)

@@ -30,9 +30,9 @@ def assert_logged(events, history):
 
 
 def test_es_logs_to_tensorboard_without_tensorflow(reader, run_python, tmp_path):
+    script = "import sys; from fastrl.cli import main; main(sys.argv[1:]); print('tensorflow' in sys.modules)"
     line = f"train es CartPole-v1 {TINY} --total-steps 600 --eval-every 300 --tensorboard --out run"
-    script = f"import sys; from fastrl.cli import main; main({line.split()}); print('tensorflow' in sys.modules)"
-    assert run_python(script).endswith("False")
+    assert run_python(script, *line.split()).endswith("False")
     assert_logged(reader(tmp_path / "run"), fastrl.load(tmp_path / "run").history)
 
 

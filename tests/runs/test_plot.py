@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl.runs.curves import curve_of, find_groups, series_of
+from fastrl.runs.curves import Series, curve_of, find_groups, series_of
 from fastrl.runs.metrics_file import MAX_METRICS_BYTES, read_metrics
 from tests.cli.support import refusal
 from tests.toy_envs import Counter
@@ -21,16 +21,16 @@ def write_run(folder, text=CSV):
 
 
 def test_a_band_spans_the_steps_that_all_seeds_reached():
-    seeds = [(np.array([0, 10, 20]), np.array([0, 10, 20])), (np.array([5, 15, 40]), np.array([9, 11, 0]))]
-    with pytest.warns(UserWarning, match="up to 20 of 40"):
+    seeds = [Series([0, 10, 20], [90, 91, 92], [0, 10, 20]), Series([5, 15, 40], [0.5, 1.5, 4], [9, 11, 0])]
+    with pytest.warns(UserWarning, match="up to step 20 of 40"):
         curve, spanned = curve_of("a", seeds, "std"), curve_of("a", seeds, "range")
-    np.testing.assert_allclose([curve.x, curve.mean], [[5, 10, 15, 20], [7, 10, 13, 14.4]])
+    np.testing.assert_allclose([curve.x, curve.mean], [[45.5, 46, 46.5, 47], [7, 10, 13, 14.4]])
     np.testing.assert_allclose([spanned.low, spanned.high], [[5, 10, 11, 8.8], [9, 10, 15, 20]])
     np.testing.assert_allclose([curve.low[0], curve.high[0]], [7 - 8**0.5, 7 + 8**0.5])
 
 
 def test_smoothing_looks_only_backwards_and_skips_gaps():
-    x, y = series_of(np.arange(5.0), np.array([np.nan, 2, 4, np.inf, 12]), 2)
+    _, x, y = series_of(np.arange(5.0), np.arange(5.0), np.array([np.nan, 2, 4, np.inf, 12]), 2)
     assert (x.tolist(), y.tolist()) == ([1, 2, 4], [2, 3, 8])
 
 
