@@ -4,11 +4,12 @@
     python bench/learning.py ppo es:Pendulum   # ALGORITHM or ALGORITHM:START_OF_THE_ID
 
 Each file in bench/learning/ holds one algorithm's rows; `Row` lists their keys. The exit status is 1 if a row is
-missed.
+missed. Rows that need other projects' files find them in the folder FASTRL_TEST_DATA, and are skipped without it.
 """
 
 import argparse
 import dataclasses
+import os
 import sys
 import time
 import tomllib
@@ -28,6 +29,11 @@ class Row:
     needed: int = 4  # seeds that must reach the score
     episodes: int = 100
     arguments: dict = dataclasses.field(default_factory=dict)  # for the agent, besides its seed
+    files: dict = dataclasses.field(default_factory=dict)  # further arguments, which name files in FASTRL_TEST_DATA
+
+    @property
+    def paths(self):
+        return {name: Path(os.environ.get("FASTRL_TEST_DATA", ""), file) for name, file in self.files.items()}
 
 
 def read_rows():
@@ -42,7 +48,7 @@ def is_selected(row, pattern):
 
 
 def train_and_score(row, seed, threads):
-    with ALGORITHMS[row.algorithm](row.env, seed=seed, threads=threads, **row.arguments) as agent:
+    with ALGORITHMS[row.algorithm](row.env, seed=seed, threads=threads, **row.arguments, **row.paths) as agent:
         agent.learn()
     if agent.steps > row.steps:
         sys.exit(f"{agent!r} took {agent.steps:,} steps, over its budget of {row.steps:,}")
@@ -67,6 +73,10 @@ def main():
     print("|---|---|--:|--:|--:|---|---|", flush=True)
     missed = 0
     for row in rows:
+        if missing := [path.name for path in row.paths.values() if not path.exists()]:
+            print(f"skipped {row.algorithm}:{row.env}, since FASTRL_TEST_DATA has no {missing[0]}", file=sys.stderr)
+            missed += bool(options.patterns)  # It was asked for by name.
+            continue
         started = time.perf_counter()
         seeds = range(options.first_seed, options.first_seed + row.seeds)
         scores, steps = zip(*(train_and_score(row, seed, options.threads) for seed in seeds), strict=True)

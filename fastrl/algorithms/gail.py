@@ -23,6 +23,7 @@ from fastrl.algorithms.imitation.settings import CriticSettings
 from fastrl.algorithms.npo import NPO, NPOSettings
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rewards.source import RewardSource
+from fastrl.storage.checkpoints import interpreting
 from fastrl.storage.demonstrations.loading import load_demonstrations
 from fastrl.storage.demonstrations.steps import Demonstrations, demonstrations_from_tree, demonstrations_to_tree
 from fastrl.storage.history import Metrics
@@ -137,5 +138,6 @@ class GAIL(NPO[SettingsT]):
 
     @classmethod
     def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
-        stored = demonstrations_from_tree(checkpoint["demonstrations"])
+        with interpreting("the checkpoint"):
+            stored = demonstrations_from_tree(checkpoint["demonstrations"])
         return {**super()._arguments_to_restore(checkpoint, policy, given), "demonstrations": stored}

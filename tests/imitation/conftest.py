@@ -1,5 +1,7 @@
 import pytest
 
+from tests.cli.support import cli  # noqa: F401
+
 
 @pytest.fixture
 def eager(monkeypatch):

@@ -6,8 +6,8 @@ import fastrl
 from fastrl.rewards import Steps
 
 # Tests share these shapes, and so their compiled updates.
-SMALL = {"preset": False, "hidden": (8,), "num_envs": 2, "rollout_steps": 16, "batch_size": 32, "epochs": 1}
-SMALL |= {"learner": "ppo", "critic_hidden": (8,), "critic_epochs": 1}
+SMALL = {"preset": False, "hidden": (8,), "num_envs": 16, "rollout_steps": 16, "batch_size": 64, "epochs": 2}
+SMALL |= {"learner": "ppo", "critic_hidden": (8,), "critic_batch_size": 32}
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def recorded(env="CartPole-v1"):
 
 
 def small(algorithm="GAIL", env="CartPole-v1", **settings):
-    coded = {} if algorithm == "GAIL" else {"recognition_hidden": (8,), "recognition_epochs": 1}
+    coded = {} if algorithm == "GAIL" else {"recognition_hidden": (8,), "recognition_batch_size": 64}
     if "demonstrations" not in settings:
         settings["demonstrations"] = recorded(env)
     return getattr(fastrl, algorithm)(env, **SMALL | coded | settings)

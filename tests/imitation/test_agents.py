@@ -43,7 +43,7 @@ def test_the_environments_reward_changes_no_weight(algorithm):
 )
 def test_a_resumed_run_is_the_unbroken_one_without_the_demonstrations_file(tmp_path, algorithm, settings):
     recorded().save(file := tmp_path / "expert.h5")
-    whole, half = (iterate(small(algorithm, demonstrations=file, total_steps=999, **settings), n) for n in (4, 2))
+    whole, half = (iterate(small(algorithm, demonstrations=file, total_steps=9999, **settings), n) for n in (4, 2))
     half.save(tmp_path / "agent.h5")
     file.unlink()
     assert_same_run(iterate(fastrl.load(tmp_path / "agent.h5"), 2), whole)
@@ -84,7 +84,7 @@ def test_a_higher_level_chooses_on_schedule_and_learns_from_those_steps(monkeypa
         return actor.weights, updates, {}
 
     monkeypatch.setattr(Learner, "step", step)
-    agent = counting("HGAIL", env, codes=(5, 3), code_interval=(3, 4), rollout_steps=25)
+    agent = counting("HGAIL", env, codes=(5, 3), code_interval=(3, 4), num_envs=2, rollout_steps=25)
     for source in (*agent.reward_sources.values(), agent._levels[1]._mixer.sources["recognition"]):
         monkeypatch.setattr(source, "train", lambda steps: None)
     iterate(agent, 2)
@@ -127,7 +127,7 @@ def test_infogail_draws_its_code_at_each_reset_and_interval(monkeypatch, interva
         (
             "InfoGAIL",
             spaces.Box(0, 3, (2, 2), np.float64),
-            {"code_distribution": "gaussian", "action_head": "uniform:3"},
+            {"code_distribution": "gaussian", "action_head": "uniform:3", "learner": "trpo", "cg_iterations": 2},
         ),
         ("HGAIL", spaces.MultiBinary(2), {"baseline": "shared", "critic_action_hidden": (2,), "critic_dropout": 0.3}),
     ],
@@ -144,7 +144,9 @@ def test_other_spaces_go_from_recording_to_training(eager, algorithm, action_spa
     expert = fastrl.Policy(spaces.Dict(parts), action_space, log_std=0.0)
     demos = fastrl.record_demonstrations(expert, env, episodes=4, deterministic=False)
     assert set(demos.observations["at"]) == {2, 3, 4}
-    agent = small(algorithm, env, demonstrations=demos, cloning_epochs=1, rollout_steps=4, **settings)
+    agent = small(
+        algorithm, env, demonstrations=demos, cloning_epochs=1, num_envs=2, rollout_steps=4, epochs=1, **settings
+    )
     before = agent.policy.weights
     assert np.isfinite([*iterate(agent, 1).history[0].values()]).all()
     assert not np.array_equal(agent.policy.weights, before)

@@ -56,14 +56,14 @@ def test_absorbing_states_take_away_the_bias_of_any_constant_reward(settings):
     assert short == pytest.approx(10 * rewards[0])
 
 
-def test_the_positive_form_warns_once_where_lengths_vary(eager):
+def test_the_positive_form_warns_once_where_lengths_vary():
     biased = {"critic_reward": "positive", "absorbing_states": False}
     with pytest.warns(UserWarning, match="pays for staying alive"):
         small(**biased)
     level = fastrl.Demonstrations(np.zeros((500, 4)), np.zeros(500))
     with warnings.catch_warnings(action="error"):
         small(env="Pendulum-v1", **biased)
-        agent = small(demonstrations=level, **biased, rollout_steps=64, batch_size=128)
+        agent = small(demonstrations=level, **biased)
     with pytest.warns(UserWarning, match="pays for staying alive") as caught:
         iterate(agent, 2)
     assert len(caught) == 1

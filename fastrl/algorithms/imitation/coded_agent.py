@@ -93,7 +93,8 @@ class CodedAgent(GAIL[SettingsT]):
         chosen, stats, levels = self._settings, self._observation_stats, list(self._policy.levels)
         size, upcoming = stats.mean.size - self._latent_size(), len(self._history) + (self._steps > 0)
         for i, level in enumerate(levels):
-            if chosen.normalize_observations and self._learns(i, upcoming):
+            may_be_cloned = i == 0 and chosen.cloning_epochs and not self._steps
+            if chosen.normalize_observations and (may_be_cloned or self._learns(i, upcoming)):
                 mean, std = np.zeros_like(level.observation_mean), np.ones_like(level.observation_std)
                 mean[:size], std[:size] = stats.mean[:size], np.maximum(stats.std[:size], chosen.min_observation_std)
                 levels[i] = level.with_observation_stats(mean, std, clip=chosen.observation_clip)

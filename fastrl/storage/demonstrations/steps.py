@@ -121,10 +121,13 @@ def demonstrations_to_tree(given: Demonstrations) -> Tree:
     return {**dict(zip(_STORED_NAMES, (given.observations, given.actions, given.lengths), strict=True)), **given.extras}
 
 
-def _with_tuples(stored: Any) -> Any:
-    if isinstance(stored, dict):
-        return {key: _with_tuples(part) for key, part in stored.items()}
-    return tuple(map(_with_tuples, stored)) if isinstance(stored, list) else stored
+def _with_tuples(stored: Any, depth: int = 0) -> Any:
+    """Files hold tuples as lists."""
+    if depth > MAX_NESTING or not isinstance(stored, dict | list):
+        return stored
+    if isinstance(stored, list):
+        return tuple(_with_tuples(part, depth + 1) for part in stored)
+    return {key: _with_tuples(part, depth + 1) for key, part in stored.items()}
 
 
 def demonstrations_from_tree(tree: Tree) -> Demonstrations:
