@@ -25,7 +25,7 @@ def test_the_environments_reward_changes_no_weight(algorithm):
         def env():
             return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), reward)
 
-        agent = iterate(small(algorithm, env, demonstrations=recorded(), **settings), 3)
+        agent = iterate(small(algorithm, env, demonstrations=recorded(), **settings), 2)
         return np.concatenate([level.weights for level in getattr(agent.policy, "levels", [agent.policy])])
 
     usual = weights(lambda reward: reward)

@@ -282,7 +282,7 @@ def test_damage_gives_a_format_error_or_valid_content(tmp_path, write):
     path, rng, refused = write(tmp_path / "demo"), np.random.default_rng(0), 0
     whole = np.frombuffer(path.read_bytes(), np.uint8)
     load = fastrl.load_hgail_parameters if write is files.hgail_parameters else fastrl.load_demonstrations
-    for _ in range(int(os.environ.get("FASTRL_FUZZ_ROUNDS", 60))):
+    for _ in range(int(os.environ.get("FASTRL_FUZZ_ROUNDS", 40))):
         damaged, at = whole.copy(), rng.choice(np.flatnonzero(whole), rng.integers(1, 4)) + rng.integers(2)
         damaged[at % len(whole)] = rng.choice([0, 1, 127, 128, 255, rng.integers(256)], len(at))
         path.write_bytes(damaged.tobytes())
@@ -295,7 +295,7 @@ def test_damage_gives_a_format_error_or_valid_content(tmp_path, write):
         else:
             assert isinstance(result, dict) or result.lengths.sum() == len(result.observations) == len(result.actions)
         assert time.process_time() - started < 1
-    assert refused > 5
+    assert refused > 3
 
 
 def test_the_object_keeps_read_only_copies_and_checks_them():

@@ -41,7 +41,7 @@ def write_missing():
 
 
 @pytest.mark.filterwarnings("ignore:.*not bit-exact")
-@pytest.mark.parametrize("name", map(str.lower, AGENTS))
+@pytest.mark.parametrize("name", [name.lower() for name in AGENTS])
 def test_checkpoints(name):
     facts, path = json.loads((FOLDER / f"{name}.json").read_text()), FOLDER / f"{name}.h5"
     assert sampled(fastrl.load_policy(path)) == facts["actions"]
