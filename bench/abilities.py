@@ -76,12 +76,12 @@ def skills():
         yield f"TENPO, {label}", steps, 0.95, 1, functools.partial(skills_mastered, settings)
 
 
-def main():
-    groups = {group.__name__: group for group in (memory, pixels, skills)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def report(functions, description, seeds=3):
+    groups = {group.__name__: group for group in functions}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="|".join(groups))
     parser.add_argument("--first-seed", type=int, default=0, help="reported figures use 0; tune on others")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=seeds)
     options = parser.parse_args()
     if unknown := set(options.groups) - set(groups):
         parser.error(f"unknown group {min(unknown)!r}")
@@ -98,4 +98,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    report([memory, pixels, skills], __doc__)

@@ -84,7 +84,8 @@ class PPO(NPO[PPOSettings]):
             rng = seeds.generator(chosen.seed, "adversarial shares", self._updates)
             blend = adversary.blend(chosen, objective, flat, table, values.now, rng)
             self._require_finite(blend.inputs, blend.values)
-            advantages = learner.adjusted(columns["returns"] - blend.values, batch.valid)
+            baseline = blend.values if chosen.adversarial_values else values.now
+            advantages = learner.adjusted(columns["returns"] - baseline, batch.valid)
             table = adversary.with_inputs(table, blend.inputs, advantages=advantages)
             metrics["adversarial_distance"] = blend.distance
         if phase:

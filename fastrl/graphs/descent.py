@@ -40,7 +40,8 @@ def _adam_step(state: list[Tensor], gradient: Tensor, figures: Tensor, number: T
 
 def adam_on_rows(objective: Objective, rows: Rows, number: Tensor, state: list[Tensor], knobs: Knobs) -> list[Tensor]:
     """The flat vector and both moments after this call's step of that number, and the figures."""
-    return _adam_step(state, *slope(objective, state[0], rows, knobs), number, knobs)
+    gradient, figures = slope(objective, state[0], rows, knobs)
+    return _adam_step(state, gradient, figures, number, knobs)
 
 
 def over_minibatches(pieces: Pieces, descend: Callable[..., list[Tensor]], state: Tensor, figures: int) -> list[Tensor]:

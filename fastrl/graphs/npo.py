@@ -106,7 +106,8 @@ class Surrogate(PolicyObjective):
 
     def predict(self, flat: Tensor, rows: Rows) -> tuple[Any, Tensor]:
         """The distribution of each row's action, and its value if there is a `value`."""
-        return self._predict(*self._split(flat), rows)
+        own, rest = self._split(flat)
+        return self._predict(own, rest, rows)
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return tf.split(flat, [self.policy.size, flat.shape[0] - self.policy.size])

@@ -79,7 +79,10 @@ class Diversity(Trained):
         self._spec.named(weights)["out/b"][:] = np.log(self._prior)  # So q starts as p, and the reward as 0.
         self._network, self._stats = Fitted(weights), RunningStats(copies * others)
         # For each environment whose episode goes on, its last rewarded frame.
-        self._carried = {"envs": np.zeros(0, np.int64), "frames": np.zeros((0, self._pixels + others), np.float32)}
+        self._carried: Tree = {
+            "envs": np.zeros(0, np.int64),
+            "frames": np.zeros((0, self._pixels + others), np.float32),
+        }
 
     def _frames(self, steps: Steps) -> np.ndarray:
         """The next observations, with only the newest frame of any stack."""

@@ -59,15 +59,15 @@ def _field_step(state, action, obs, rng):
     axis = int(action[0]) // 2
     state[axis] = min(max(state[axis] + 2 * (action[0] % 2) - 1, 0), SIDE - 1)
     _show(state, obs)
-    return (0.1 if state[0] == SIDE // 2 and state[1] == SIDE // 2 else 0.0) * state[2], False
+    return (0.1 if state[0] == SIDE // 2 and state[1] == SIDE // 2 else 0.0), False
 
 
-def field(image=False, pays=False):
-    """A walker near the middle of an open grid, seen as its coordinates or as an image. The middle may pay a little."""
+def field(image=False):
+    """A walker near the middle of an open grid, seen as its coordinates or as an image. The middle pays 0.1."""
     return fastrl.CompiledEnv(
         _field_reset,
         _field_step,
-        initial_state=[0, 0, pays],
+        initial_state=[0, 0],
         observation_space=spaces.Box(0, 255, (SIDE, SIDE), np.uint8) if image else spaces.Box(0, SIDE - 1, (2,)),
         action_space=spaces.Discrete(4),
         max_episode_steps=20,

@@ -166,7 +166,8 @@ def test_each_row_descends_until_its_gradient_is_small_and_is_then_blended(name,
         gradient = expected_gradient(objective, flat, table, inputs, 1)
         inputs = inputs - 0.1 * gradient * (np.abs(gradient).mean(axis=2, keepdims=True) >= tolerance)
     moved = predictions(objective, flat, dataclasses.replace(independent(table), observations=inputs))[1]
-    chosen = AdversarySettings(adversarial_steps=2, adversarial_tolerance=tolerance, adversarial_share=0.25)
+    descent = {"adversarial_steps": 2, "adversarial_step_size": 0.1, "adversarial_penalty": 1}
+    chosen = AdversarySettings(**descent, adversarial_tolerance=tolerance, adversarial_share=0.25)
     blend = adversary.blend(chosen, objective, flat, support.with_ruined_padding(table), values, None)
     np.testing.assert_allclose(blend.inputs[valid], (0.75 * table.observations + 0.25 * inputs)[valid], atol=1e-5)
     np.testing.assert_allclose(blend.values[valid], (0.75 * values + 0.25 * moved)[valid], atol=1e-5)
@@ -183,17 +184,19 @@ def test_beta_draws_a_share_for_each_step_also_beside_pieces_of_padding(eager):
     np.testing.assert_allclose(drawn.values, whole.values * np.random.default_rng(3).beta(0.5, 0.5, (6, 2)), rtol=1e-5)
 
 
-def test_the_update_sees_the_blend_with_the_original_returns_and_likelihoods(eager, monkeypatch):
+@pytest.mark.parametrize("values_too", [True, False])
+def test_the_update_sees_the_blend_with_the_original_returns_and_likelihoods(values_too, eager, monkeypatch):
     seen, run = [], Table.run
     monkeypatch.setattr(Table, "run", lambda table, *arguments: seen.append(table) or run(table, *arguments))
-    agent = fastrl.PPO("CartPole-v1", **TINY, adversarial_steps=1, adversarial_share=1, normalize_advantages=False)
+    options = {"adversarial_steps": 1, "adversarial_share": 1, "adversarial_values": values_too}
+    agent = fastrl.PPO("CartPole-v1", **TINY, **options, normalize_advantages=False)
     weights, spec = agent._state["value_weights"], agent._learner.baseline.spec
     assert not actor_of(agent.policy).scaling.shift.any()
     iterate(agent, 1)
     original, used = seen
     distance = np.linalg.norm(used.observations - original.observations, axis=2).mean()
     assert 0 < agent.history[0]["adversarial_distance"] == pytest.approx(distance, rel=1e-4)
-    values = reference.forward(spec, weights, used.observations.reshape(16, 4))[0].reshape(8, 2)
+    values = reference.forward(spec, weights, seen[values_too].observations.reshape(16, 4))[0].reshape(8, 2)
     np.testing.assert_allclose(used.columns["advantages"], original.columns["returns"] - values, atol=1e-5)
     for name in ("returns", "log_probs", "samples"):
         np.testing.assert_array_equal(used.columns[name], original.columns[name])

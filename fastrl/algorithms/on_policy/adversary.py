@@ -23,13 +23,14 @@ class AdversarySettings(Settings):
         functools.partial(checks.integer, maximum=10_000),
         "The most gradient steps that make each observation adversarial; 0 turns that off.",
     )
-    adversarial_step_size: float = setting(0.1, s.positive, "Their size, on standardised observations.")
-    adversarial_penalty: float = setting(1.0, s.non_negative, "Weight of the squared distance from the original.")
+    adversarial_step_size: float = setting(0.01, s.positive, "Their size, on standardised observations.")
+    adversarial_penalty: float = setting(20.0, s.non_negative, "Weight of the squared distance from the original.")
     adversarial_tolerance: float = setting(1e-4, s.non_negative, "An observation stops below this mean |gradient|.")
     adversarial_share: float = setting(0.5, s.fraction, "Weight of the adversarial observation in the blend.")
     adversarial_beta: float | None = setting(
         None, s.optional(s.positive), "Draw that weight for each step from Beta(this, this) instead."
     )
+    adversarial_values: bool = setting(True, s.flag, "Blend the values too, from which the advantages are measured.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
