@@ -55,21 +55,17 @@ class PPO(NPO[PPOSettings]):
         super()._require_learning_rate(steps)
         self._settings.require_room_to_relearn(self._settings.rollout_steps * self._settings.num_envs)
 
-    def _phase(self) -> tuple[int, int] | None:
-        """The first and last steps of the relearning that is under way."""
-        if (
-            "student" not in self._state
-            or (done := self._state["student"]["generation"]) >= self._settings.relearn_phases
-        ):
-            return None
-        start, end = self._settings.phase(done)
-        return (start, end) if self._steps >= start else None
-
     def _iterate(self) -> Metrics:
+        if not self._settings.relearn_phases:
+            return super()._iterate()
         phase, metrics = self._phase(), super()._iterate()
         if phase and self._steps >= phase[1]:
             self._hand_over()
-        return metrics | {"handovers": self._state["student"]["generation"]} if "student" in self._state else metrics
+        return metrics | {"handovers": self._state["student"]["generation"]}
+
+    def _phase(self) -> tuple[int, int] | None:
+        student = self._state.get("student")
+        return self._settings.phase_under_way(student, self._steps) if student else None
 
     def _update(self, state: Tree, batch: Batch) -> Update:
         chosen, phase = self._settings, self._phase()
@@ -86,13 +82,11 @@ class PPO(NPO[PPOSettings]):
             self._require_finite(blend.inputs, blend.values)
             baseline = blend.values if chosen.adversarial_values else values.now
             advantages = learner.adjusted(columns["returns"] - baseline, batch.valid)
-            table = adversary.with_inputs(table, blend.inputs, advantages=advantages)
+            table = adversary.with_inputs(table, blend.inputs).with_columns(advantages=advantages)
             metrics["adversarial_distance"] = blend.distance
         if phase:
-            table = dataclasses.replace(
-                table, columns={**table.columns, **self._student.follow(state, actor, batch, rewards)}
-            )
-            weight = max(phase[1] - self._steps, 0) / max(phase[1] - phase[0], 1)
+            table = table.with_columns(**self._student.follow(state, actor, batch, rewards))
+            weight = float(np.interp(self._steps, phase, (1, 0)))
             weights, updates, figures = self._student.learn(state, actor, table, self._updates, progress, weight)
             self._require_finite(np.array([*figures.values()]))
         else:

@@ -66,6 +66,9 @@ class Table:
     columns: Mapping[str, np.ndarray]
     sequence_length: int | None = None
 
+    def with_columns(self, **columns: np.ndarray) -> "Table":
+        return dataclasses.replace(self, columns={**self.columns, **columns})
+
     @functools.cached_property
     def _units(self) -> np.ndarray:
         """The indices of the valid rows, a sequence in each row."""

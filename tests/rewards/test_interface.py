@@ -122,9 +122,9 @@ def test_a_source_can_train_before_it_scores(trained_on):
     assert [call for call, _ in spy.calls] == ["train", "score"] * 2
 
 
-def test_a_users_source_resumes_exactly_once_it_is_passed_again(tmp_path):
+def test_a_users_source_resumes_exactly_once_it_is_passed_again(tmp_path, eager):
     def new_agent():
-        return small_ppo("MountainCar-v0", reward_sources=[CountBonus()])
+        return small_ppo("MountainCar-v0", rollout_steps=8, epochs=1, reward_sources=[CountBonus()])
 
     iterate(new_agent(), 2, out=tmp_path)
     config = tomllib.loads((tmp_path / "config.toml").read_text())
@@ -149,7 +149,7 @@ def test_a_users_source_resumes_exactly_once_it_is_passed_again(tmp_path):
         (Spy(train=lambda steps: 0.5), "None or a dict of numbers"),
     ],
 )
-def test_a_faulty_source_is_named_and_the_policy_stays(source, message):
+def test_a_faulty_source_is_named_and_the_policy_stays(source, message, trained_on):
     agent = small_ppo(reward_sources=[source])
     before = agent.policy
     with pytest.raises((ValueError, TypeError), match=message):

@@ -89,6 +89,20 @@ def test_the_teacher_learns_as_without_a_student_until_a_fresh_one_takes_over(ea
     np.testing.assert_equal([row["student/distillation_coef"] for row in history], [np.nan, 1, 0.5, 1, 0.5, np.nan])
 
 
+@pytest.mark.parametrize(("done", "total_steps", "weight"), [(3, 1000, 1), (2, 32, np.nan)])
+def test_a_new_total_steps_neither_pauses_a_phase_nor_crowns_an_untaught_student(
+    done, total_steps, weight, tmp_path, eager
+):
+    iterate(fastrl.PPO("CartPole-v1", **TINY, relearn_phases=1, total_steps=77), done).save(tmp_path / "agent")
+    row = fastrl.load(tmp_path / "agent", total_steps=total_steps).learn(1).history[-1]
+    np.testing.assert_equal([row["handovers"], row.get("student/distillation_coef", np.nan)], [0, weight])
+
+
+def test_the_phases_fit_the_steps_given_to_learn(eager):
+    history = fastrl.PPO("CartPole-v1", **TINY, relearn_phases=1).learn(48).history
+    assert [row["handovers"] for row in history] == [0, 0, 1]
+
+
 def test_the_default_phases_have_the_papers_proportions():
     chosen = fastrl.PPO("CartPole-v1", relearn_phases=2, total_steps=190_000).settings
     assert [chosen.phase(0), chosen.phase(1)] == [(50_000, 120_000), (120_000, 190_000)]

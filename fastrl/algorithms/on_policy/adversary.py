@@ -1,4 +1,4 @@
-"""Policy-aware adversarial observations (Zhang and Guo 2021, arXiv 2106.15587)."""
+"""Policy-aware adversarial observations (after arXiv 2106.15587)."""
 
 import dataclasses
 import functools
@@ -61,7 +61,7 @@ def blend(
 
     (shift, scale, limit), valid = table.scaling, table.valid
     if table.sequence_length:  # Each step on its own, from the memory that it had.
-        table = dataclasses.replace(table, sequence_length=1, columns={**table.columns, "starts": np.ones_like(valid)})
+        table = dataclasses.replace(table, sequence_length=1).with_columns(starts=np.ones_like(valid))
     knobs = {name: getattr(chosen, f"adversarial_{name}") for name in ("steps", "step_size", "penalty", "tolerance")}
     order = table.in_order()
     (pieces,) = table.run(perturb, objective, order, knobs | {"limit": limit}, flat)
@@ -78,6 +78,6 @@ def blend(
     return Blend(blended[..., :-1], blended[..., -1], float(np.linalg.norm(change[valid][:, :-1], axis=1).mean()))
 
 
-def with_inputs(table: "Table", inputs: np.ndarray, **columns: np.ndarray) -> "Table":
-    as_given = InputScaling.identity(inputs.shape[-1])
-    return dataclasses.replace(table, observations=inputs, scaling=as_given, columns={**table.columns, **columns})
+def with_inputs(table: "Table", inputs: np.ndarray) -> "Table":
+    """With inputs that are already scaled."""
+    return dataclasses.replace(table, observations=inputs, scaling=InputScaling.identity(inputs.shape[-1]))

@@ -50,6 +50,12 @@ class RelearningSettings(Settings):
         rest, count = self.total_steps - start, self.relearn_phases
         return start + index * rest // count, start + (index + 1) * rest // count
 
+    def phase_under_way(self, student: Tree, steps: int) -> tuple[int, int] | None:
+        """A new total_steps can move a phase: one that has begun then goes on, and one that was missed never begins."""
+        start, end = self.phase(student["generation"])
+        due = student["generation"] < self.relearn_phases and start <= steps < end
+        return (start, end) if due or student["updates"] else None
+
     def require_room_to_relearn(self, iteration_steps: int) -> None:
         """A student that took over after next to no lessons would throw the policy away."""
         if self.relearn_phases and (steps := (phase := self.phase(0))[1] - phase[0]) < iteration_steps:
