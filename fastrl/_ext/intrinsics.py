@@ -144,6 +144,18 @@ def publish(_: Any, counter: Any, value: Any) -> Any:
 
 
 @intrinsic
+def pause(_: Any) -> Any:
+    """Idle for some tens of cycles, where the CPU has an instruction for that."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if builder.module.triple.startswith("x86"):
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+
+    return types.void(), codegen
+
+
+@intrinsic
 def claim_next(_: Any, counter: Any) -> Any:
     """Atomically add one to counter[0], an int64, and return what it was."""
 

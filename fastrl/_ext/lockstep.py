@@ -1,7 +1,7 @@
 """One step of many environments, with helper threads that stay in the kernel from one step to the next.
 
-Waking a thread takes as long as several MuJoCo steps. So helpers wait a little for the next turn, offering
-their core to any other thread meanwhile. The leader never waits for a helper, only for environments under way.
+Waking a thread takes as long as several MuJoCo steps. So helpers spin for a moment in case another turn
+follows. The leader never waits for a helper, only for environments under way.
 """
 
 from typing import NamedTuple
@@ -20,11 +20,13 @@ from fastrl._ext.env_calls import (
     step_slot,
     store_slot,
 )
-from fastrl._ext.intrinsics import call_address, claim_next, peek, publish
+from fastrl._ext.intrinsics import call_address, claim_next, pause, peek, publish
 from fastrl._ext.jit import inlined, kernel
 
 # The entries of Turn.board: the next environment to claim, how many are finished, and whether any has failed.
 NEXT, FINISHED, FAILED = range(3)
+# Pauses after which a helper leaves, and the leader offers its core to others: a few tenths of a millisecond.
+PATIENCE = 15_000
 
 
 class Turn(NamedTuple):
@@ -59,28 +61,29 @@ def _advance(task: Task, episodes: Episodes, turn: Turn, env: int, slot: Slot) -
 
 
 @kernel
-def take_part(task: Task, episodes: Episodes, turn: Turn, slot: Slot, patience: int) -> tuple[int, int]:
+def take_part(task: Task, episodes: Episodes, turn: Turn, slot: Slot, leads: bool) -> tuple[int, int]:
     """Reset or step environments as `turn` says. Returns the (status, env) of any fault.
 
-    A `patience` of 0 leads: it opens the turn and returns when that is over. Otherwise this helps with every turn,
-    until it has found no work that many times in a row.
+    The leader opens the turn and returns when that is over. A helper stays for every turn that comes in time.
     """
     count, fault, idle = len(turn.resets), (RUNNING, 0), 0
     upcoming, finished = turn.board[NEXT:], turn.board[FINISHED:]
-    if patience == 0:
+    if leads:
         publish(finished, 0)
         publish(upcoming, 0)
-    while idle < patience if patience else peek(finished) < count:
+    while peek(finished) < count if leads else idle < PATIENCE:
         env = claim_next(upcoming) if peek(upcoming) < count else count
         if env >= count:
-            call_address(turn.yield_address, (0,))
+            if idle >= PATIENCE:  # The helper that it waits for may need this core.
+                call_address(turn.yield_address, (0,))
+            pause()
             idle += 1
             continue
         idle = 0
         if fault[0] == RUNNING:  # After a fault the slot holds its evidence.
             status = _advance(task, episodes, turn, env, slot)
             if status > TERMINATED:
-                fault, idle = (status, env), patience
+                fault, idle = (status, env), PATIENCE
                 turn.board[FAILED] = 1
         claim_next(finished)
     return fault

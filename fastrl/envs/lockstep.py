@@ -15,9 +15,6 @@ from fastrl._ext.env_calls import RUNNING, Episodes
 from fastrl._ext.lockstep import FAILED, NEXT, Turn, take_part
 from fastrl.envs.runtime import Runtime
 
-# Offers of its core after which a helper leaves: a few hundred microseconds on an idle machine.
-_PATIENCE = 1000
-
 
 @functools.cache
 def _yield_address() -> Any:
@@ -51,7 +48,7 @@ class Lockstep:
             turn.actions[:] = actions
         if len(self._slots) > 1:
             self._call_helpers()
-        fault = take_part(runtime.task, self._episodes, turn, self._slots[0], 0)
+        fault = take_part(runtime.task, self._episodes, turn, self._slots[0], True)
         if turn.board[FAILED]:
             faults = {0: fault} | {index: helper.result() for index, helper in self._helpers.items()}
             turn.board[FAILED], self._helpers = 0, {}
@@ -66,5 +63,5 @@ class Lockstep:
             self._process, self._helpers = os.getpid(), {}
         for index in range(1, len(self._slots)):
             if index not in self._helpers or self._helpers[index].done():
-                arguments = self._runtime.task, self._episodes, self._turn, self._slots[index], _PATIENCE
+                arguments = self._runtime.task, self._episodes, self._turn, self._slots[index], False
                 self._helpers[index] = in_background(functools.partial(take_part, *arguments))

@@ -1,5 +1,6 @@
 """make_vec, and the forms in which an environment can be given."""
 
+import concurrent.futures
 import copy
 
 import gymnasium
@@ -141,3 +142,34 @@ SHARED = Counter()
 def test_bad_arguments_are_explained(env, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fastrl.make_vec(env, **arguments)
+
+
+def _count(state, obs, rng):
+    obs[0] = 0.0
+
+
+def _count_on(state, action, obs, rng):
+    for _ in range(2000):  # Long enough for threads to overlap.
+        obs[0] = rng.uniform(0.0, 1.0)
+    return (np.nan if action[0] > 1 else action[0]), obs[0] < 0.1
+
+
+def test_helper_threads_change_nothing_and_pass_on_faults(monkeypatch):
+    monkeypatch.setattr("fastrl.envs.lockstep.worthwhile_threads", lambda threads, *_: threads)
+    box = gymnasium.spaces.Box(0, 2, (1,))
+    env = fastrl.CompiledEnv(
+        _count, _count_on, initial_state=[0], observation_space=box, action_space=box, max_episode_steps=9
+    )
+    both, rng = [fastrl.make_vec(env, 16, threads=threads) for threads in (1, 4)], np.random.default_rng(0)
+    for faulty in range(16):
+        np.testing.assert_equal(*(envs.reset(seed=faulty) for envs in both))
+        actions = rng.random((16, 1))
+        actions[faulty] = 2
+        for envs in both:
+            with pytest.raises(fastrl.NonFiniteError, match=f"env {faulty} returned"):
+                envs.step(actions)
+            envs.reset(seed=faulty)
+        for actions in rng.random((30, 16, 1)):
+            np.testing.assert_equal(*(envs.step(actions) for envs in both))
+    concurrent.futures.wait(both[1]._lockstep._helpers.values(), timeout=60)
+    assert all(helper.done() for helper in both[1]._lockstep._helpers.values())  # None spins for ever.

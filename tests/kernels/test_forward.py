@@ -128,3 +128,11 @@ def test_gaussian_actions_are_independent_normals():
     assert stats.kstest(((draws - [1, -2]) / [0.5, 3]).ravel(), "norm").pvalue > 1e-3
     assert abs(np.corrcoef(draws.T)[0, 1]) < 0.03
     assert policy.act([0]).tolist() == [1, -2]
+
+
+def test_elu_is_accurate_everywhere():
+    policy = fastrl.Policy(unbounded(1), unbounded(1), hidden=(1,), activation="elu").with_weights([1, 0, 1, 0])
+    x = np.concatenate([np.linspace(-30, 3, 100_001), [-3e38, -1e-20, 1e-20, 3e38]]).astype(np.float32)[:, None]
+    np.testing.assert_allclose(
+        policy.act(x), np.where(x > 0, x, np.expm1(x.clip(max=0), dtype=float)), rtol=1e-6, atol=0
+    )

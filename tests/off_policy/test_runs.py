@@ -1,6 +1,7 @@
 """Exact resume, the command line and the examples."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -122,8 +123,9 @@ def test_each_trains_from_the_command_line_and_evaluates_without_tensorflow(tmp_
 
 
 def run_example(name, typed=""):
-    result = subprocess.run([sys.executable, EXAMPLES / name], input=typed, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    plain = {key: value for key, value in os.environ.items() if key != "TF_CPP_MIN_LOG_LEVEL"}
+    result = subprocess.run([sys.executable, EXAMPLES / name], input=typed, capture_output=True, text=True, env=plain)
+    assert (result.returncode, result.stderr) == (0, "")  # None of TensorFlow's start-up noise either.
     return result.stdout
 
 
