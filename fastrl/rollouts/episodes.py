@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -55,12 +56,10 @@ def play_pairs(
         taken, count = taken + int(outcomes.lengths.sum()), count + wave
     if len(drawn) == 1:
         return drawn[0], played[0], infos[0]
-    members = drawn[0]._replace(
-        **{name: np.concatenate([getattr(each, name) for each in drawn]) for name in PER_EPISODE}
-    )
+    own: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in drawn]) for name in PER_EPISODE}
     whole = Outcomes(*map(np.concatenate, zip(*played, strict=True)))
     kept = slice(2 * (np.searchsorted(whole.lengths.cumsum()[1::2], steps) + 1))
-    members = members_of(members, kept)
+    members = members_of(drawn[0]._replace(**own), kept)
     moments = slice(np.count_nonzero(members.observed))
     outcomes = Outcomes(*(array[kept] for array in whole[:3]), *(array[moments] for array in whole[3:]))
     return members, outcomes, np.concatenate(infos)[kept]

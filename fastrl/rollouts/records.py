@@ -100,7 +100,8 @@ def new_outcomes(actor: Actor, population: Population) -> Outcomes:
     count = len(population.offsets)
     shape = (count if population.observed.any() else 0, actor.spec.inputs)
     checks.fits_in_memory(f"the statistics of {count} episodes", 16 * shape[0] * shape[1])
-    return Outcomes(np.zeros(count), *np.zeros((2, count), np.int64), np.zeros(shape), np.zeros(shape))
+    lengths, signs = np.zeros((2, count), np.int64)
+    return Outcomes(np.zeros(count), lengths, signs, np.zeros(shape), np.zeros(shape))
 
 
 def only_observed(outcomes: Outcomes, population: Population) -> Outcomes:

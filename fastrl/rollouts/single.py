@@ -64,7 +64,8 @@ class _Recorder(gymnasium.Wrapper):
 
 
 def _stacked(space: gymnasium.Space, items: list[Any]) -> Any:
-    return concatenate(space, items, create_empty_array(space, len(items)))
+    room: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, room)
 
 
 def rollout(

@@ -47,7 +47,7 @@ class SearchSettings:
     )
     optimizer: str = setting("adam", s.one_of(("adam", "sgd")), "adam or sgd.")
     momentum: float = setting(
-        0.9, functools.partial(s.non_negative, maximum=0.9999), "Decay of the gradients' running mean."
+        0.9, functools.partial(checks.real, minimum=0, maximum=0.9999), "Decay of the gradients' running mean."
     )
     weight_decay: float = setting(0.005, s.non_negative, "Coefficient of the L2 penalty on the weights.")
     noise_table_size: int = setting(25_000_000, s.count, "Numbers in the shared noise table.")

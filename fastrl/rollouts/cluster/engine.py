@@ -14,7 +14,7 @@ import numpy as np
 from fastrl._base.errors import EnvError
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch, Outcomes, Population
-from fastrl.policies.actor import Actor
+from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.cluster import worker
 from fastrl.rollouts.cluster.connection import connect
 from fastrl.rollouts.recipe import Recipe
@@ -147,7 +147,8 @@ class ClusterEngine:
         batches, infos = zip(*self._deal_episodes("record", actor, population, horizon), strict=True)
         return joined(batches), joined_info(batches, infos)
 
-    def collect(self, actor: Actor, steps: int, behaviour: None = None) -> tuple[Batch, np.ndarray]:
+    def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
+        assert behaviour is None, "only sampling policies run on a cluster"
         travels = self._recipe.source.compiled is not None
         seats, threads = self._seating()
         shares = _even_shares(self._recipe.num_envs, len(self._keepers) or seats)
