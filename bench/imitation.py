@@ -16,6 +16,8 @@ from gymnasium import spaces
 import fastrl
 
 STEPS, SPEED = 40, 0.05
+# For InfoGAIL. A linear recognition model cannot let a code mean one mode here and the other there.
+SHARP = {"recognition_hidden": (), "recognition_scale": 0.5, "gradient_penalty": 0.01, "gamma": 0.9}
 
 
 def _reset(state, obs, rng):
@@ -45,23 +47,28 @@ def plane():
 
 
 def walks(climb, episodes=100):
-    """Demonstrations that go right, and up by `climb(episode, x)`, with a little noise."""
+    """Demonstrations that go right, and up by `climb(episode, step, x)`, with a little noise."""
     rng, observations, actions = np.random.default_rng(0), [], []
     for episode in range(episodes):
         position = rng.uniform([-0.1, -0.5], [0.1, 0.5])
-        for _ in range(STEPS):
+        for step in range(STEPS):
             observations.append(position)
-            actions.append(np.clip(rng.normal([0.7, climb(episode, position[0])], 0.1), -1, 1))
+            actions.append(np.clip(rng.normal([0.7, climb(episode, step, position[0])], 0.1), -1, 1))
             position = position + SPEED * actions[-1]
     return fastrl.Demonstrations(observations, actions, lengths=[STEPS] * episodes)
 
 
 def two_modes():
-    return walks(lambda episode, x: 0.7 if episode % 2 else -0.7)
+    return walks(lambda episode, step, x: 0.7 if episode % 2 else -0.7)
+
+
+def zigzags():
+    climbs = np.random.default_rng(1).choice([-0.7, 0.7], (100, STEPS // 10))
+    return walks(lambda episode, step, x: climbs[episode, step // 10])
 
 
 def up_then_down():
-    return walks(lambda episode, x: 0.7 if x < 0.7 else -0.7)
+    return walks(lambda episode, step, x: 0.7 if x < 0.7 else -0.7)
 
 
 def linear(env, weights, biases):
@@ -101,14 +108,10 @@ def on_the_plane(algorithm, demos, seed, **settings):
     return algorithm(plane(), demonstrations=demos, seed=seed, threads=1, num_envs=32, rollout_steps=64, **settings)
 
 
-@functools.cache
-def skills(seed):
-    return on_the_plane(fastrl.InfoGAIL, two_modes(), seed).learn(300_000)
-
-
-def modes(seed):
+def modes(seed, **settings):
     """Half of the expert's episodes go up and half go down, without labels."""
-    agent, demos = skills(seed), two_modes()
+    demos = two_modes()
+    agent = on_the_plane(fastrl.InfoGAIL, demos, seed, **settings).learn(300_000)
     played = [fastrl.record_demonstrations(agent.policy.with_code(code), plane()) for code in (0, 1)]
     climbs = [each.actions[:, 1].mean() for each in played]
     guesses = agent.recognize(demos.observations, demos.actions).argmax(axis=1)
@@ -129,15 +132,14 @@ def _turns(policy):
 
 
 def switches(seed):
-    """The expert climbs at +0.7, then at -0.7. The lowest level is InfoGAIL's from `modes`.
+    """The expert climbs at +0.7, then at -0.7. The lowest level is frozen, so only the code can turn it.
 
-    That level is frozen for 50 iterations, so that only the code can turn it. Then both levels learn.
+    That level is InfoGAIL's, from an expert that changes mode at random, so that both codes work at any position.
     """
-    agent = on_the_plane(fastrl.HGAIL, up_then_down(), seed, initial_policy=skills(seed).policy, level_starts=(50, 0))
-    (before, after), switched_frozen, frozen = _turns(agent.learn(50 * 32 * 64).policy)
-    climbs, switched, text = _turns(agent.learn(200_000).policy)
-    turned = before > 0.35 and after < -0.35 and min(switched_frozen, switched) >= 0.9
-    return turned and np.allclose(climbs, [0.7, -0.7], atol=0.15), f"while frozen, {frozen}. In the end, {text}"
+    skills = on_the_plane(fastrl.InfoGAIL, zigzags(), seed, code_interval=10, **SHARP).learn(250_000).policy
+    agent = on_the_plane(fastrl.HGAIL, up_then_down(), seed, initial_policy=skills, level_ends=(0, 1000))
+    climbs, switched, text = _turns(agent.learn(60_000).policy)
+    return np.allclose(climbs, [0.7, -0.7], atol=0.15) and switched >= 0.9, text
 
 
 def from_scratch(seed):
@@ -151,6 +153,7 @@ CHECKS = {
     "leaves_the_track_wasserstein_ppo": functools.partial(leaves_the_track, critic="wasserstein", learner="ppo"),
     "spins": spins,
     "modes": modes,
+    "modes_sharp": functools.partial(modes, **SHARP),
     "switches": switches,
     "from_scratch": from_scratch,
 }

@@ -277,15 +277,30 @@ def test_the_size_limit_counts_all_arrays_and_only_the_rows_asked_for(tmp_path, 
     assert fastrl.load_demonstrations(path, max_episodes=1).lengths.tolist() == [3]
 
 
+def damaged(data, rng):
+    array = np.frombuffer(data, np.uint8).copy()
+    at = rng.choice(np.flatnonzero(array), rng.integers(1, 4)) + rng.integers(2)
+    array[at % len(array)] = rng.choice([0, 1, 127, 128, 255, *b"(,-9O", rng.integers(256)], len(at))
+    return array.tobytes()
+
+
+def damaged_within(data, rng):
+    """An .npz whose checksums are right, so that the damage reaches what reads its members."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(stream, "w") as new:
+        victim = rng.choice(old.namelist())
+        for name in old.namelist():
+            new.writestr(name, damaged(old.read(name), rng) if name == victim else old.read(name))
+    return stream.getvalue()
+
+
 @pytest.mark.parametrize("write", [*WRITERS, files.hgail_parameters])
 def test_damage_gives_a_format_error_or_valid_content(tmp_path, write):
     path, rng, refused = write(tmp_path / "demo"), np.random.default_rng(0), 0
-    whole = np.frombuffer(path.read_bytes(), np.uint8)
+    whole = path.read_bytes()
     load = fastrl.load_hgail_parameters if write is files.hgail_parameters else fastrl.load_demonstrations
-    for _ in range(int(os.environ.get("FASTRL_FUZZ_ROUNDS", 40))):
-        damaged, at = whole.copy(), rng.choice(np.flatnonzero(whole), rng.integers(1, 4)) + rng.integers(2)
-        damaged[at % len(whole)] = rng.choice([0, 1, 127, 128, 255, rng.integers(256)], len(at))
-        path.write_bytes(damaged.tobytes())
+    for count in range(int(os.environ.get("FASTRL_FUZZ_ROUNDS", 40))):
+        path.write_bytes((damaged_within if count % 3 and whole[:2] == b"PK" else damaged)(whole, rng))
         started = time.process_time()
         try:
             with warnings.catch_warnings(action="error"):

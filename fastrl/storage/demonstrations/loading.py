@@ -25,7 +25,10 @@ def _file_in(folder: Path) -> Path:
             raise FileFormatError(
                 f"cannot read {folder}: it has no {_MINARI_FILE}, and fastrl reads only Minari's data_format 'hdf5'"
             )
-    raise FileFormatError(f"cannot read {folder}: it is a folder, but not a Minari dataset with data/{_MINARI_FILE}")
+    raise FileFormatError(
+        f"cannot read {folder}: it is a folder, but not a Minari dataset with data/{_MINARI_FILE};"
+        " `fastrl record` makes demonstrations from a run folder"
+    )
 
 
 def _read_own(path: Path, wanted: Wanted, row_bytes: int) -> Tree:
