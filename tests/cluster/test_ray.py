@@ -183,5 +183,5 @@ def test_refusals(address):
     small_es(cluster=address)
     with pytest.raises(ValueError, match="has joined Ray"):
         small_es(cluster="local")
-    with pytest.raises(ValueError, match="on-policy"):
+    with pytest.raises(ValueError, match="DQN does not run on a cluster"):
         fastrl.DQN("CartPole-v1", cluster=address)
