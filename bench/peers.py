@@ -1,21 +1,24 @@
-"""Times fastrl beside a peer library on the same work, and prints a Markdown table.
+"""Times fastrl beside its peers on the same work. Prints a Markdown table, and can draw a chart.
 
-    python bench/peers.py --peer-python PEERS/bin/python [--peer-python ...] [WORKLOAD ...]
+    python bench/peers.py [--chart docs/speed.png] [WORKLOAD ...]
 
+The first run installs each file of bench/peer_environments/ into a virtual environment in bench/.peers/.
 Each file in bench/workloads/ is a workload (those that start with _ are shared code). It defines
 
-    PEER      the peer's import name; the first interpreter that has it runs that side
     ours()    a generator that sets up, then does one round of work per `next` and yields its
               (environment steps, optimiser steps) so far, read from the library's own counters
-    theirs()  the same for the peer
+    PEERS     such a function for each peer, by the peer's import name
+    TARGET    the ratio to reach over each of them
 
-and imports its libraries inside those functions. Each side lives in a process of its own. After untimed rounds that
-compile everything, they take turns, so that noise on the machine falls on both. The exit status is 1 if fastrl is
-behind on any workload.
+and may define UNIT (for "steps") and WARM_UP_ROUNDS. It imports its libraries inside those functions. Each side lives
+in a process of its own. After untimed rounds that compile everything, they take turns, so that noise on the machine
+falls on all. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import importlib
 import json
 import os
@@ -23,9 +26,41 @@ import statistics
 import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 
-WARM_UP_ROUNDS = 2
+HERE = Path(__file__).resolve().parent
+DISTRIBUTIONS = {"sbx": "sbx-rl", "stable_baselines3": "stable-baselines3", "sb3_contrib": "sb3-contrib"}
+TITLES = {"sbx": "SBX", "stable_baselines3": "Stable-Baselines3", "sb3_contrib": "sb3-contrib", "envpool": "EnvPool"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    workload: str
+    peer: str
+    work: list  # the (steps, updates) of one round
+    our_seconds: list
+    their_seconds: list
+
+    @property
+    def peer_title(self):
+        return TITLES.get(self.peer, self.peer)
+
+    @property
+    def ratios(self):
+        return [theirs / ours for ours, theirs in zip(self.our_seconds, self.their_seconds, strict=True)]
+
+    @property
+    def ratio(self):
+        return statistics.median(self.ratios)
+
+    def speed(self, seconds):
+        unit, median = getattr(load_workload(self.workload), "UNIT", "steps"), statistics.median(seconds)
+        return f"{median:.1f} s" if self.work[0] == 1 else f"{self.work[0] / median:,.0f} {unit}/s"
+
+
+def workload_names():
+    return sorted(file.stem.replace("_", "-") for file in (HERE / "workloads").glob("[!_]*.py"))
 
 
 def load_workload(name):
@@ -36,7 +71,8 @@ def serve(name, side):
     """Do a round for each line of input."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not pass for a reply.
-    rounds, before = getattr(load_workload(name), side)(), (0, 0)
+    workload = load_workload(name)
+    rounds, before = workload.PEERS.get(side, workload.ours)(), (0, 0)
     for _ in sys.stdin:
         started = time.perf_counter()
         counts = [int(count) for count in next(rounds)]
@@ -49,64 +85,77 @@ def one_round(process):
     print(file=process.stdin, flush=True)
     reply = process.stdout.readline()
     if not reply:
-        sys.exit(f"{' '.join(process.args)} failed")
+        sys.exit(f"{' '.join(map(str, process.args))} failed")
     seconds, *work = json.loads(reply)
     return seconds, work
 
 
-def interpreter_with(module, interpreters):
-    probe = f"import importlib.util, sys; sys.exit(importlib.util.find_spec({module!r}) is None)"
-    for python in interpreters:
-        if subprocess.run([python, "-c", probe]).returncode == 0:
-            return python
-    sys.exit(f"no interpreter has {module}; give one with --peer-python")
+@functools.cache
+def interpreter_of(peer, folder):
+    """The Python that has the peer, installed now if need be, and the peer's version."""
+    distribution = DISTRIBUTIONS.get(peer, peer)
+    wanted = next(
+        file for file in (HERE / "peer_environments").glob("*.txt") if f"{distribution}==" in file.read_text()
+    )
+    python, installed = folder / wanted.stem / "bin" / "python", folder / wanted.stem / wanted.name
+    if not installed.exists() or installed.read_text() != wanted.read_text():
+        print(f"installing {wanted.name} in {installed.parent}", file=sys.stderr)
+        venv.create(installed.parent, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", wanted], check=True)
+        installed.write_text(wanted.read_text())
+    probe = f"import importlib.metadata as m; print(m.version({distribution!r}))"
+    return python, subprocess.check_output([python, "-c", probe], text=True).strip()
 
 
-def compare(name, peer_python, rounds):
-    """The (steps, updates) of one round, and both sides' seconds for each round."""
+def compare(name, folder, rounds):
+    workload = load_workload(name)
+    pythons = {"fastrl": sys.executable} | {peer: interpreter_of(peer, folder)[0] for peer in workload.PEERS}
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         sides = [
             stack.enter_context(subprocess.Popen([python, __file__, "--serve", side, name], **pipes))
-            for python, side in ((sys.executable, "ours"), (peer_python, "theirs"))
+            for side, python in pythons.items()
         ]
-        results = [[one_round(side) for side in sides] for _ in range(WARM_UP_ROUNDS + rounds)][WARM_UP_ROUNDS:]
+        total = getattr(workload, "WARM_UP_ROUNDS", 2) + rounds
+        results = [[one_round(side) for side in sides] for _ in range(total)][-rounds:]
     work = results[0][0][1]
-    for (_, ours), (_, theirs) in results:
-        if not ours == theirs == work:
-            sys.exit(f"{name}: the (steps, updates) of a round differ: ours {ours}, theirs {theirs}, at first {work}")
-    return work, [(ours, theirs) for (ours, _), (theirs, _) in results]
+    if any(done != work for turn in results for _, done in turn):
+        sys.exit(f"{name}: the (steps, updates) differ among {list(pythons)}: {[[w for _, w in t] for t in results]}")
+    ours, *theirs = ([seconds for seconds, _ in side] for side in zip(*results, strict=True))
+    return [Comparison(name, peer, work, ours, seconds) for peer, seconds in zip(workload.PEERS, theirs, strict=True)]
 
 
 def main():
-    names = sorted(file.stem.replace("_", "-") for file in Path(__file__).with_name("workloads").glob("[!_]*.py"))
+    names = workload_names()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {', '.join(names)}")
-    parser.add_argument("--peer-python", action="append", default=[], metavar="PYTHON")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="a picture to write; needs the plot extra")
+    parser.add_argument("--peers", type=Path, default=HERE / ".peers", help="where the peers are installed")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(names):
         parser.error(f"unknown workload {min(unknown)!r}; expected {', '.join(names)}")
     if options.serve:
         return serve(options.workloads[0], options.serve)
+    if options.chart:
+        from speed_chart import draw
 
-    print("| Workload | Steps, updates a round | fastrl, steps/s | Peer | Peer, steps/s | Ratio | Range of rounds |")
+    print("| Workload | Steps, updates a round | fastrl | Peer | Its speed | Ratio (range) | Target |")
     print("|---|--:|--:|---|--:|--:|--:|", flush=True)
-    behind = False
+    comparisons, missed = [], False
     for name in options.workloads or names:
-        peer = load_workload(name).PEER
-        python = interpreter_with(peer, [*options.peer_python, sys.executable])
-        (steps, updates), seconds = compare(name, python, options.rounds)
-        ours, theirs = (steps / statistics.median(side) for side in zip(*seconds, strict=True))
-        ratios = [their_seconds / our_seconds for our_seconds, their_seconds in seconds]
-        behind |= ours < theirs
-        print(
-            f"| {name} | {steps:,}, {updates:,} | {ours:,.0f} | {peer} | {theirs:,.0f} | {ours / theirs:.2f}"
-            f" | {min(ratios):.2f} to {max(ratios):.2f} |",
-            flush=True,
-        )
-    sys.exit(1 if behind else 0)
+        for each in compare(name, options.peers, options.rounds):
+            target, version = load_workload(name).TARGET, interpreter_of(each.peer, options.peers)[1]
+            cells = [name, "{:,}, {:,}".format(*each.work), each.speed(each.our_seconds)]
+            cells += [f"{each.peer_title} {version}", each.speed(each.their_seconds)]
+            cells += [f"{each.ratio:.2f} ({min(each.ratios):.2f}-{max(each.ratios):.2f})"]
+            print("|", " | ".join(cells), f"| {target:g}{', **missed**' * (each.ratio < target)} |", flush=True)
+            comparisons.append(each)
+            missed |= each.ratio < target
+    if options.chart:
+        draw(comparisons, options.chart)
+    sys.exit(1 if missed else 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""DQN or DDPG in fastrl and in SBX: one environment, 64x64 ReLU networks, uniform one-step replay."""
+"""Off-policy learning in fastrl and its peers: one environment, ReLU networks, uniform one-step replay."""
 
 import dataclasses
 
@@ -11,6 +11,7 @@ class OffPolicyWorkload:
     train_every: int
     gradient_steps: int
     steps: int  # per round
+    hidden: tuple = (64, 64)
 
     def _shared(self):
         names = ("batch_size", "gradient_steps")
@@ -24,7 +25,7 @@ class OffPolicyWorkload:
         agent = getattr(fastrl, self.algorithm)(
             self.env,
             preset=False,
-            hidden=(64, 64),
+            hidden=self.hidden,
             n_step=1,
             layer_norm=False,
             normalize_observations=False,
@@ -36,12 +37,25 @@ class OffPolicyWorkload:
             agent.learn(self.steps)
             yield agent.steps, agent.updates
 
-    def theirs(self):
-        import sbx
-
-        model = getattr(sbx, self.algorithm)(
-            "MlpPolicy", self.env, train_freq=self.train_every, policy_kwargs={"net_arch": [64, 64]}, **self._shared()
+    def _rounds_of(self, library):
+        model = getattr(library, self.algorithm)(
+            "MlpPolicy",
+            self.env,
+            train_freq=self.train_every,
+            policy_kwargs={"net_arch": list(self.hidden)},
+            **self._shared(),
         )
         while True:
             model.learn(self.steps, reset_num_timesteps=False)
             yield model.num_timesteps, model._n_updates
+
+    def sbx(self):
+        import sbx
+
+        return self._rounds_of(sbx)
+
+    def sb3(self):
+        """With PyTorch on every core, its faster setting for wide networks."""
+        import stable_baselines3
+
+        return self._rounds_of(stable_baselines3)

@@ -1,4 +1,4 @@
-"""PPO in fastrl and in rejax: separate 64x64 tanh policy and value networks, no running normalisation."""
+"""PPO in fastrl and its peers: separate 64x64 tanh policy and value networks, no running normalisation."""
 
 import dataclasses
 
@@ -11,12 +11,14 @@ class PPOWorkload:
     batch_size: int
     epochs: int
     iterations: int  # per round
+    engine: str = "auto"
 
     def ours(self):
         import fastrl
 
         agent = fastrl.PPO(
             self.env,
+            engine=self.engine,
             preset=False,
             hidden=(64, 64),
             activation="tanh",
@@ -32,7 +34,7 @@ class PPOWorkload:
             agent.learn(self.iterations * self.num_envs * self.rollout_steps)
             yield agent.steps, agent.updates
 
-    def theirs(self):
+    def rejax(self):
         import jax
         import rejax
 
@@ -52,3 +54,31 @@ class PPOWorkload:
         while True:
             state = jax.block_until_ready(train(state))
             yield state.global_step, state.actor_ts.step
+
+    def _rounds_of(self, library, updates_of):
+        from stable_baselines3.common.env_util import make_vec_env
+
+        envs, sizes = (
+            make_vec_env(self.env, self.num_envs),
+            {"n_steps": self.rollout_steps, "batch_size": self.batch_size},
+        )
+        model = library.PPO("MlpPolicy", envs, n_epochs=self.epochs, **sizes)
+        while True:
+            model.learn(self.iterations * self.num_envs * self.rollout_steps, reset_num_timesteps=False)
+            yield model.num_timesteps, updates_of(model.policy)
+
+    def sbx(self):
+        import sbx
+
+        return self._rounds_of(sbx, lambda policy: policy.actor_state.step)
+
+    def sb3(self):
+        import stable_baselines3
+        import torch
+
+        torch.set_num_threads(1)  # Its faster setting for networks this small.
+        return self._rounds_of(stable_baselines3, adam_steps)
+
+
+def adam_steps(policy):
+    return next(iter(policy.optimizer.state.values()))["step"]

@@ -2,7 +2,7 @@
 
 import itertools
 
-PEER = "gymnax"
+TARGET = 4
 POPULATION, EPISODE_STEPS, GENERATIONS = 1024, 200, 4
 SIZES = (3, 64, 64, 1)
 
@@ -45,3 +45,6 @@ def theirs():
             steps += jax.block_until_ready(play(members, jax.random.split(next(keys), POPULATION))).size
             generations += 1
         yield steps, generations
+
+
+PEERS = {"gymnax": theirs}

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-PEER = "envpool"
+TARGET = 1
 NUM_ENVS, CALLS = 32, 500
 
 
@@ -27,3 +27,6 @@ def theirs():
     import envpool
 
     return _rounds(envpool.make_gymnasium("HalfCheetah-v5", num_envs=NUM_ENVS))
+
+
+PEERS = {"envpool": theirs}

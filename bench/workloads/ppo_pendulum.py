@@ -2,6 +2,6 @@
 
 from workloads._ppo import PPOWorkload
 
-PEER = "rejax"
+TARGET = 1.5
 _WORKLOAD = PPOWorkload("Pendulum-v1", num_envs=4, rollout_steps=1024, batch_size=256, epochs=2, iterations=16)
-ours, theirs = _WORKLOAD.ours, _WORKLOAD.theirs
+ours, PEERS = _WORKLOAD.ours, {"rejax": _WORKLOAD.rejax}

@@ -1,7 +1,7 @@
 """TRPO on CartPole with sb3-contrib's default work: separate 64x64 tanh networks, 2,048 steps an iteration,
 15 conjugate-gradient iterations, and 10 epochs of the value network in minibatches of 128."""
 
-PEER = "sb3_contrib"
+TARGET = 1
 STEPS = 2048
 
 
@@ -38,3 +38,6 @@ def theirs():
     while True:
         model.learn(STEPS, reset_num_timesteps=False)
         yield model.num_timesteps, model._n_updates
+
+
+PEERS = {"sb3_contrib": theirs}
