@@ -55,7 +55,7 @@ class OffPolicyWorkload:
         return self._rounds_of(sbx)
 
     def sb3(self):
-        """With PyTorch on every core, its faster setting for wide networks."""
+        """With PyTorch on every core, its default."""
         import stable_baselines3
 
         return self._rounds_of(stable_baselines3)

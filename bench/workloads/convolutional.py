@@ -36,7 +36,7 @@ def ours():
 
 
 def theirs():
-    """With PyTorch on every core, its faster setting here."""
+    """With PyTorch on every core, its default."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
