@@ -11,6 +11,7 @@ import fastrl
 from fastrl.algorithms.imitation.critic import ExpertCycle
 from fastrl.algorithms.imitation.expert import fitted
 from fastrl.algorithms.imitation.pairs import Pairs
+from fastrl.policies.pair_network import PairNetwork
 from fastrl.rewards import Context, RewardSource
 from fastrl.rewards.fitting import Fitted
 from tests.imitation.support import episodes, small
@@ -54,6 +55,14 @@ def test_absorbing_states_take_away_the_bias_of_any_constant_reward(settings):
     short, long = (part @ 0.9 ** np.arange(len(part)) for part in np.split(rewards, [5]))
     assert short == pytest.approx(long)
     assert short == pytest.approx(10 * rewards[0])
+
+
+@pytest.mark.parametrize(("expert_length", "last_reward"), [(100, 0), (2, 9 * 5)])
+def test_terminating_pays_only_while_the_expert_does_it_more_often(monkeypatch, expert_length, last_reward):
+    demos = fastrl.Demonstrations(np.ones((200, 4)), np.ones(200), lengths=[expert_length] * (200 // expert_length))
+    critic = small(demonstrations=demos, gamma=0.9).reward_sources["critic"]
+    monkeypatch.setattr(PairNetwork, "predict", lambda _, __, inputs, ___: inputs[:, 0])  # 5 if absorbing, else 0
+    assert critic.score(episodes([10])) == pytest.approx([0] * 9 + [last_reward])
 
 
 def test_the_positive_form_warns_once_where_lengths_vary():

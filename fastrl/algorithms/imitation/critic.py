@@ -87,6 +87,9 @@ class Critic(RewardSource):
     def score(self, steps: Steps) -> np.ndarray:
         chosen, inputs = self._chosen, self._inputs(self._rows(steps, steps.terminated))
         scores = self._network.predict(self._fitted.weights, inputs, self._context.threads).astype(np.float64)
+        if len(scores) > len(steps) and steps.terminated.mean() > self._expert.terminated.mean():
+            # Where both rarely terminate, the score of that state drifts, and would pay for failing on purpose.
+            scores[len(steps) :] = np.minimum(scores[len(steps) :], scores[: len(steps)].mean())
         rewards = np.logaddexp(0, scores) if chosen.critic_reward == "positive" else scores
         # Here and not when merging, since the absorbing state's reward counts many times over.
         low, high = chosen.critic_clip_low, chosen.critic_clip_high
