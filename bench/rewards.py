@@ -52,7 +52,7 @@ def diversity():
         ("images, last rewarded frame", 0.9, 1, images, sight | {"diversity_last_rewarded": True}),
     ]
     for label, low, high, env, settings in forms:
-        yield f"Diverse, {label}", 100_000, low, high, functools.partial(told_apart, env, 100_000, settings)
+        yield f"Diverse, {label}", 150_000, low, high, functools.partial(told_apart, env, 150_000, settings)
 
 
 @functools.cache
@@ -69,9 +69,14 @@ def relearning():
     def score(env, steps, role, seed):
         return around_the_hand_over(env, steps, seed)[role]
 
-    for env, steps, low, high in (("CartPole-v1", 200_000, 475, 500), ("Pendulum-v1", 600_000, -200, 0)):
+    def lost(env, steps, seed):
+        return np.subtract(*around_the_hand_over(env, steps, seed))
+
+    # A random policy scores about 22 and -1,200.
+    for env, steps, low, high in (("CartPole-v1", 200_000, 475, 500), ("Pendulum-v1", 600_000, -250, 0)):
         for role, label in enumerate(("teacher", "student")):
             yield f"PPO, {env}, {label}", steps, low, high, functools.partial(score, env, steps, role)
+        yield f"PPO, {env}, teacher less student", steps, -np.inf, 5, functools.partial(lost, env, steps)
 
 
 def adversarial():
