@@ -10,7 +10,8 @@ SIZES = (3, 64, 64, 1)
 def ours():
     import fastrl
 
-    agent = fastrl.ES("Pendulum-v1", preset=False, population=POPULATION, hidden=SIZES[1:-1], activation="tanh")
+    network = {"hidden": SIZES[1:-1], "activation": "tanh", "normalize_observations": False}
+    agent = fastrl.ES("Pendulum-v1", preset=False, population=POPULATION, **network)
     while True:
         agent.learn(GENERATIONS * POPULATION * EPISODE_STEPS)
         yield agent.steps, agent.updates
@@ -28,12 +29,13 @@ def theirs():
             x, state = carry
             for weights, biases in layers[:-1]:
                 x = jnp.tanh(x @ weights + biases)
-            observation, state, reward, _, _ = env.step(key, state, x @ layers[-1][0] + layers[-1][1], parameters)
+            observation, state, reward, _, _ = env.step_env(key, state, x @ layers[-1][0] + layers[-1][1], parameters)
             return (observation, state), reward
 
         return jax.lax.scan(step, env.reset(key, parameters), jax.random.split(key, EPISODE_STEPS))[1]
 
-    play = jax.jit(jax.vmap(episode))
+    # One vmap over all members takes twice as long, since their weights leave the cache at every step.
+    play = jax.jit(lambda *members: jax.lax.map(lambda member: episode(*member), members, batch_size=128))
     keys = (jax.random.PRNGKey(seed) for seed in itertools.count())
     members = [
         [0.1 * jax.random.normal(next(keys), (POPULATION, *shape)) for shape in ((inputs, outputs), (outputs,))]

@@ -22,14 +22,12 @@ def perturb(objective: Surrogate, pieces: Pieces, flat: Tensor) -> list[Tensor]:
     """
     knobs = pieces.knobs
 
-    @pieces.heavy
     def descend(piece: Tensor, inputs: Tensor) -> list[Tensor]:
         gradient = adversarial_gradient(objective, flat, pieces.steps(piece), inputs, knobs)
         moves = tf.reduce_mean(tf.abs(gradient), axis=1, keepdims=True) >= knobs["tolerance"]
         moved = tf.clip_by_value(inputs - knobs["step_size"] * gradient, -knobs["limit"], knobs["limit"])
         return [tf.where(moves, moved, inputs), tf.reduce_any(moves)]
 
-    @pieces.heavy
     def with_values(piece: Tensor, inputs: Tensor) -> Tensor:
         values = objective.predict(flat, pieces.steps(piece) | {"inputs": inputs})[1]
         return tf.concat([inputs, values[:, None]], axis=1)

@@ -47,12 +47,8 @@ def adam_on_rows(objective: Objective, rows: Rows, number: Tensor, state: list[T
 def over_minibatches(pieces: Pieces, descend: Callable[..., list[Tensor]], state: Tensor, figures: int) -> list[Tensor]:
     """Repeats descend(rows, number, state) -> [*state, figures]. Returns the last state and the mean figures."""
 
-    @pieces.heavy
-    def on_piece(piece: Tensor, state: list[Tensor]) -> list[Tensor]:
-        return descend(pieces.minibatch(piece), tf.cast(piece + 1, tf.float32), state)
-
     def step(piece: Tensor, state: list[Tensor], totals: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-        *state, own = on_piece(piece, state)
+        *state, own = descend(pieces.minibatch(piece), tf.cast(piece + 1, tf.float32), state)
         return piece + 1, state, totals + own
 
     start = tf.constant(0), tf.unstack(state), tf.zeros(figures)

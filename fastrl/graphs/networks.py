@@ -11,13 +11,9 @@ from fastrl.policies.network import NetworkSpec
 Tensor = Any
 Weights = dict[str, Tensor]
 
-# tf.nn.relu has no slope at 0, so zero inputs and zero biases would leave every unit dead for good.
-_ACTIVATIONS = {
-    "tanh": tf.tanh,
-    "relu": lambda x: tf.maximum(x, 0.0),
-    "elu": tf.nn.elu,
-    "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK),
-}
+_ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu, "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK)}
+# ReLU has no slope at 0, so without this, zero inputs and zero biases would leave every unit dead for good.
+_NUDGE = 1e-30
 
 
 def unflatten(spec: NetworkSpec, flat: Tensor) -> Weights:
@@ -42,20 +38,24 @@ def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
     return tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
 
 
+def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
+    """In the form that oneDNN fuses with the product before it."""
+    return _ACTIVATIONS[spec.activation](tf.nn.bias_add(x, bias + _NUDGE if spec.activation == "relu" else bias))
+
+
 def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
+    if not spec.layer_norm:
+        return _activate(spec, tf.matmul(x, weights[f"{name}/w"]), weights[f"{name}/b"])
     x = _affine(weights, name, x)
-    if spec.layer_norm:
-        x -= tf.reduce_mean(x, axis=-1, keepdims=True)
-        x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
-        x = x * weights[f"{name}/gain"] + weights[f"{name}/shift"]
-    return _ACTIVATIONS[spec.activation](x)
+    x -= tf.reduce_mean(x, axis=-1, keepdims=True)
+    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
+    return _activate(spec, x * weights[f"{name}/gain"], weights[f"{name}/shift"])
 
 
 def _encode(spec: NetworkSpec, encoder: Encoder, weights: Weights, pixels: Tensor) -> Tensor:
     x = tf.reshape(pixels, [-1, *encoder.shapes[0]])
     for i, (_, _, stride) in enumerate(encoder.convolutions):
-        x = tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID") + weights[f"conv{i}/b"]
-        x = _ACTIVATIONS[spec.activation](x)
+        x = _activate(spec, tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID"), weights[f"conv{i}/b"])
     return tf.reshape(x, [-1, math.prod(encoder.shapes[-1])])
 
 

@@ -1,6 +1,7 @@
-"""A run of off-policy updates in one XLA call, whatever each update is."""
+"""A run of off-policy updates in one TensorFlow call, whatever each update is."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from fastrl.graphs.networks import Tensor, scale_inputs
 from fastrl.graphs.optimizers import adam, clip_norm
-from fastrl.graphs.runtime import compiled, fused, tf
-from fastrl.policies.network import InputScaling
+from fastrl.graphs.runtime import compiled, tf
+from fastrl.policies.network import InputScaling, NetworkSpec
 
 Tensors = dict[str, Tensor]
 Arrays = dict[str, np.ndarray]
@@ -61,24 +62,33 @@ def weighted_mean(terms: Tensor, rows: Tensors) -> Tensor:
     return tf.reduce_mean(terms * rows["weights"] if "weights" in rows else terms)
 
 
+def _suits_xla(spec: NetworkSpec, batch_size: int) -> bool:
+    """On wide ReLU layers, oneDNN's fused products beat XLA, which spreads every cheap pass over its threads."""
+    plain = spec.activation == "relu" and not (spec.layer_norm or spec.recurrent)
+    return not (spec.convolutional or (plain and batch_size * spec.multiplications > 10_000_000))
+
+
 @functools.lru_cache(maxsize=32)
 def _compiled_run(
     learner: Learner,
-    sizes: tuple[tuple[str, int], ...],
-    row_names: tuple[str, ...],
+    names: tuple[str, ...],
+    net_count: int,
+    packed_shapes: tuple[tuple[str, tuple[int, ...]], ...],
     knob_names: tuple[str, ...],
-    convolutional: bool,
+    xla: bool,
 ) -> Callable[..., list[np.ndarray]]:
-    def run(packed: Tensor, numbers: Tensor, *columns: Tensor) -> list[Tensor]:
-        table = dict(zip(row_names, columns, strict=True))
-        length, batch_size, inputs = table["obs"].shape
-        scalars, shift, scale = tf.split(numbers, [len(knob_names), inputs, inputs])
+    """`names` are those of the arguments after the first: the flat vectors, then any columns that are not packed."""
+
+    def run(packed: Tensor, *arrays: Tensor) -> list[Tensor]:
+        scalars, *parts = tf.split(packed, [len(knob_names), *(math.prod(shape) for _, shape in packed_shapes)])
         knobs = dict(zip(knob_names, tf.unstack(scalars), strict=True))
-        table |= {
-            name: scale_inputs(table[name], shift, scale, knobs["clip"]) for name in table if name.endswith("obs")
-        }
-        table["raw_obs"] = columns[row_names.index("obs")]
-        count = tf.cast(knobs["count"], tf.int32)
+        table = {name: tf.reshape(part, shape) for (name, shape), part in zip(packed_shapes, parts, strict=True)}
+        table |= zip(names, arrays, strict=True)
+        nets, raw = {name: table.pop(name) for name in names[:net_count]}, table["obs"]
+        scaling = table.pop("shift"), table.pop("scale"), knobs["clip"]
+        table |= {name: scale_inputs(table[name], *scaling) for name in table if name.endswith("obs")}
+        table["raw_obs"] = raw
+        (length, batch_size, _), count = raw.shape, tf.cast(knobs["count"], tf.int32)
 
         def step(i: Tensor, nets: Tensors, totals: Tensor, errors: Tensor) -> tuple[Any, ...]:
             rows = {name: column[i] for name, column in table.items()}
@@ -87,17 +97,13 @@ def _compiled_run(
                 errors = tf.tensor_scatter_nd_update(errors, [[i]], [update.errors])
             return i + 1, nets | update.changed, totals + tf.stack(update.figures), errors
 
-        nets = dict(zip(dict(sizes), tf.split(packed, [size for _, size in sizes]), strict=True))
-        start = (
-            tf.constant(0),
-            nets,
-            tf.zeros(learner.figure_count),
-            tf.zeros((length, batch_size * ("weights" in table))),
-        )
-        _, nets, totals, errors = tf.while_loop(lambda i, *_: i < count, fused(step) if convolutional else step, start)
-        return [tf.concat([nets[name] for name, _ in sizes], 0), totals / knobs["count"], errors]
+        errors = tf.zeros((length, batch_size * ("weights" in table)))
+        start = tf.constant(0), nets, tf.zeros(learner.figure_count), errors
+        # A loop would copy every vector before its first turn.
+        _, nets, totals, errors = step(*start) if length == 1 else tf.while_loop(lambda i, *_: i < count, step, start)
+        return [*(nets[name] for name in names[:net_count]), totals / knobs["count"], errors]
 
-    return compiled(run, whole=not convolutional)
+    return compiled(run, xla)
 
 
 def run_updates(
@@ -108,17 +114,20 @@ def run_updates(
     scaling: InputScaling,
     done: int,
     count: int,
-    convolutional: bool = False,
+    spec: NetworkSpec,
 ) -> tuple[Arrays, np.ndarray, np.ndarray]:
-    """Update on the first `count` minibatches in `rows`, after `done` earlier updates.
+    """Update on the first `count` minibatches in `rows`, after `done` earlier updates. `spec` is the actor's.
 
     Returns the new vectors, the means of the learner's figures, and the errors if `rows` has "weights".
     """
     knobs = {**knobs, "clip": scaling.clip, "done": done, "count": count}
-    sizes = tuple((name, len(flat)) for name, flat in nets.items())
+    # Each new argument costs as much as copying some 100 kB, so the small ones travel as one.
+    packed = {name: column for name, column in rows.items() if column.dtype == np.float32 and column.nbytes < 2**17}
+    apart = nets | {name: column for name, column in rows.items() if name not in packed}
+    packed |= {"shift": scaling.shift, "scale": scaling.scale}
     with np.errstate(over="ignore"):
-        numbers = np.concatenate([list(knobs.values()), scaling.shift, scaling.scale], dtype=np.float32)
-    run = _compiled_run(learner, sizes, tuple(rows), tuple(knobs), convolutional)
-    packed, figures, errors = run(np.concatenate(list(nets.values())), numbers, *rows.values())
-    parts = np.split(packed, np.cumsum([size for _, size in sizes[:-1]]))
-    return dict(zip(nets, parts, strict=True)), figures, errors
+        numbers = np.concatenate([list(knobs.values()), *packed.values()], axis=None, dtype=np.float32)
+    shapes = tuple((name, column.shape) for name, column in packed.items())
+    run = _compiled_run(learner, tuple(apart), len(nets), shapes, tuple(knobs), _suits_xla(spec, rows["obs"].shape[1]))
+    *vectors, figures, errors = run(numbers, *apart.values())
+    return dict(zip(nets, vectors, strict=True)), figures, errors

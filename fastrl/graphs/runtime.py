@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,10 +35,24 @@ def _stderr_held_back() -> Iterator[None]:
             os.close(original)
 
 
+@contextlib.contextmanager
+def _keras_put_off() -> Iterator[None]:
+    """Spares TensorFlow's import its last, optional step, which takes a third of its time. `tf.keras` still works."""
+    name = "keras.src.optimizers"
+    sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[name] is None:
+            del sys.modules[name]
+
+
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # By itself, TensorFlow leaves it off without AVX-512.
 _QUIET = "tensorflow" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
 if _QUIET:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-with _stderr_held_back() if _QUIET else contextlib.nullcontext():
+with _stderr_held_back() if _QUIET else contextlib.nullcontext(), _keras_put_off():
     import tensorflow as tf
 
 
@@ -53,27 +68,38 @@ def use_threads(wanted: int | None) -> int:
     return count
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a graph, compiled on its own."""
-    return tf.function(function, jit_compile=True, autograph=False)
+class _Result:
+    """The base of a read-only array over a tensor's memory, by which it goes back into a graph without a copy."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self._view = tensor, np.asarray(memoryview(tensor))
+        self.__array_interface__ = self._view.__array_interface__
 
 
-def compiled(function: Callable[..., Any], whole: bool = True) -> Callable[..., list[np.ndarray]]:
-    """An XLA function from arrays to a list of arrays, run on the CPU and compiled once per shape.
+def _as_tensor(array: np.ndarray) -> Any:
+    # The base of a slice is the array that it was cut from, so only a whole result passes.
+    return array.base.tensor if isinstance(array.base, _Result) else tf.constant(array)
 
-    XLA's convolutions are ten times slower inside its own loops. A function with those is not compiled `whole`,
-    and passes the bodies of its loops through `fused`.
+
+def compiled(function: Callable[..., Any], xla: bool = True) -> Callable[..., list[np.ndarray]]:
+    """A function from arrays to a list of read-only arrays, run on the CPU and compiled once per shape.
+
+    Without `xla` it stays a plain graph, where oneDNN's convolutions take a fifth of the time of XLA's.
     """
-    graph = tf.function(function, jit_compile=whole, autograph=False)
+    graph = tf.function(function, jit_compile=xla, autograph=False)
     traces: dict[Any, Any] = {}
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
         key = tuple((array.dtype, array.shape) for array in arrays)
         with tf.device("/CPU:0"):
-            tensors = [tf.constant(array) for array in arrays]
+            tensors = [_as_tensor(array) for array in arrays]
             if key not in traces:
-                traces[key] = graph.get_concrete_function(*tensors)
-            return [tensor.numpy() for tensor in traces[key](*tensors)]
+                trace = graph.get_concrete_function(*tensors)
+                traces[key] = trace, trace.captured_inputs
+            trace, captured = traces[key]
+            # The key has checked the arguments. Calling the trace itself would do so again, at 30 us for each.
+            results = trace.inference_fn.call_flat(*tensors, *captured)
+        return [np.asarray(_Result(tensor)) for tensor in results]
 
     call.traces = traces  # type: ignore[attr-defined]
     return call

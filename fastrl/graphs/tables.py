@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastrl.graphs.networks import Tensor, scale_inputs
-from fastrl.graphs.runtime import compiled, fused, tf
+from fastrl.graphs.runtime import compiled, tf
 from fastrl.policies.network import InputScaling
 
 # A piece of the table by column, with "inputs" (scaled observations) and "weights" (0 in padding).
@@ -125,16 +125,15 @@ class Table:
         with np.errstate(over="ignore"):
             numbers = np.concatenate([[*knobs.values(), clip], shift, scale], dtype=np.float32)
         observations = self.observations.reshape(self.valid.size, -1)
-        return compiled_program(program, objective, layout)(observations, self._values, order, numbers, *arrays)
+        results = compiled_program(program, objective, layout)(observations, self._values, order, numbers, *arrays)
+        return [result.copy() for result in results]
 
 
 class Pieces:
     """A Table inside the graph."""
 
-    def __init__(
-        self, layout: Layout, fuse: bool, observations: Tensor, values: Tensor, order: Tensor, numbers: Tensor
-    ):
-        self._layout, self._fuse, self._observations, self._values = layout, fuse, observations, values
+    def __init__(self, layout: Layout, observations: Tensor, values: Tensor, order: Tensor, numbers: Tensor):
+        self._layout, self._observations, self._values = layout, observations, values
         inputs = observations.shape[1]
         knobs, clip, shift, scale = tf.split(numbers, [len(layout.knobs), 1, inputs, inputs])
         self.knobs: Knobs = dict(zip(layout.knobs, tf.unstack(knobs), strict=True))
@@ -165,20 +164,16 @@ class Pieces:
             rows["starts"] = tf.reshape(rows["starts"], self._shape)
         return rows
 
-    def heavy(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Marks the body of a loop, which is compiled on its own where the loop is not."""
-        return fused(function) if self._fuse else function
-
     def total(self, function: Callable[[Rows], list[Tensor]], sizes: list[int], maxima: int = 0) -> list[Tensor]:
         """Adds up vectors of the given sizes over the pieces, whose weights add up to 1 over all of them.
 
         The last `maxima` of the vectors are not negative, and get their largest values instead.
         """
         rows, sums = tf.reduce_sum(self._used), len(sizes) - maxima
-        part = self.heavy(lambda piece: function(self.rows(self._indices[piece], self._used[piece] / rows)))
 
         def add(piece: Tensor, totals: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            pairs = enumerate(zip(totals, part(piece), strict=True))
+            part = function(self.rows(self._indices[piece], self._used[piece] / rows))
+            pairs = enumerate(zip(totals, part, strict=True))
             return piece + 1, [old + new if i < sums else tf.maximum(old, new) for i, (old, new) in pairs]
 
         start = tf.constant(0), [tf.zeros([size]) for size in sizes]
@@ -187,12 +182,10 @@ class Pieces:
 
 @functools.lru_cache(maxsize=64)
 def compiled_program(program: Callable[..., Any], objective: Any, layout: Layout) -> Callable[..., list[np.ndarray]]:
-    apart = objective.convolutional
-
     def function(observations: Tensor, values: Tensor, order: Tensor, numbers: Tensor, *tensors: Tensor) -> Any:
-        return program(objective, Pieces(layout, apart, observations, values, order, numbers), *tensors)
+        return program(objective, Pieces(layout, observations, values, order, numbers), *tensors)
 
-    return compiled(function, whole=not apart)
+    return compiled(function, xla=not objective.convolutional)
 
 
 def mean(values: Tensor, rows: Rows) -> Tensor:

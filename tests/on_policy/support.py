@@ -22,14 +22,13 @@ MODELS = {
 SEQUENCE_LENGTH = 4
 
 
-def eager(function, whole=True):
+def eager(function, xla=True):
     return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
 
 
 def run_eagerly(monkeypatch):
     """The same programs without XLA, whose compilation would take seconds for each."""
     monkeypatch.setattr(tables, "compiled", eager)
-    monkeypatch.setattr(tables, "fused", lambda function: function)
     monkeypatch.setattr(tables, "compiled_program", tables.compiled_program.__wrapped__)
     monkeypatch.setattr(tables, "PIECE_ROWS", 8)
 

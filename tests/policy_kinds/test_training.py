@@ -7,10 +7,8 @@ from gymnasium import spaces
 
 import fastrl
 from fastrl.algorithms.off_policy.sequences import SequenceBuffer
-from fastrl.graphs import off_policy
 from fastrl.graphs.actor_critic import DeterministicLearner
 from fastrl.graphs.runtime import tf
-from tests.on_policy.support import eager
 from tests.policy_kinds.tasks import catch, recall
 from tests.references import networks as reference
 from tests.training.support import assert_same_run, iterate
@@ -50,12 +48,9 @@ def test_learns_and_resumes_exactly(run, tmp_path):
     assert fastrl.evaluate(agent.learn().policy, env).mean > 0.7  # Chance is 0 at recall and 0.3 at catch.
 
 
-@pytest.mark.parametrize("algorithm", [fastrl.DQN, fastrl.DDPG])
-def test_off_policy_convolutions_train_and_resume_exactly(algorithm, tmp_path, monkeypatch):
-    """Without XLA, which takes long to compile them. bench/abilities.py shows that they learn."""
-    monkeypatch.setattr(off_policy, "compiled", eager)
-    monkeypatch.setattr(off_policy, "fused", lambda function: function)
-    monkeypatch.setattr(off_policy, "_compiled_run", off_policy._compiled_run.__wrapped__)
+@pytest.mark.parametrize("algorithm", [fastrl.DQN, fastrl.DDPG, fastrl.SAC])
+def test_off_policy_convolutions_train_and_resume_exactly(algorithm, tmp_path):
+    """bench/abilities.py shows that they learn."""
     env = CATCH if algorithm is fastrl.DQN else catch(continuous=True)
     agent = algorithm(env, **SIGHT, **OFF_POLICY | {"learning_starts": 0, "gradient_steps": 2})
     before = agent.policy.named_weights["conv0/w"]

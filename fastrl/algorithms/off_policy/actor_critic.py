@@ -143,8 +143,8 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
         return {
             "value_learning_rate": self._scheduled(chosen.value_learning_rate or chosen.learning_rate, steps),
             "imitation_coef": self._scheduled(chosen.imitation_coef, steps),
-            "critic_l2": chosen.critic_l2,
             "tau": chosen.tau,
+            **({"critic_l2": chosen.critic_l2} if chosen.critic_l2 else {}),
         }
 
     def _noise_gap(self, rows: Arrays) -> tuple[Callable[..., float], float]:
@@ -199,7 +199,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
                 order = np.resize(rng.permutation(len(targets)), (count, min(size, len(targets))))
                 rows = {"obs": query.rows[order], "action": targets[order]}
                 nets, figures, _ = run_updates(
-                    cloner, nets, rows, knobs, scaling, epoch * count, count, self._critic_spec.convolutional
+                    cloner, nets, rows, knobs, scaling, epoch * count, count, self._critic_spec
                 )
                 losses.append(figures[0])
             self._require_finite(nets["actor"])

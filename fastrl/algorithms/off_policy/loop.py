@@ -1,4 +1,4 @@
-"""The off-policy iteration: a kernel call fills the replay buffer, and an XLA call does a run of updates."""
+"""The off-policy iteration: a kernel call fills the replay buffer, and a TensorFlow call does a run of updates."""
 
 import abc
 import dataclasses
@@ -191,11 +191,12 @@ class OffPolicyAgent(Agent[SettingsT]):
             rows = {name: column for name, column in rows.items() if not name.endswith("mask")}
         learner, knobs = self._prepare(rows, np.pad(positions, (0, length - count), "edge"), rng)
         knobs |= {"learning_rate": rate, **({"max_grad_norm": chosen.max_grad_norm} if chosen.max_grad_norm else {})}
-        scaling, apart = actor_of(self._policy).scaling, actor_of(self._policy).spec.convolutional
+        actor = actor_of(self._policy)
         nets, figures, errors = run_updates(
-            learner, self._state["nets"], rows, knobs, scaling, self._updates, count, convolutional=apart
+            learner, self._state["nets"], rows, knobs, actor.scaling, self._updates, count, actor.spec
         )
-        self._require_finite(*nets.values(), figures, errors)
+        # Means are finite where squares are, and targets where the weights that they follow are.
+        self._require_finite(*(nets[name] for name in nets if not name.endswith(("_mean", "_target"))), figures, errors)
         self._state["nets"] = nets
         self._publish()
         if chosen.prioritized_replay:
