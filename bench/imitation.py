@@ -17,7 +17,7 @@ import fastrl
 
 STEPS, SPEED = 40, 0.05
 # For InfoGAIL. A linear recognition model cannot let a code mean one mode here and the other there.
-SHARP = {"recognition_hidden": (), "recognition_scale": 0.5, "gradient_penalty": 0.01, "gamma": 0.9}
+SHARP = {"recognition_hidden": (), "recognition_scale": 0.5, "gradient_penalty_coef": 0.01, "gamma": 0.9}
 
 
 def _reset(state, obs, rng):

@@ -80,8 +80,8 @@ def relearning():
 
 
 def adversarial():
-    yield row("CartPole-v1", 475, 500, fastrl.PPO, "CartPole-v1", 100_000, {"adversarial_steps": 5})
-    yield row("Pendulum-v1", -200, 0, fastrl.PPO, "Pendulum-v1", 300_000, {"adversarial_steps": 5})
+    yield row("CartPole-v1", 475, 500, fastrl.PPO, "CartPole-v1", 100_000, {"adversarial_iterations": 5})
+    yield row("Pendulum-v1", -200, 0, fastrl.PPO, "Pendulum-v1", 300_000, {"adversarial_iterations": 5})
 
 
 if __name__ == "__main__":

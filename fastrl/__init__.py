@@ -33,6 +33,8 @@ _HOMES = {
     "record_demonstrations": "rollouts.recording",
     "load_hgail_parameters": "storage.hgail_parameters",
     "evaluate": "rollouts.evaluation",
+    "Evaluation": "rollouts.evaluation",
+    "Episode": "rollouts.single",
     "score_weights": "rollouts.evaluation",
     "rollout": "rollouts.single",
     "CompiledEnv": "envs.compiled",

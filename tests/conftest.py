@@ -17,6 +17,7 @@ settings.load_profile("fastrl")
 
 
 def pytest_configure():
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Stable-Baselines3 may import TensorFlow before we do.
     # For workers and subprocesses, which import tests.toy_envs.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 

@@ -90,11 +90,13 @@ class Collect(_Kernel):
     params = (["fastrl", "numpy"], [8, 80])
 
     def compiled(self, rng, size):
-        engine, policy = pendulum(size, log_std=0)
+        engine, policy = pendulum(size, initial_log_std=0)
         return partial(engine.collect, actor_of(policy), STEPS)
 
     def plain(self, rng, size):
-        return partial(reference.collect_pendulum, pendulum(log_std=0)[1].weights, SIZES, "tanh", size, STEPS, rng)
+        return partial(
+            reference.collect_pendulum, pendulum(initial_log_std=0)[1].weights, SIZES, "tanh", size, STEPS, rng
+        )
 
 
 class Play(_Kernel):

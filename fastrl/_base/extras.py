@@ -1,11 +1,17 @@
 """Optional dependencies."""
 
+import contextlib
 import importlib
+from importlib import metadata
 from typing import Any
 
 
 def how_to_install(extra: str) -> str:
-    # Never by name alone: on PyPI that belongs to another project.
+    """Names the extra's own packages, since `fastrl` on PyPI belongs to another project."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        needed = (line.partition(";") for line in metadata.requires("fastrl") or ())
+        if packages := [package.strip() for package, _, marker in needed if marker.strip() == f'extra == "{extra}"']:
+            return "pip install " + " ".join(f'"{package}"' for package in packages)
     return f'pip install "PATH[{extra}]", where PATH is your copy of fastrl'
 
 

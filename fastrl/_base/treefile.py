@@ -51,6 +51,10 @@ def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
             raise sink.error
 
 
+def check_storable(name: str, tree: Tree) -> None:
+    _split_off_arrays(tree, [name], [])
+
+
 def read_tree(
     path: FilePath, kinds: Collection[str], only: Collection[str] | None = None, rows: int | None = None
 ) -> Tree:

@@ -50,7 +50,7 @@ class NetworkSettings(Settings):
             if not field.init:  # Left to the class, so that vars(settings) builds the agent again.
                 del vars(self)[field.name]
 
-    def architecture(self) -> dict[str, Any]:
+    def _architecture(self) -> dict[str, Any]:
         """As arguments of a Policy."""
         return {name: getattr(self, name) for name in ("recurrent", "recurrent_size", *IMAGES)}
 

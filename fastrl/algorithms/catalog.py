@@ -26,7 +26,8 @@ from fastrl.algorithms.trpo import TNPG, TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits, policy_from_tree
-from fastrl.storage.checkpoints import checkpoint_file, env_arguments, interpreting
+from fastrl.storage.checkpoints import checkpoint_file, interpreting
+from fastrl.storage.environments import describe_env, env_arguments, is_same_task
 
 _CLASSES: tuple[type[Agent[Any]], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
@@ -59,10 +60,13 @@ def load(
     tree = read_tree(checkpoint_file(path), ["agent"])
     with interpreting(path):
         algorithm = ALGORITHMS[checks.choice("algorithm", tree["algorithm"], ALGORITHMS)]
-        settings, policy = algorithm.settings_class(**tree["settings"]), policy_from_tree(tree["policy"])
+        settings, policy = algorithm._settings_class(**tree["settings"]), policy_from_tree(tree["policy"])
+        steps, planned = checks.integer("steps", tree["counters"]["steps"]), settings.total_steps
         stored_env, preset = tree["environment"], tree["preset"] and str(tree["preset"])
     changes = {"total_steps": total_steps, "threads": threads}
     settings = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
+    if settings.total_steps < min(steps, planned):
+        raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {steps:,} steps")
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
     arguments |= as_data(settings) | {"preset": False, "cluster": cluster}
     code = {"feedback": feedback, "expert": expert, "reward_sources": reward_sources}
@@ -77,5 +81,7 @@ def load(
         agent.close()
         raise
     agent._settings, agent._preset = settings, preset
+    if agent._best and not is_same_task(stored_env, describe_env(agent._source)):
+        agent._best = None  # Its score belongs to another task.
     agent._horizon_is_open &= total_steps is None
     return agent

@@ -35,10 +35,10 @@ class DDPG(ActorCritic[SettingsT]):
     """Deep deterministic policy gradient, for Box actions with finite bounds."""
 
     name = "ddpg"
-    settings_class = DDPGSettings
+    _settings_class = DDPGSettings
     _action_head = "tanh"
     _critic_count = 1
-    _loss_names = ("critic_loss", "actor_loss", "q_mean")
+    _loss_names = ("value_loss", "policy_loss", "q_mean")
 
     def _initial_nets(self) -> Arrays:
         nets = super()._initial_nets()

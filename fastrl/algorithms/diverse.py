@@ -57,13 +57,13 @@ class Diverse(OnPolicyAgent[DiverseSettings]):
     """
 
     name = "diverse"
-    settings_class = DiverseSettings
+    _settings_class = DiverseSettings
 
     def _new_policy(self) -> Policy:
         return self._first_policy(self._settings)
 
     def _first_policy(self, chosen: DiverseSettings) -> Policy:
-        return chosen.new_policy(*self._engine.spaces, value_head=chosen.baseline == "shared")
+        return chosen._new_policy(*self._engine.spaces, value_head=chosen.baseline == "shared")
 
     def _steps_per_iteration(self) -> int:
         return self._settings.policies * self._settings.rollout_steps * self._settings.num_envs
@@ -99,7 +99,7 @@ class Diverse(OnPolicyAgent[DiverseSettings]):
                 learner := Learner(own, actor.spec, self._threads, own.num_envs, self._require_finite)
             )
             self._state[str(index)] = {"weights": weights, "updates": 0, **learner.initial_state(weights)}
-            self._parts[f"rewards of {index}"] = learner.reward_scaler
+            self._parts[f"reward_scaler{index}"] = learner.reward_scaler
 
     def _forget_episodes(self) -> None:
         for learner, state in zip(self._learners, self._state.values(), strict=True):
@@ -131,10 +131,14 @@ class Diverse(OnPolicyAgent[DiverseSettings]):
                 update = learner.step(state, actor, batch._replace(rewards=own), state["updates"], self._share_done)
                 state["weights"], state["updates"], metrics = update
                 figures.append(metrics)
-        metrics = {name: float(np.mean([each[name] for each in figures])) for name in figures[0]}
+        metrics = {name: _pooled(name, [each[name] for each in figures]) for name in figures[0]}
         updates, state = sum(own["updates"] for own in states), dict(zip(self._state, states, strict=True))
         metrics |= self._commit(states[0]["weights"], state, updates, collected)
-        return metrics | {f"policy_return/{index}": _mean_return(batch) for index, batch in enumerate(batches)}
+        return metrics | {f"episode_return/{index}": _mean_return(batch) for index, batch in enumerate(batches)}
+
+
+def _pooled(name: str, values: list[float]) -> float:
+    return max(values) if name == "largest_kl" else float(np.mean(values))
 
 
 def _mean_return(batch: Batch) -> float:

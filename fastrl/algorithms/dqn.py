@@ -63,8 +63,8 @@ class DQN(OffPolicyAgent[DQNSettings]):
     """
 
     name = "dqn"
-    settings_class = DQNSettings
-    _loss_names = ("loss", "q_mean", "feedback_loss")
+    _settings_class = DQNSettings
+    _loss_names = ("value_loss", "q_mean", "feedback_loss")
 
     def __init__(
         self, env: EnvLike, *, feedback: Callable[[Any, Any], float | None] | None = None, **rest: Any
@@ -129,7 +129,7 @@ class DQN(OffPolicyAgent[DQNSettings]):
             activation=chosen.activation,
             layer_norm=chosen.layer_norm,
             seed=chosen.seed,
-            **chosen.architecture(),
+            **chosen._architecture(),
         )
         if self._ask and actor_of(policy).frames:
             raise ValueError(

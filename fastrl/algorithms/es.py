@@ -47,7 +47,7 @@ class ESSettings(SearchSettings, Settings):
         s.optional(check_cutoff),
         "adaptive:L,P,K cuts training episodes at L steps, and multiplies L by K when a share P reach it.",
     )
-    step_quota: int = setting(0, checks.integer, "Add pairs to a generation until it has this many steps.")
+    min_steps: int = setting(0, checks.integer, "Add pairs to a generation until it has this many steps.")
     action_noise_std: float = setting(0.0, s.non_negative, "Deviation of noise on Box actions in training.")
     survival_bonus: float = setting(0.0, checks.real, "Taken off each step's reward before members are compared.")
     noiseless_episodes: int = setting(0, checks.integer, "Episodes that each generation's center plays, for the log.")
@@ -58,7 +58,7 @@ class ES(Agent[ESSettings]):
     """Evolution strategies: mirrored perturbations of the weights, ranked by their episodes' returns."""
 
     name = "es"
-    settings_class = ESSettings
+    _settings_class = ESSettings
 
     def _new_policy(self) -> Policy:
         chosen = self._settings
@@ -76,7 +76,7 @@ class ES(Agent[ESSettings]):
         require_float_actions(chosen.action_noise_std, self._policy.action_space)
         checks.fits_in_memory(f"noiseless_episodes={chosen.noiseless_episodes}", 128 * chosen.noiseless_episodes)
         self._search = Search(chosen, len(self._policy.weights))
-        self._state = {**self._search.initial_moments(), "best_return": -math.inf}
+        self._state = {**self._search.initial_moments(), "max_episode_return": -math.inf}
         self._cutoff = None if chosen.episode_cutoff is None else read_cutoff(chosen.episode_cutoff)
         if self._cutoff:
             self._state["cutoff"] = self._cutoff.first
@@ -85,7 +85,7 @@ class ES(Agent[ESSettings]):
         chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
         sigma, rate = self._scheduled(chosen.sigma), self._scheduled(chosen.learning_rate)
         draw = functools.partial(self._draw, seeds.generator(chosen.seed, "generation", self._updates), sigma)
-        members, outcomes, info = play_pairs(self._engine, actor, draw, chosen.population // 2, chosen.step_quota)
+        members, outcomes, info = play_pairs(self._engine, actor, draw, chosen.population // 2, chosen.min_steps)
         scores = outcomes.returns - chosen.survival_bonus * outcomes.lengths
         if not np.isfinite(scores).all():
             raise NonFiniteError("an episode's rewards add up to infinity; scale them down")
@@ -95,7 +95,7 @@ class ES(Agent[ESSettings]):
         gradient = self._search.gradient(members.offsets[::2], scores)
         weights, moments = self._search.climb(actor.weights, gradient, state, self._updates + 1, rate)
         self._require_finite(weights, moments["square"])
-        state |= moments | {"best_return": max(state["best_return"], float(outcomes.returns.max()))}
+        state |= moments | {"max_episode_return": max(state["max_episode_return"], float(outcomes.returns.max()))}
         if self._cutoff:
             metrics["episode_cutoff"] = state["cutoff"]
             state["cutoff"] = self._cutoff.after(state["cutoff"], outcomes.lengths)
@@ -109,7 +109,7 @@ class ES(Agent[ESSettings]):
         self._steps += int(outcomes.lengths.sum())
         self._updates += 1
         return {
-            "best_return": state["best_return"],
+            "max_episode_return": state["max_episode_return"],
             "return_std": float(outcomes.returns.std()),
             "gradient_norm": math.sqrt(np.square(gradient).sum()),
             "learning_rate": rate,

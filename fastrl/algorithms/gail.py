@@ -18,7 +18,7 @@ from fastrl.algorithms.core.settings import inherited, setting
 from fastrl.algorithms.core.warm_start import INHERITED_COUNT
 from fastrl.algorithms.imitation.cloning import cloned
 from fastrl.algorithms.imitation.critic import Critic
-from fastrl.algorithms.imitation.expert import fitted, time_limit
+from fastrl.algorithms.imitation.expert import fitted
 from fastrl.algorithms.imitation.settings import CriticSettings
 from fastrl.algorithms.npo import NPO, NPOSettings
 from fastrl.policies.policy import Policy, actor_of
@@ -47,7 +47,7 @@ class _ByLearner:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without("lbfgs_iterations", "value_learning_rate", "log_kl", *IMAGES)
+@without("lbfgs_iterations", "log_kl", *IMAGES)
 class GAILSettings(CriticSettings, NPOSettings):
     demonstrations: Demonstrations | str | None = setting(
         None, s.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari dataset's folder. Required."
@@ -71,7 +71,7 @@ class GAIL(NPO[SettingsT]):
     """Generative adversarial imitation: TRPO or PPO on the reward of a critic that tells the expert from the policy."""
 
     name = "gail"
-    settings_class: ClassVar[Any] = GAILSettings
+    _settings_class: ClassVar[Any] = GAILSettings
 
     def _set_up(self) -> None:
         chosen, given = self._settings, self._settings.demonstrations
@@ -85,9 +85,7 @@ class GAIL(NPO[SettingsT]):
             raise ValueError(
                 "demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)"
             )
-        self._expert = fitted(
-            given, self._policy.observation_space, self._policy.action_space, time_limit(self._source)
-        )
+        self._expert = fitted(given, self._policy.observation_space, self._policy.action_space, self._source.time_limit)
         # All that a checkpoint needs of them. Their rewards are never used.
         ends = {"terminated": self._expert.terminated}
         self._demonstrations = Demonstrations(given.observations, given.actions, lengths=given.lengths, extras=ends)

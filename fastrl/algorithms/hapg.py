@@ -38,8 +38,8 @@ class HAPGSettings(TrustRegionSettings, BaselineSettings, EpisodeSettings):
         "normalized", s.one_of(("normalized", "trust_region")), "normalized (steps of one length) or trust_region."
     )
     learning_rate: Schedule = setting(0.03, s.positive_schedule, "The length of a normalized step.")
-    episodes: int = setting(20, s.count, "Whole episodes for each fresh gradient.")
-    inner_steps: int = setting(5, checks.integer, "Steps on corrected gradients after each fresh one.")
+    rollout_episodes: int = setting(20, s.count, "Whole episodes for each fresh gradient.")
+    inner_updates: int = setting(5, checks.integer, "Steps on corrected gradients after each fresh one.")
     inner_episodes: int = setting(4, s.count, "Episodes for each correction.")
     baseline: str = inherited(BaselineSettings, "baseline", "linear")
     value_learning_rate: Schedule | None = inherited(BaselineSettings, "value_learning_rate", 1e-3)
@@ -49,27 +49,31 @@ class HAPG(OnPolicyAgent[HAPGSettings]):
     """Hessian-aided policy gradient: a gradient from many episodes, carried along several steps by few."""
 
     name = "hapg"
-    settings_class = HAPGSettings
+    _settings_class = HAPGSettings
 
     def _new_policy(self) -> Policy:
-        return self._settings.new_policy(*self._engine.spaces)
+        return self._settings._new_policy(*self._engine.spaces)
 
     def _set_up(self) -> None:
         super()._set_up()
         chosen = self._settings
-        self._horizon = chosen.horizon(self._source, max(chosen.episodes, chosen.inner_steps * chosen.inner_episodes))
-        self._baseline = new_baseline(chosen, actor_of(self._policy).spec, self._threads, chosen.episodes)
+        self._horizon = chosen._horizon(
+            self._source, max(chosen.rollout_episodes, chosen.inner_updates * chosen.inner_episodes)
+        )
+        self._baseline = new_baseline(chosen, actor_of(self._policy).spec, self._threads, chosen.rollout_episodes)
         self._state |= self._baseline.initial_state()
-        self._reward_scaler = self._parts["rewards"] = RewardScaler(chosen.episodes, gamma=chosen.gamma, clip=None)
+        self._reward_scaler = self._parts["reward_scaler"] = RewardScaler(
+            chosen.rollout_episodes, gamma=chosen.gamma, clip=None
+        )
 
     def _iterate(self) -> Metrics:
         chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
         rng = seeds.generator(chosen.seed, "episodes", self._updates)
-        population = unperturbed(actor, seeds.streams(rng, chosen.episodes, 2))
+        population = unperturbed(actor, seeds.streams(rng, chosen.rollout_episodes, 2))
         first = self._engine.record(actor, population, self._horizon)
         batch = self._rewarded(first[0])
         if chosen.normalize_rewards:  # Only here, so that one scale holds throughout the iteration.
-            self._reward_scaler(batch.rewards, batch.terminated, batch.truncated, batch.valid)
+            self._reward_scaler(batch.rewards, batch.terminated, batch.truncated, valid=batch.valid)
         table, explained = self._advantages(state, batch)
         gradient, entropy = self._gradient(table, actor.weights)
         metrics = {"entropy": entropy, "gradient_norm": _norm(gradient), "explained_variance": explained}
@@ -79,7 +83,7 @@ class HAPG(OnPolicyAgent[HAPGSettings]):
         before, collected = actor.weights, [first]
         weights, figures = self._step(table, before, gradient)
         steps = [figures]
-        for _ in range(chosen.inner_steps):
+        for _ in range(chosen.inner_updates):
             # Each episode is played at its own point between the last two weights.
             step, blends = frozen(weights - before, np.float32), rng.random(chosen.inner_episodes, np.float32)
             population = unperturbed(actor, seeds.streams(rng, chosen.inner_episodes, 2))

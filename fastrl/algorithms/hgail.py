@@ -26,7 +26,7 @@ from fastrl.rewards.source import RewardSource
 from fastrl.rewards.steps import on_grid
 from fastrl.storage.history import Metrics
 
-_scales = for_each_level(check_schedule, "/")
+_scales = for_each_level(check_schedule, ";")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class HGAILSettings(CodedSettings):
         None, s.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the critic's reward at each level, such as 1/0.5."
+        (1.0,), _scales, "Weight of the critic's reward at each level, such as 1;0.5."
     )
     recognition_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
         (1.0,), _scales, "Weight of the recognition reward at each level but the top; with 0 it has no such model."
@@ -62,9 +62,9 @@ class HGAILSettings(CodedSettings):
             if (values := getattr(self, name)) and len(values) not in (1, count):
                 raise ValueError(f"with codes={self.codes}, {name} must have one value or {count}, got {values}")
         for level in range(levels if self.level_ends else 0):
-            checks.integer(f"level {level}'s end", self.at("level_ends", level), self.at("level_starts", level))
+            checks.integer(f"level {level}'s end", self._at("level_ends", level), self._at("level_starts", level))
 
-    def at(self, name: str, level: int) -> Any:
+    def _at(self, name: str, level: int) -> Any:
         values = getattr(self, name)
         return values[level if len(values) > 1 else 0]
 
@@ -73,7 +73,7 @@ class HGAIL(CodedAgent[HGAILSettings]):
     """Hierarchical GAIL: levels that choose the codes of the level below, all rewarded by one critic."""
 
     name = "hgail"
-    settings_class = HGAILSettings
+    _settings_class = HGAILSettings
 
     def _levels_above(self, observation_space: spaces.Space) -> tuple[list[Policy], Sequence[int | None]]:
         chosen, levels = self._settings, []
@@ -83,24 +83,24 @@ class HGAIL(CodedAgent[HGAILSettings]):
         for i, pair in enumerate(zip(seen, own, strict=True)):
             seed = int(seeds.generator(chosen.seed, "levels", i).integers(2**63))
             levels.append(Policy(*pair, **shape, value_head=chosen.baseline == "shared", seed=seed))
-        return levels, [chosen.at("code_interval", i) for i in range(len(levels))]
+        return levels, [chosen._at("code_interval", i) for i in range(len(levels))]
 
     def _takes_over_levels(self) -> bool:
         return True
 
     def _learns(self, level: int, iteration: int) -> bool:
         chosen = self._settings
-        ended = chosen.level_ends is not None and iteration >= chosen.at("level_ends", level)
-        return iteration >= chosen.at("level_starts", level) and not ended
+        ended = chosen.level_ends is not None and iteration >= chosen._at("level_ends", level)
+        return iteration >= chosen._at("level_starts", level) and not ended
 
     def _recognition_for(self, level: int) -> Recognition | None:
         chosen = self._settings
-        if level == len(chosen.codes) or not (scale := chosen.at("recognition_scale", level)):
+        if level == len(chosen.codes) or not (scale := chosen._at("recognition_scale", level)):
             return None
         return Recognition(chosen, self._policy.levels[level + 1].action_space, scale)
 
     def _own_reward_sources(self) -> list[RewardSource]:
-        self._critic = Critic(self._settings, self._expert, self._settings.gamma, self._settings.at("critic_scale", 0))
+        self._critic = Critic(self._settings, self._expert, self._settings.gamma, self._settings._at("critic_scale", 0))
         self._recognition = self._recognition_for(0)
         return [self._critic, *([self._recognition] if self._recognition else [])]
 
@@ -109,7 +109,7 @@ class HGAIL(CodedAgent[HGAILSettings]):
         chosen, context = self._settings, self._context_for_sources()
         self._levels = {
             i: Level(
-                chosen, policy, context, chosen.at("critic_scale", i), self._recognition_for(i), self._require_finite
+                chosen, policy, context, chosen._at("critic_scale", i), self._recognition_for(i), self._require_finite
             )
             for i, policy in enumerate(self._policy.levels[1:], 1)
         }

@@ -38,13 +38,13 @@ class InfoGAIL(CodedAgent[InfoGAILSettings]):
     """GAIL with a random code, and a reward for acting so that the code can be recognised."""
 
     name = "infogail"
-    settings_class = InfoGAILSettings
+    _settings_class = InfoGAILSettings
 
     def _levels_above(self, observation_space: spaces.Space) -> tuple[list[Policy], Sequence[int | None]]:
         chosen = self._settings
         categorical = chosen.code_distribution == "categorical"
         space = spaces.Discrete(chosen.codes) if categorical else spaces.Box(-np.inf, np.inf, (chosen.codes,))
-        prior = Policy(observation_space, space, hidden=(), log_std=0.0)
+        prior = Policy(observation_space, space, hidden=(), initial_log_std=0.0)
         # With no weights, it draws uniformly or from the standard Gaussian whatever it sees.
         return [prior.with_weights(np.zeros_like(prior.weights))], [chosen.code_interval]
 

@@ -49,21 +49,21 @@ class NPOSettings(TrustRegionSettings, BaselineSettings):
     normalize_advantages: bool = setting(True, s.flag, "Standardise each iteration's advantages.")
     positive_advantages: bool = setting(False, s.flag, "Then shift them so that all are above 0.")
     log_kl: bool = setting(True, s.flag, "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.")
-    centres_with_max_entropy: ClassVar[bool] = False
+    _centres_with_max_entropy: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.entropy_method == "no_entropy" and self.entropy_coef != 0:
             raise ValueError(f"entropy_method='no_entropy' needs entropy_coef=0, got {self.entropy_coef!r}")
-        if self.entropy_method == "max" and self.normalize_advantages and not self.centres_with_max_entropy:
+        if self.entropy_method == "max" and self.normalize_advantages and not self._centres_with_max_entropy:
             raise ValueError("entropy_method='max' needs normalize_advantages=False")
-        if self.value_learning_rate is not None and self.fits_jointly:
+        if self.value_learning_rate is not None and self._fits_jointly:
             raise ValueError(
                 "value_learning_rate does not apply to optimizer='adam', which has one rate for both networks"
             )
 
     @property
-    def fits_jointly(self) -> bool:
+    def _fits_jointly(self) -> bool:
         """Whether one optimiser moves the policy and the baseline."""
         return self.optimizer == "adam" and self.baseline != "linear"
 
@@ -75,10 +75,10 @@ class NPO(OnPolicyAgent[SettingsT]):
     """Policy optimisation with a choice of loss, optimiser, entropy method and baseline, and GAE."""
 
     name = "npo"
-    settings_class: ClassVar[Any] = NPOSettings
+    _settings_class: ClassVar[Any] = NPOSettings
 
     def _settings_for_envs(self, num_envs: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = self.settings_class()
+        defaults = self._settings_class()
         steps = math.ceil(defaults.rollout_steps * defaults.num_envs / num_envs)
         return {"num_envs": num_envs, "rollout_steps": given.get("rollout_steps", max(steps, 16))}
 
@@ -92,7 +92,7 @@ class NPO(OnPolicyAgent[SettingsT]):
         return actor_of(self._policy).spec
 
     def _new_policy(self) -> Policy:
-        return self._settings.new_policy(*self._engine.spaces, value_head=self._settings.baseline == "shared")
+        return self._settings._new_policy(*self._engine.spaces, value_head=self._settings.baseline == "shared")
 
     def _set_up(self) -> None:
         super()._set_up()
@@ -100,7 +100,7 @@ class NPO(OnPolicyAgent[SettingsT]):
         checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * lanes * chosen.epochs)
         self._learner = Learner(chosen, self._baseline_spec(), self._threads, lanes, self._require_finite)
         self._state |= self._learner.initial_state(self._moved_weights())
-        self._parts["rewards"] = self._learner.reward_scaler
+        self._parts["reward_scaler"] = self._learner.reward_scaler
 
     def _moved_weights(self) -> np.ndarray:
         """What the optimiser moves, besides any baseline."""

@@ -28,7 +28,7 @@ class PPOSettings(AdversarySettings, RelearningSettings, NPOSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for option in ("relearn_phases", "adversarial_steps"):
+        for option in ("relearn_phases", "adversarial_iterations"):
             if getattr(self, option) and self.baseline == "linear":
                 raise ValueError(f"{option} needs a value network: baseline='network' or 'shared', not 'linear'")
 
@@ -37,23 +37,22 @@ class PPO(NPO[PPOSettings]):
     """Proximal policy optimisation: the clipped surrogate, minimised by Adam over minibatches."""
 
     name = "ppo"
-    settings_class = PPOSettings
+    _settings_class = PPOSettings
 
     def _set_up(self) -> None:
         super()._set_up()
         if self._settings.relearn_phases:
             self._student = Student(self._settings, self._learner, actor_of(self._policy).spec)
-            self._state["student"] = self._student.initial_state(0)
+            self._state["student"] = self._student.initial_state()
 
     def _forget_episodes(self) -> None:
         super()._forget_episodes()
         for name in self._state.get("student", {}).keys() & {"memories", "value_memories"}:
             self._state["student"][name][:] = 0
 
-    def _require_learning_rate(self, steps: int) -> None:
-        """Called once total_steps is settled, which the phases must fit."""
-        super()._require_learning_rate(steps)
-        self._settings.require_room_to_relearn(self._settings.rollout_steps * self._settings.num_envs)
+    def _check_horizon(self, steps: int) -> None:
+        super()._check_horizon(steps)
+        self._settings._require_room_to_relearn(self._settings.rollout_steps * self._settings.num_envs)
 
     def _iterate(self) -> Metrics:
         if not self._settings.relearn_phases:
@@ -65,17 +64,17 @@ class PPO(NPO[PPOSettings]):
 
     def _phase(self) -> tuple[int, int] | None:
         student = self._state.get("student")
-        return self._settings.phase_under_way(student, self._steps) if student else None
+        return self._settings._phase_under_way(student, self._steps) if student else None
 
     def _update(self, state: Tree, batch: Batch) -> Update:
         chosen, phase = self._settings, self._phase()
-        if not (phase or chosen.adversarial_steps):
+        if not (phase or chosen.adversarial_iterations):
             return super()._update(state, batch)
         learner, actor, progress = self._learner, actor_of(self._policy), self._share_done
         values, rewards = learner.baseline.values(state, batch, actor), learner.rewards(actor, batch, progress)
         columns, explained = learner.targets(batch, rewards, values)
         table, metrics = self._table(batch, **columns), {"explained_variance": explained}
-        if chosen.adversarial_steps:
+        if chosen.adversarial_iterations:
             objective, flat = learner.objective(self._model(), progress)[0], learner.flat(state, actor.weights)
             rng = seeds.generator(chosen.seed, "adversarial shares", self._updates)
             blend = adversary.blend(chosen, objective, flat, table, values.now, rng)

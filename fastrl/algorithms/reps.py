@@ -43,15 +43,15 @@ class REPS(OnPolicyAgent[REPSSettings]):
     """Relative entropy policy search: weigh whole episodes' steps by their Bellman errors, and imitate them."""
 
     name = "reps"
-    settings_class = REPSSettings
+    _settings_class = REPSSettings
 
     def _new_policy(self) -> Policy:
-        return self._settings.new_policy(*self._engine.spaces)
+        return self._settings._new_policy(*self._engine.spaces)
 
     def _set_up(self) -> None:
         super()._set_up()
         chosen, inputs = self._settings, actor_of(self._policy).spec.inputs
-        self._horizon = chosen.horizon(self._source, 1)
+        self._horizon = chosen._horizon(self._source, 1)
         count = 2 * inputs + features.TIME_FEATURES + chosen.fourier_features
         checks.fits_in_memory(
             f"REPS with {count:,} features", 8 * count * (4 * count + chosen.min_steps + self._horizon)

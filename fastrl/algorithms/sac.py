@@ -32,10 +32,10 @@ class SAC(ActorCritic[SACSettings]):
     """Soft actor-critic, for Box actions with finite bounds."""
 
     name = "sac"
-    settings_class = SACSettings
+    _settings_class = SACSettings
     _action_head = "tanh_gaussian"
     _critic_count = 2
-    _loss_names = ("critic_loss", "actor_loss", "q_mean", "entropy", "entropy_coef")
+    _loss_names = ("value_loss", "policy_loss", "q_mean", "entropy", "entropy_coef")
 
     def _initial_nets(self) -> Arrays:
         log_coef = np.array([math.log(self._settings.entropy_coef)], np.float32)

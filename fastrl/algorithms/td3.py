@@ -22,7 +22,7 @@ class TD3(DDPG[TD3Settings]):
     """DDPG with the lesser of two critics, a smoothed target and a delayed actor."""
 
     name = "td3"
-    settings_class = TD3Settings
+    _settings_class = TD3Settings
     _critic_count = 2
 
     def _prepare(self, rows: Arrays, positions: np.ndarray, rng: np.random.Generator) -> tuple[Any, dict[str, float]]:

@@ -50,7 +50,7 @@ def _check_tasks(name: str, value: Any) -> tuple[dict[str, Any], ...]:
 @without("rollout_steps", "value_coef", *IMAGES)
 class TENPOSettings(EpisodeSettings, NPOSettings):
     tasks: str | tuple[dict[str, Any], ...] = setting((), _check_tasks, "Each task's env_kwargs, as a JSON list.")
-    episodes: int = setting(16, s.count, "Whole episodes of each task in an iteration's batch.")
+    rollout_episodes: int = setting(16, s.count, "Whole episodes of each task in an iteration's batch.")
     latent_size: int = setting(2, s.count, "Length of the latent vector.")
     initial_latent_log_std: float = setting(
         -1.5,
@@ -70,10 +70,10 @@ class TENPOSettings(EpisodeSettings, NPOSettings):
     entropy_coef: Schedule = setting(1e-3, check_schedule, "Weight of the action's -log p in the reward.")
     entropy_method: str = inherited(NPOSettings, "entropy_method", "max", fixed=True)
     sampled_entropy: bool = inherited(NPOSettings, "sampled_entropy", True, fixed=True)
-    centres_with_max_entropy: ClassVar[bool] = True
+    _centres_with_max_entropy: ClassVar[bool] = True
 
     @property
-    def fits_jointly(self) -> bool:
+    def _fits_jointly(self) -> bool:
         return False
 
 
@@ -84,7 +84,7 @@ class TENPO(NPO[TENPOSettings]):
     """
 
     name = "tenpo"
-    settings_class = TENPOSettings
+    _settings_class = TENPOSettings
 
     def __init__(self, env: EnvLike | Sequence[EnvLike], **arguments: Any) -> None:
         self._listed = list(env) if isinstance(env, list | tuple) else None
@@ -92,7 +92,6 @@ class TENPO(NPO[TENPOSettings]):
             raise ValueError("give the tasks either as a list of environments or as the setting tasks")
         self._source_arguments = {name: arguments[name] for name in ("engine", "workers") if name in arguments}
         first: Any = self._listed[0] if self._listed else env
-        self._env = first
         if self._listed:
             arguments["preset"] = False
         super().__init__(first, **arguments)
@@ -115,7 +114,8 @@ class TENPO(NPO[TENPOSettings]):
         self._task_envs = [(self._env, kwargs)] * len(engines) + given
         sources = [EnvSource(*pair, **self._source_arguments) for pair in given]
         self._task_count = len(self._task_envs)
-        self._horizon = max(chosen.horizon(each, self._lanes()) for each in sources + [self._source] * len(engines))
+        checks.fits_in_memory(f"latent_size={chosen.latent_size}", 256 * chosen.latent_size * self._lanes())
+        self._horizon = max(chosen._horizon(each, self._lanes()) for each in sources + [self._source] * len(engines))
         with contextlib.ExitStack() as opened:
             for source in sources:
                 count = source.fixed_num_envs or chosen.num_envs
@@ -125,7 +125,7 @@ class TENPO(NPO[TENPOSettings]):
                 opened.callback(engines[-1].close)
             self._engine = self._tasks = TaskEngines(engines, chosen.latent_size)  # type: ignore[assignment]
             opened.pop_all()
-        return chosen.new_policy(*self._tasks.spaces)
+        return chosen._new_policy(*self._tasks.spaces)
 
     def _latent_size(self) -> int:
         return self._settings.latent_size
@@ -135,7 +135,7 @@ class TENPO(NPO[TENPOSettings]):
         return dataclasses.replace(context, observation_space=self._tasks.task_spaces[0])
 
     def _lanes(self) -> int:
-        return self._task_count * self._settings.episodes
+        return self._task_count * self._settings.rollout_episodes
 
     def _batch_shape(self) -> tuple[int, int]:
         return self._horizon, self._lanes()
@@ -177,12 +177,15 @@ class TENPO(NPO[TENPOSettings]):
     def _iterate(self) -> Metrics:
         chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
         learner, progress = self._learner, self._share_done
-        rng, shape = seeds.generator(chosen.seed, "episodes", self._updates), (self._task_count, chosen.episodes)
+        rng, shape = (
+            seeds.generator(chosen.seed, "episodes", self._updates),
+            (self._task_count, chosen.rollout_episodes),
+        )
         encoded, noise = self._encoded(), rng.standard_normal((*shape, chosen.latent_size))
         latents = encoded.mean[:, None] + np.exp(encoded.log_std[:, None]) * noise
         batch, info = self._tasks.record(actor, latents, seeds.streams(rng, *shape, 2), self._horizon)
         latents, noise = (array.reshape(self._lanes(), -1) for array in (latents, noise))
-        tasks = np.eye(self._task_count).repeat(chosen.episodes, axis=0)
+        tasks = np.eye(self._task_count).repeat(chosen.rollout_episodes, axis=0)
 
         log_q = self._inference.log_probs(state, batch, actor.scaling, latents)
         bonus = self._scheduled(chosen.inference_coef) * log_q.clip(-INFERENCE_CLIP, INFERENCE_CLIP)
@@ -211,7 +214,7 @@ class TENPO(NPO[TENPOSettings]):
 
         returns = batch.rewards.sum(axis=0).reshape(shape).mean(axis=1)
         metrics |= {"explained_variance": explained, "encoder_entropy": float(encoded.entropy().mean())}
-        return metrics | {f"task_return/{task}": value for task, value in enumerate(returns.tolist())}
+        return metrics | {f"episode_return/{task}": value for task, value in enumerate(returns.tolist())}
 
     def _checkpoint(self) -> Tree:
         return super()._checkpoint() | ({"environment": None} if self._listed else {})

@@ -10,7 +10,7 @@ from fastrl.algorithms.npo import NPO, NPOSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without("clip_range", "value_coef", "value_learning_rate", "log_kl")
+@without("clip_range", "value_coef", "log_kl")
 class TRPOSettings(NPOSettings):
     loss: str = inherited(NPOSettings, "loss", "surrogate", fixed=True)
     optimizer: str = setting(
@@ -25,7 +25,7 @@ class TRPO(NPO[TRPOSettings]):
     """Trust-region policy optimisation: natural-gradient steps, shortened until they gain and keep max_kl."""
 
     name = "trpo"
-    settings_class = TRPOSettings
+    _settings_class = TRPOSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,4 +40,4 @@ class TNPG(NPO[TNPGSettings]):
     """Truncated natural policy gradient: TRPO that tries the full step only."""
 
     name = "tnpg"
-    settings_class = TNPGSettings
+    _settings_class = TNPGSettings

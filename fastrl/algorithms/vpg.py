@@ -22,4 +22,4 @@ class VPG(NPO[VPGSettings]):
     """Vanilla policy gradient: one Adam step on mean(A log p) for each batch."""
 
     name = "vpg"
-    settings_class = VPGSettings
+    _settings_class = VPGSettings

@@ -24,7 +24,7 @@ class NoiseTable:
     Where nothing is writable, each process holds its own copy of the same numbers.
     """
 
-    def __init__(self, size: int, seed: int = 0) -> None:
+    def __init__(self, size: int, *, seed: int = 0) -> None:
         size = checks.integer("size", size, 1)
         self._seed = checks.integer("seed", seed)
         checks.fits_in_memory(f"a noise table of size {size:,}", 4 * size)
@@ -67,7 +67,7 @@ class NoiseTable:
             return _inputs.floats("the weighted sum", total, dtype=np.float32)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NoiseTable, (self.size, self._seed)
+        return functools.partial(NoiseTable, seed=self._seed), (self.size,)
 
     def __repr__(self) -> str:
         return f"NoiseTable({self.size}, seed={self._seed})"

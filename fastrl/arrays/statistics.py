@@ -151,7 +151,7 @@ class RewardScaler:
         return self._stats
 
     def __call__(
-        self, rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, valid: ArrayLike | None = None
+        self, rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, *, valid: ArrayLike | None = None
     ) -> np.ndarray:
         """Learn from (T, N) or (N,) steps, then scale them. Rows that are not `valid` give 0."""
         rewards = _inputs.numeric("rewards", rewards)

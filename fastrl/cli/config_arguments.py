@@ -10,8 +10,9 @@ from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.algorithms.core.settings import arguments_of
 from fastrl.cli.options import SettingType
 from fastrl.runs.config import Config, config_file, read_config
+from fastrl.storage.environments import merged
 
-_FIELDS = {name: {f.name: f for f in arguments_of(each.settings_class)} for name, each in ALGORITHMS.items()}
+_FIELDS = {name: {f.name: f for f in arguments_of(each._settings_class)} for name, each in ALGORITHMS.items()}
 
 
 def checked_config(path: Path, algorithm: str | None = None) -> Config:
@@ -45,4 +46,8 @@ def agent_arguments(config: Config, typed: dict[str, Any], env_flag: str = "") -
             f" to allow it, add to the command: {env_flag}{config.env!r:.200}"
         )
     stored = {name: getattr(config, name) for name in ("env", "env_kwargs", "engine", "workers", "preset")}
+    if config.env and typed.get("env", config.env).rpartition(":")[2] != config.env.rpartition(":")[2]:
+        stored |= {"env_kwargs": None, "engine": None}  # They belong to the other id.
+    if "env_kwargs" in typed:
+        typed = typed | {"env_kwargs": merged(stored["env_kwargs"], typed["env_kwargs"])}
     return {name: value for name, value in stored.items() if value is not None} | config.settings | typed

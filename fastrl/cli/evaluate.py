@@ -71,7 +71,7 @@ def evaluate_command(path: Path, as_json: bool, **options: Any) -> None:
     means = [mean_of(scores) for scores in by_seed.values()]
     if by_seed and as_json:
         seeds = {seed: _as_json(scores) for seed, scores in by_seed.items()}
-        click.echo(json.dumps({"mean": float(np.mean(means)), "std": _spread(means), "seeds": seeds}))
+        click.echo(json.dumps({"mean": float(np.mean(means)), "std_across_seeds": _spread(means), "seeds": seeds}))
     elif by_seed:
         for seed, scores in by_seed.items():
             echo_scores(scores, f"seed {seed}: ")

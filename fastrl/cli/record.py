@@ -8,6 +8,7 @@ import click
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
 from fastrl.cli.saved_policies import CHOICES, code_option, saved_policy, task_option
 from fastrl.rollouts.recording import record_demonstrations
+from fastrl.storage.checkpoints import checkpoint_file
 
 
 @click.command()
@@ -29,6 +30,8 @@ def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
     out = out or (path / "demonstrations.h5" if path.is_dir() else path.with_name(f"{path.stem}-demonstrations.h5"))
     if out.is_dir():
         raise ValueError(f"--out must name a file, but {out} is a folder")
+    if out.exists() and out.samefile(checkpoint_file(path)):
+        raise ValueError(f"--out must not be the policy's own file {out}")
     if out.exists() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite")
     policy, arguments = saved_policy(path, **{name: options.pop(name) for name in CHOICES})

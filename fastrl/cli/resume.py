@@ -12,9 +12,8 @@ from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.cli.options import SettingType, cluster_option, env_option, env_options, quiet_option
 from fastrl.cli.running import run_one, run_seeds
 from fastrl.runs.config import CONFIG_NAME
-from fastrl.runs.folder import is_unused
 from fastrl.runs.seed_folders import seed_folder
-from fastrl.storage.checkpoints import CHECKPOINT_NAME
+from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
 
 
 def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> Agent[Any]:
@@ -31,9 +30,11 @@ def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **cha
 def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, changes: dict[str, Any]) -> None:
     config = checked_config(run)
     if config.seeds is None:
+        if any(run.glob("checkpoints/step-*.h5")):
+            checkpoint_file(run)  # Its error names the latest of them.
         raise ValueError(f"{run} has no {CHECKPOINT_NAME}; `fastrl train --config {run}` starts it anew")
-    if out is not None and not is_unused(out):
-        raise ValueError(f"the folder {out} is not empty; choose another one")
+    if out is not None:
+        raise ValueError(f"--out does not apply to several seeds; copy the folder {run}, and resume the copy")
     arguments = agent_arguments(config, changes, env_flag="--env ")
 
     def agent_for(seed: int) -> Agent[Any]:
@@ -44,7 +45,7 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
 
     lasting = {name: changes[name] for name in ("total_steps", "tensorboard") if name in changes}
     updated = dataclasses.replace(config, settings=config.settings | lasting)
-    run_seeds(agent_for, config.seeds, out or run, quiet, eval_episodes, updated)
+    run_seeds(agent_for, config.seeds, run, quiet, eval_episodes, updated)
 
 
 @click.command()

@@ -58,7 +58,8 @@ def _learn_and_score(agent: Agent[Any], out: Path, quiet: bool, episodes: int | 
         click.echo(f"saved {out / BEST_NAME}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps")
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
         return None
-    scores = scores_of(out, episodes=episodes, threads=agent.settings.threads)
+    limit = getattr(agent.settings, "max_episode_steps", None)
+    scores = scores_of(out, episodes=episodes, threads=agent.settings.threads, max_episode_steps=limit)
     echo_scores(scores)
     return mean_of(scores)
 

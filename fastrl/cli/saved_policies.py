@@ -9,7 +9,8 @@ from fastrl._base import checks
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy, policy_from_tree
 from fastrl.runs.seed_folders import seed_folders
-from fastrl.storage.checkpoints import CHECKPOINT_NAME, env_arguments, interpreting, read_checkpoint
+from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting, read_checkpoint
+from fastrl.storage.environments import env_arguments
 
 # The options that say which policy is played, and where.
 CHOICES = ("task", "code", "env", "env_kwargs", "engine", "workers")

@@ -1,7 +1,10 @@
 """fastrl train."""
 
+import contextlib
 import itertools
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +43,19 @@ def train() -> None:
     """
 
 
-def _unused_folder(algorithm: str, env: str) -> Path:
+@contextlib.contextmanager
+def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
+    """Made at once, so that commands that start together get one each."""
     stem = re.sub(r"[^\w.-]", "_", f"{algorithm}-{env}")
-    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{stem}-{n}")).exists())
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{number}")).mkdir(parents=True)
+            break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            os.removedirs(folder)  # Only if nothing was written.
 
 
 def _add_command(algorithm: type[Agent[Any]]) -> None:
@@ -64,7 +77,7 @@ def _add_command(algorithm: type[Agent[Any]]) -> None:
             raise ValueError("give either --seed or --seeds")
         chosen = check_seeds("--seeds", seeds) if seeds is not None else None if "seed" in typed else stored.seeds
         arguments = agent_arguments(stored, typed)
-        out = out or _unused_folder(algorithm.name, arguments["env"])
+        out = out or context.with_resource(_claimed_folder(algorithm.name, arguments["env"]))
         if chosen is None:
             run_one(algorithm(**arguments), out, quiet)
         elif is_unused(out):
@@ -73,7 +86,7 @@ def _add_command(algorithm: type[Agent[Any]]) -> None:
         else:
             raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
 
-    command.params.extend(setting_options(algorithm.settings_class))
+    command.params.extend(setting_options(algorithm._settings_class))
 
 
 for _algorithm in ALGORITHMS.values():

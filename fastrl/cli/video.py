@@ -23,7 +23,7 @@ from fastrl.runs.video import MAX_FRAME_RATE, check_video_path, video_writer
 
 DEFAULT_FPS = 30
 # For an environment without a time limit, which a good policy may never leave.
-ENDLESS_EPISODE_STEPS = 1000
+MAX_FILMED_STEPS = 1000
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: floa
     pace = checks.real("fps", (env.metadata.get("render_fps") or DEFAULT_FPS) if fps is None else fps, 0.1, 10_000)
     stride = math.ceil(pace / MAX_FRAME_RATE)
     if options["max_episode_steps"] is None and not (env.spec and env.spec.max_episode_steps):
-        options["max_episode_steps"] = ENDLESS_EPISODE_STEPS
+        options["max_episode_steps"] = MAX_FILMED_STEPS
     prepare_mujoco(env)
     with video_writer(out, pace / stride) as add, tqdm(unit=" frames", disable=None, leave=False) as bar:
         for seed in seeds:

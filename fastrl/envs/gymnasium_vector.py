@@ -60,11 +60,11 @@ class _Share:
         return list(iterate(self.envs.observation_space, observations)), info
 
     def step(self, actions: list[Any]) -> tuple[Any, ...]:
-        observations, *rest = self.envs.step(_stacked(self.envs.single_action_space, actions))
+        observations, *rest = self.envs.step(stacked(self.envs.single_action_space, actions))
         return list(iterate(self.envs.observation_space, observations)), *rest
 
 
-def _stacked(space: gymnasium.Space, items: Sequence[Any]) -> Any:
+def stacked(space: gymnasium.Space, items: Sequence[Any]) -> Any:
     empty: Any = create_empty_array(space, len(items))
     return concatenate(space, items, empty)
 
@@ -139,4 +139,4 @@ class WorkerVectorEnv(VectorEnv):
         for worker, reply in zip(workers, replies, strict=True):
             self._latest[self._shares[worker]] = reply[0]
             _merge_info(info, reply[-1], self._shares[worker], self.num_envs)
-        return _stacked(self.single_observation_space, self._latest), info
+        return stacked(self.single_observation_space, self._latest), info

@@ -18,7 +18,7 @@ class Runtime:
 
     def __init__(self, env: EnvDefinition, max_episode_steps: int | None = None) -> None:
         self.env = env
-        self._program = env.program()
+        self._program = env._program()
         self.step_cost = self._program.step_cost
         self.state_size = len(env.initial_state)
         self.action_size = math.prod(env.action_space.shape or ())

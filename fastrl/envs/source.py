@@ -73,12 +73,22 @@ class EnvSource:
             self._from_factory(env)
         else:
             raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
+        self.time_limit = self._time_limit()
         if engine == "compiled" and self.compiled is None:
             raise ValueError(f"engine='compiled', but {self.name} has no compiled form with these arguments")
         if engine == "gymnasium" and self.compiled is not None:
             self._factory = self._factory or functools.partial(CompiledSingleEnv, self.compiled)
             self.compiled = None
         self.engine = "gymnasium" if self.compiled is None else "compiled"
+
+    def _time_limit(self) -> int | None:
+        if self.compiled:
+            return self.compiled.max_episode_steps
+        spec = gymnasium.spec(self.id) if self.id else getattr(self._instance, "spec", None)
+        limit = self.kwargs.get("max_episode_steps")
+        if limit is None:
+            return spec.max_episode_steps if spec else None
+        return None if limit == -1 else checks.integer("max_episode_steps", limit, 1)  # -1 is Gymnasium's "none".
 
     def _from_id(self, env_id: str, engine: str) -> None:
         spec = registry.find_spec(env_id)

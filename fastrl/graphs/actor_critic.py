@@ -95,11 +95,11 @@ class Networks:
             return weighted_mean(tf.add_n([tf.square(q - targets) for q in estimates]), rows), estimates
 
         gradient, loss, estimates = gradient_of(squared_error, nets["critics"])
-        if "critic_l2" in knobs:
+        if "value_l2" in knobs:
             decayed = np.zeros(nets["critics"].shape[0] // self.critic_count, np.float32)
             for layer in self.critic.layer_names[:-1]:
                 self.critic.named(decayed[: self.critic.size])[f"{layer}/w"][:] = 1
-            gradient += knobs["critic_l2"] * np.tile(decayed, self.critic_count) * nets["critics"]
+            gradient += knobs["value_l2"] * np.tile(decayed, self.critic_count) * nets["critics"]
         changed = descend(nets, "critics", gradient, knobs, learning_rate=knobs["value_learning_rate"])
         errors = tf.add_n([tf.abs(q - targets) for q in estimates]) / self.critic_count
         return Update(changed, [loss / self.critic_count, self.mean(estimates[0], rows)], errors)

@@ -34,7 +34,7 @@ def perturb(objective: Surrogate, pieces: Pieces, flat: Tensor) -> list[Tensor]:
 
     def one(piece: Tensor) -> Tensor:
         _, inputs, _ = tf.while_loop(
-            lambda done, _, moving: moving & (done < knobs["steps"]),
+            lambda done, _, moving: moving & (done < knobs["iterations"]),
             lambda done, inputs, _: (done + 1, *descend(piece, inputs)),
             (tf.constant(0.0), pieces.steps(piece)["inputs"], tf.constant(True)),
         )

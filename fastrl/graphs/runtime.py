@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,13 +48,15 @@ def _keras_put_off() -> Iterator[None]:
             del sys.modules[name]
 
 
-if platform.machine() in ("x86_64", "AMD64"):
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # By itself, TensorFlow leaves it off without AVX-512.
+_WANTS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and "TF_ENABLE_ONEDNN_OPTS" not in os.environ
+if _WANTS_ONEDNN:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # By itself, TensorFlow leaves it off without AVX-512.
 _QUIET = "tensorflow" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
 if _QUIET:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 with _stderr_held_back() if _QUIET else contextlib.nullcontext(), _keras_put_off():
     import tensorflow as tf
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 
 def use_threads(wanted: int | None) -> int:
@@ -86,6 +89,12 @@ def compiled(function: Callable[..., Any], xla: bool = True) -> Callable[..., li
 
     Without `xla` it stays a plain graph, where oneDNN's convolutions take a fifth of the time of XLA's.
     """
+    if not xla and _WANTS_ONEDNN and not IsMklEnabled():
+        warnings.warn(
+            "TensorFlow was imported without oneDNN, so this network trains more slowly and rounds differently than"
+            " in other processes; set TF_ENABLE_ONEDNN_OPTS=1 before importing it",
+            stacklevel=2,
+        )
     graph = tf.function(function, jit_compile=xla, autograph=False)
     traces: dict[Any, Any] = {}
 
@@ -101,5 +110,4 @@ def compiled(function: Callable[..., Any], xla: bool = True) -> Callable[..., li
             results = trace.inference_fn.call_flat(*tensors, *captured)
         return [np.asarray(_Result(tensor)) for tensor in results]
 
-    call.traces = traces  # type: ignore[attr-defined]
     return call

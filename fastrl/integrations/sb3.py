@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from fastrl._base import checks
+from fastrl._base.extras import how_to_install
 from fastrl.arrays import TransitionBuffer
 from fastrl.envs.source import EnvLike, make_vec
 from fastrl.envs.wrappers import find_wrapper
@@ -18,7 +19,7 @@ try:
     from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"fastrl.integrations.sb3 needs {error.name}: pip install stable-baselines3", name=error.name
+        f"fastrl.integrations.sb3 needs {error.name}, from the sb3 extra: {how_to_install('sb3')}", name=error.name
     ) from error
 
 __all__ = ["ReplayBuffer", "make_vec_env"]

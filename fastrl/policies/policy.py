@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +43,9 @@ class Policy:
 
     For Box actions, `action_head` is "continuous" (the outputs as they are), "scaled" (-1 and 1 map to the
     bounds), "tanh" (squashed into them), "tanh_gaussian" (squashed, with a deviation for each observation),
-    "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With `log_std`, the
-    first two are Gaussian. Other action spaces have categorical outputs. A `guided` policy also sees an expert's
-    action and value: see `with_expert`.
+    "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With
+    `initial_log_std`, the first two are Gaussian. Other action spaces have categorical outputs. A `guided` policy
+    also sees an expert's action and value: see `with_expert`.
 
     `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
     `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
@@ -60,7 +61,7 @@ class Policy:
         activation: str = "tanh",
         layer_norm: bool = False,
         action_head: str = "continuous",
-        log_std: float | None = None,
+        initial_log_std: float | None = None,
         clip_actions: bool = True,
         guided: bool = False,
         recurrent: str | None = None,
@@ -78,8 +79,8 @@ class Policy:
         self._actions = ActionCodec(self._action_space)
         self._action_head = action_head
         self._clip_actions = checks.boolean("clip_actions", clip_actions)
-        initial_log_std = 0.0 if log_std is None else checks.real("log_std", log_std, -50, 50)
-        gaussian = has_linear_outputs(action_space, action_head) and log_std is not None
+        log_std = 0.0 if initial_log_std is None else checks.real("initial_log_std", initial_log_std, -50, 50)
+        gaussian = has_linear_outputs(action_space, action_head) and initial_log_std is not None
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
@@ -103,12 +104,15 @@ class Policy:
         )
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
-        weights = frozen(spec.initial_weights(rng, OUTPUT_GAIN, initial_log_std, orthogonal), np.float32)
+        weights = self._first_weights(spec, rng, OUTPUT_GAIN, log_std, orthogonal)
         unscaled = InputScaling.identity(inputs)
         self._std = unscaled.scale
         self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
         if encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
+
+    def _first_weights(self, spec: NetworkSpec, *how: Any) -> np.ndarray:
+        return frozen(spec.initial_weights(*how), np.float32)
 
     @property
     def observation_space(self) -> Space:
@@ -234,6 +238,9 @@ class Policy:
     def __reduce__(self) -> tuple[Any, ...]:
         return policy_from_tree, (policy_to_tree(self),)
 
+    def __deepcopy__(self, _: Any) -> "Policy":
+        return self
+
     def _to_tree(self) -> Tree:
         actor = self._actor
         return {
@@ -251,6 +258,18 @@ class Policy:
         policy = object.__new__(Policy)
         vars(policy).update(vars(self), _actor=dataclasses.replace(self._actor, **parts))
         return policy
+
+
+class _StoredPolicy(Policy):
+    """Draws no weights, so that a small file cannot claim a huge network."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._stored_weights = tree["weights"]
+        spaces = rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"])
+        super().__init__(*spaces, **tree["architecture"])
+
+    def _first_weights(self, spec: NetworkSpec, *how: Any) -> np.ndarray:
+        return _vector("weights", vars(self).pop("_stored_weights"), spec.size)
 
 
 def read_query(
@@ -285,6 +304,10 @@ def check_fits(policy: Policy, observation_space: Space, action_space: Space) ->
         actor_of(policy).action_size != ActionCodec(action_space).size
     ):
         raise ValueError("the policy's spaces were changed after it was made")
+    own = policy.action_space
+    both = [(each.low, each.high) for each in (own, action_space) if isinstance(each, spaces.Box)]
+    if both and not np.allclose(both[0], both[1]):
+        warnings.warn(f"the policy acts in {own}, but the environment has the bounds of {action_space}", stacklevel=3)
 
 
 def policy_to_tree(policy: Policy) -> Tree:
@@ -315,7 +338,7 @@ def architecture_of(policy: Policy) -> Tree:
         "layer_norm": spec.layer_norm,
         "guided": actor_of(policy).extend is not None,
         "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
-        "log_std": 0.0 if spec.log_stds else None,
+        "initial_log_std": 0.0 if spec.log_stds else None,
         "clip_actions": policy.clip_actions,
         "recurrent": spec.recurrent,
         "recurrent_size": spec.recurrent_size or DEFAULT_RECURRENT_SIZE,
@@ -332,10 +355,8 @@ def policy_from_tree(tree: Tree) -> Policy:
         from fastrl.policies.coded import coded_policy_from_tree  # Not above, since it builds on Policy.
 
         return coded_policy_from_tree(tree)
-    policy = Policy(
-        rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"]), **tree["architecture"]
-    )
+    policy: Policy = _StoredPolicy(tree)
     mean, std, clip = tree["observation_mean"], tree["observation_std"], tree["observation_clip"]
     if expert := tree["expert"]:
         policy = policy.with_expert(advisor_of(policy_from_tree(expert["policy"]), expert["critic"]))
-    return policy.with_weights(tree["weights"]).with_observation_stats(mean, std, clip=clip)
+    return policy.with_observation_stats(mean, std, clip=clip)

@@ -135,7 +135,7 @@ class Diversity(Trained):
         The labels are by default the policies that took the steps. Without either, there are only the first two.
         """
         rows = self._inputs(steps)[0]
-        logits = self._spec.predict(self._network.weights, self._scaling(rows), rows, self.context.threads)
+        logits = self._spec.predict(self._network.weights, self._scaling(rows), rows, self._require_started().threads)
         log_probs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
         found = {"logits": logits, "probs": np.exp(log_probs)}
         if labels is None and "policies" not in steps.extras:

@@ -110,11 +110,9 @@ class Trained(RewardSource):
             )
         return self._context
 
-    context = property(_require_started)
-
     def _rows(self, observations: np.ndarray) -> np.ndarray:
         """As the kernels take them."""
-        if observations.shape[1:] != (size := self.context.observation_size,) or not len(observations):
+        if observations.shape[1:] != (size := self._require_started().observation_size,) or not len(observations):
             raise ValueError(
                 f"{self.name} takes rows of {size} numbers, got observations of shape {observations.shape}"
             )
@@ -123,6 +121,6 @@ class Trained(RewardSource):
     def _fit(
         self, network: Fitted, objective: "Objective", rows: np.ndarray, scaling: InputScaling, **columns: np.ndarray
     ) -> Metrics:
-        rng = seeds.generator(self.context.seed, f"{self.name} minibatches", network.updates)
+        rng = seeds.generator(self._require_started().seed, f"{self.name} minibatches", network.updates)
         options = {"rate": self.learning_rate, "batch_size": self.batch_size, "epochs": self.epochs}
         return network.fit(objective, rows, scaling, columns, rng, **options)  # type: ignore[arg-type]

@@ -49,7 +49,7 @@ class Novelty(Trained):
     def score(self, steps: Steps) -> np.ndarray:
         rows = self._rows(steps.next_observations)
         scaling = standardising(self._stats, rows)
-        outputs = self._spec.predict(self._network.weights, scaling, rows, self.context.threads)
+        outputs = self._spec.predict(self._network.weights, scaling, rows, self._require_started().threads)
         errors = np.square(outputs - self._targets(rows, scaling), dtype=np.float64).mean(axis=1)
         return center_advantages(errors) if self.standardize else errors
 
@@ -112,7 +112,7 @@ class RND(Novelty):
         return NetworkSpec(inputs, self.hidden, self.outputs, "lrelu")
 
     def _targets(self, rows: np.ndarray, scaling: InputScaling) -> np.ndarray:
-        return self._target.predict(self._target_weights, scaling, rows, self.context.threads)
+        return self._target.predict(self._target_weights, scaling, rows, self._require_started().threads)
 
     def state_dict(self) -> Tree:
         # Stored, since another NumPy may draw other numbers from the seed.

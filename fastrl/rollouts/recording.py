@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -100,6 +101,8 @@ def record_demonstrations(
                     checks.fits_in_memory(f"episodes={count}", rows * row_bytes)
     columns = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
     owners = columns.pop("envs")
+    if max_episode_steps is None and np.bincount(owners).max() == limit:
+        warnings.warn(f"an episode was cut after {limit:,} steps; set max_episode_steps", stacklevel=2)
     order = np.argsort(owners, kind="stable")
     columns = {name: column[order] for name, column in columns.items()}
     observations = _decoded(stepper.observation_space, columns.pop("observations"))

@@ -7,10 +7,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from fastrl._base import checks
-from fastrl.envs.gymnasium_vector import scalar
+from fastrl.envs.gymnasium_vector import scalar, stacked
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rollouts.evaluation import checked_policy, episode_streams, play_episodes
@@ -26,7 +25,7 @@ class Episode:
     rewards: np.ndarray
     terminated: bool
     frames: list[np.ndarray]
-    frames_per_second: float | None
+    fps: float | None
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -63,11 +62,6 @@ class _Recorder(gymnasium.Wrapper):
         return result
 
 
-def _stacked(space: gymnasium.Space, items: list[Any]) -> Any:
-    room: Any = create_empty_array(space, len(items))
-    return concatenate(space, items, room)
-
-
 def rollout(
     policy: Policy,
     env: EnvLike,
@@ -96,8 +90,8 @@ def rollout(
         seen = _Recorder(single, show)
         play_episodes(policy, EnvSource(seen), population, explore, max_episode_steps, 1, 1)
     return Episode(
-        _stacked(seen.observation_space, seen.observations[:-1]),
-        _stacked(seen.action_space, seen.actions),
+        stacked(seen.observation_space, seen.observations[:-1]),
+        stacked(seen.action_space, seen.actions),
         np.array(seen.rewards, np.float32),
         seen.terminated,
         frames,

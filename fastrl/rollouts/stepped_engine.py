@@ -242,6 +242,7 @@ class SteppedEngine:
 
     def load_state_dict(self, state: Tree) -> bool:
         """Returns whether the running episodes go on where they were."""
+        # The other engine only knows whether it has started.
         starts, running = checks.integer("starts", state.get("starts", int(state["started"]))), None
         if "running" in state and isinstance(self._stepper, CompiledStepper):
             count, inputs = self._num_envs, np.shape(state["running"]["observations"])[-1]

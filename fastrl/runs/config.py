@@ -19,7 +19,7 @@ from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree
 from fastrl.envs.source import ENGINES, MAX_WORKERS
 from fastrl.runs.seed_folders import check_seeds
-from fastrl.storage.checkpoints import stored_env_kwargs
+from fastrl.storage.environments import stored_env_kwargs
 
 CONFIG_NAME = "config.toml"
 CONFIG_VERSION = 1
@@ -243,20 +243,10 @@ def _interpret(table: Tree) -> Config:
             f"it has format version {version}, and this fastrl reads 1 to {CONFIG_VERSION}; upgrade fastrl"
         )
     flat = _flattened(table)
-    if flat.pop("format_version", None) is None and isinstance(flat.get("preset"), str) and "env" in flat:
-        flat = _from_record(flat)
+    flat.pop("format_version", None)
     if not flat:
         raise ValueError('it is empty; expected keys such as algorithm = "ppo"')
     known = {key: read(key, flat.pop(key)) for key, read in _READERS.items() if key in flat}
     if "seeds" in known and "seed" in flat:
         raise ValueError("it has both seed and seeds; keep one")
     return Config(**known, settings=flat)
-
-
-def _from_record(flat: Tree) -> Tree:
-    """Files from before format_version name the preset that their settings include, and write no id as "none"."""
-    if flat["preset"] not in ("none", str(flat["env"]).rpartition(":")[2]):
-        return flat
-    if flat["env"] == "none":
-        flat = {key: value for key, value in flat.items() if key != "env"} | {"not_stored": ["env"]}
-    return flat | {"preset": False}

@@ -14,6 +14,7 @@ from fastrl.runs.config import config_of, write_config
 from fastrl.runs.metrics_file import CsvLog
 from fastrl.runs.tensorboard_log import TensorBoardLog, require_tensorboard
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting
+from fastrl.storage.environments import is_same_task
 from fastrl.storage.history import History
 
 BEST_NAME = "best.h5"
@@ -26,8 +27,9 @@ def is_unused(folder: Path) -> bool:
     return all(entry.name.startswith(".") for entry in folder.glob("*"))
 
 
-def _identity(checkpoint: Tree) -> tuple[object, ...]:
-    return checkpoint["algorithm"], checkpoint["settings"]["seed"], (checkpoint["environment"] or {}).get("id")
+def _have_one_origin(first: Tree, second: Tree) -> bool:
+    alike = (first["algorithm"], first["settings"]["seed"]) == (second["algorithm"], second["settings"]["seed"])
+    return alike and is_same_task(first["environment"], second["environment"])
 
 
 class RunFolder:
@@ -39,7 +41,8 @@ class RunFolder:
         self._settings, self._environment = checkpoint["settings"], checkpoint["environment"]
         if self._settings["tensorboard"]:
             require_tensorboard()
-        self._refuse_foreign(checkpoint)  # Before a lock file is left in somebody's folder.
+        if not (self._path / _LOCK_NAME).exists():
+            self._refuse_foreign(checkpoint)  # Before a lock file is left in somebody's folder.
         self._path.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(self._path / _LOCK_NAME)
         try:
@@ -76,12 +79,12 @@ class RunFolder:
             raise ValueError(f"the folder {self._path} is not empty; choose another one")
         stored = read_tree(file, ["agent"], ["algorithm", "settings", "environment", "history"])
         with interpreting(file):
-            earlier = History.from_tree(stored["history"])
-            same_run = _identity(checkpoint) == _identity(stored) and self._history.continues(earlier)
+            earlier = History._from_tree(stored["history"])
+            same_run = _have_one_origin(checkpoint, stored) and self._history._continues(earlier)
         if not same_run:
             raise ValueError(
-                f"the folder {self._path} holds another run, or a later stage of this one; choose another folder,"
-                f" or continue that run with `fastrl resume {self._path}` or fastrl.load"
+                f"the folder {self._path} holds another run, a later stage of this one, or one with other env_kwargs;"
+                f" choose another folder, or continue that run with `fastrl resume {self._path}` or fastrl.load"
             )
 
     def record_iteration(self, best: Tree | None) -> None:

@@ -1,1 +1,1 @@
-"""Checkpoints and run folders."""
+"""Checkpoints, the history of metrics, demonstrations and other projects' files."""

@@ -211,7 +211,9 @@ class Hdf5Archive(Archive):
             if math.prod(chunk) * header.dtype.itemsize > MAX_CHUNK_BYTES:
                 raise FileFormatError(f"its {name!r:.80} has chunks over the limit of {MAX_CHUNK_BYTES:,} bytes")
             count = math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
-            if count * _MIN_STORED_CHUNK_BYTES > self._file_size:
+            # Chunks that were never written read as zeros, which only flags and counts may rely on.
+            unwritten = header.dtype.kind == "f" and self._node(name).id.get_num_chunks() < count
+            if unwritten or count * _MIN_STORED_CHUNK_BYTES > self._file_size:
                 raise FileFormatError("it declares more data than it holds")
         return math.prod(shape)
 

@@ -3,16 +3,9 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-import gymnasium
-import numpy as np
-
-from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree, opened, read_tree
-from fastrl.envs.registry import find_spec
-from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.policies.policy import Policy, policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
@@ -21,7 +14,16 @@ CHECKPOINT_NAME = "checkpoint.h5"
 
 def checkpoint_file(path: FilePath) -> Path:
     """The file itself, or the checkpoint of a run folder."""
-    return Path(path) / CHECKPOINT_NAME if Path(path).is_dir() else Path(path)
+    folder = Path(path)
+    if not folder.is_dir():
+        return folder
+    if not (folder / CHECKPOINT_NAME).exists():
+        # Of numbers without leading zeros, the longest is the highest.
+        steps = sorted(folder.glob("checkpoints/step-*.h5"), key=lambda file: (len(file.name), file.name))
+        others = steps[-1:] or sorted(folder.glob("seed-*"))[:1]
+        hint = f"; try {others[0]}" if others else ""
+        raise FileNotFoundError(f"the folder {path} has no {CHECKPOINT_NAME}{hint}")
+    return folder / CHECKPOINT_NAME
 
 
 @contextlib.contextmanager
@@ -49,80 +51,3 @@ def load_policy(path: FilePath) -> Policy:
     tree = read_checkpoint(path, ["policy"])
     with interpreting(path):
         return policy_from_tree(tree["policy"])
-
-
-def _tagged(value: Any) -> Any:
-    """Plain data in a form that keeps tuples apart from lists."""
-    if type(value) in (list, tuple):
-        return [type(value).__name__, [_tagged(item) for item in value]]
-    if type(value) is dict:
-        return ["dict", [[_tagged(key), _tagged(item)] for key, item in value.items()]]
-    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    if is_numpy or type(value) in (type(None), bool, int, float, str):
-        return value
-    raise TypeError(f"{value!r} is not plain data")
-
-
-def _untagged(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    kind, items = value
-    if kind == "dict":
-        return {_untagged(key): _untagged(item) for key, item in items}
-    return {"list": list, "tuple": tuple}[kind](_untagged(item) for item in items)
-
-
-def _described(source: EnvSource, env_id: str | None, module: str, kwargs: dict[str, Any]) -> Tree:
-    try:
-        tagged = _tagged(kwargs)
-    except TypeError:
-        tagged = None
-    return {"id": env_id, "module": module, "kwargs": tagged, "engine": source.engine, "workers": source.workers}
-
-
-def describe_env(source: EnvSource) -> Tree:
-    return _described(source, source.id, source.module, source.kwargs)
-
-
-def describe_task(policy: Policy, env: EnvLike, kwargs: dict[str, Any], run: EnvSource) -> Tree:
-    """One task's policy, with its environment if an id names it."""
-    named = _described(run, find_spec(env).id, env.rpartition(":")[0], kwargs) if isinstance(env, str) else None
-    return {"policy": policy_to_tree(policy), "environment": named}
-
-
-def stored_env_kwargs(stored: Tree) -> Any:
-    """None if they were not plain data."""
-    return _untagged(stored["kwargs"])
-
-
-def env_arguments(
-    path: FilePath, stored: Tree | None, env: EnvLike | None, env_kwargs: Any, engine: Any, workers: Any
-) -> dict[str, Any]:
-    """The stored environment, with what the caller passed in its place. Imports nothing that it names."""
-    with interpreting(path):
-        stored = stored or {"id": None, "module": "", "kwargs": None, "engine": "auto", "workers": 0}
-        env_id, kwargs = stored["id"], stored_env_kwargs(stored)
-        if not (
-            isinstance(env_id, str | None) and isinstance(stored["module"], str) and isinstance(kwargs, dict | None)
-        ):
-            raise TypeError("the environment's id and module must be text, and its arguments a dict")
-        full_id = f"{stored['module']}:{env_id}" if stored["module"] else env_id
-        stored_engine = checks.choice("engine", stored["engine"], ENGINES)
-        stored_workers = checks.integer("workers", stored["workers"], 0, MAX_WORKERS)
-    if env is None and not env_id:
-        raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
-    if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
-        raise ValueError(
-            f"{path} was trained on {env_id!r}, which is not registered; register it first,"
-            f" or pass it again as env={full_id!r} (or --env)"
-        )
-    same_id = env is None or (isinstance(env, str) and env.rpartition(":")[2] == env_id)
-    if same_id and env_kwargs is None and kwargs is None:
-        raise ValueError(f"{path} could not store its env_kwargs, which were not plain data; pass them again")
-    is_object = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    return {
-        "env": env_id if env is None else env,
-        "env_kwargs": kwargs if same_id and env_kwargs is None else env_kwargs,
-        "engine": engine or ("gymnasium" if same_id and stored_engine == "gymnasium" else "auto"),
-        "workers": (0 if is_object else stored_workers) if workers is None else workers,
-    }

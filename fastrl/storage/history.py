@@ -32,19 +32,19 @@ class History(Sequence[Metrics]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, History):
-            return len(self) == len(other) and self.continues(other)
+            return len(self) == len(other) and self._continues(other)
         return list(self) == other
 
     def __repr__(self) -> str:
         return f"History({len(self)} iterations, the last {self[-1]})" if self else "History()"
 
-    def append(self, metrics: Mapping[str, float]) -> None:
+    def _append(self, metrics: Mapping[str, float]) -> None:
         if added := [name for name in metrics if name not in self._names]:
             table = np.pad(self._table(), ((0, 0), (0, len(added))), constant_values=np.nan)
             self._names, self._values = self._names + added, array.array("d", table.tobytes())
         self._values.extend([metrics.get(name, np.nan) for name in self._names])
 
-    def continues(self, earlier: "History") -> bool:
+    def _continues(self, earlier: "History") -> bool:
         """Whether `earlier` is how this history began. Timings make that unique to one run."""
         width = len(earlier._names)
         start = self._table()[: len(earlier), :width]
@@ -53,11 +53,11 @@ class History(Sequence[Metrics]):
     def _table(self) -> np.ndarray:
         return np.array(self._values).reshape(len(self), len(self._names))
 
-    def to_tree(self) -> Tree:
+    def _to_tree(self) -> Tree:
         return {"names": list(self._names), "table": self._table()}
 
     @classmethod
-    def from_tree(cls, tree: Tree) -> "History":
+    def _from_tree(cls, tree: Tree) -> "History":
         names, table = [str(name) for name in tree["names"]], np.asarray(tree["table"], np.float64)
         counts = [name in _COUNTS for name in names]
         if table.ndim != 2 or table.shape[1] != len(names) or not np.isfinite(table[:, counts]).all():

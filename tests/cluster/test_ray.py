@@ -61,7 +61,7 @@ class Mortal(gymnasium.Wrapper):
 
 
 def test_es_has_the_weights_of_threads(address):
-    settings = {"population": 32, "step_quota": 2000, "observation_stats_rate": 0.3, "noiseless_episodes": 2}
+    settings = {"population": 32, "min_steps": 2000, "observation_stats_rate": 0.3, "noiseless_episodes": 2}
     remote = iterate(small_es(cluster=address, **settings), 3)
     assert_same_run(remote, iterate(small_es(**settings), 3))
     assert f"Ray cluster {address}" in repr(remote)

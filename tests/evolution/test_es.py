@@ -66,7 +66,7 @@ def test_equal_returns_leave_only_the_weight_decay():
 def test_the_best_return_is_raw():
     pay = iter([1, 2, 3, 9, 4, 5])
     agent = iterate(bandit_es(lambda action: next(pay), population=2), 3)
-    assert [row["best_return"] for row in agent.history] == [2, 9, 9]
+    assert [row["max_episode_return"] for row in agent.history] == [2, 9, 9]
 
 
 def test_a_pair_meets_the_same_episode():
@@ -99,7 +99,7 @@ def test_threads_change_nothing():
 def test_the_table_has_its_own_seed():
     weights = [iterate(small_es(**s), 1).policy.weights.tobytes() for s in ({}, {"seed": 1}, {"noise_table_seed": 1})]
     assert len(set(weights)) == 3
-    assert fastrl.ES.settings_class().noise_table_size == 25_000_000
+    assert fastrl.ES._settings_class().noise_table_size == 25_000_000
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_quota_takes_the_first_pairs_that_meet_it(quota):
     np.testing.assert_array_equal(outcomes.means, everyone.means[: own[3][:count].sum()])
 
 
-EVERY_OPTION = {"step_quota": 3000, "episode_cutoff": "adaptive:20,0.5,1.5", "action_noise_std": 0.1}
+EVERY_OPTION = {"min_steps": 3000, "episode_cutoff": "adaptive:20,0.5,1.5", "action_noise_std": 0.1}
 EVERY_OPTION |= {"noiseless_episodes": 2, "top_directions": 3, "observation_stats_rate": 0.3}
 
 

@@ -123,7 +123,7 @@ def test_a_rollout_renders(monkeypatch):
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
     policy, streamed = policy_for("CartPole-v1"), []
     episode = fastrl.rollout(policy, "CartPole-v1", render=True, max_episode_steps=6)
-    assert (np.shape(episode.frames), episode.frames_per_second) == ((7, 400, 600, 3), 50)
+    assert (np.shape(episode.frames), episode.fps) == ((7, 400, 600, 3), 50)
     assert (episode.frames[0] != episode.frames[-1]).any()
     assert fastrl.rollout(policy, "CartPole-v1", render=streamed.append, max_episode_steps=6).frames == []
     np.testing.assert_array_equal(streamed, episode.frames)

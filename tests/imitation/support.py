@@ -14,7 +14,7 @@ SMALL |= {"learner": "ppo", "critic_hidden": (8,), "critic_batch_size": 32}
 def recorded(env="CartPole-v1"):
     """A few short episodes at random."""
     vector = fastrl.make_vec(env, 1)
-    policy = fastrl.Policy(vector.single_observation_space, vector.single_action_space, hidden=(), log_std=0.0)
+    policy = fastrl.Policy(vector.single_observation_space, vector.single_action_space, hidden=(), initial_log_std=0.0)
     return fastrl.record_demonstrations(policy, env, episodes=3, max_episode_steps=20, deterministic=False)
 
 

@@ -36,7 +36,7 @@ def test_the_environments_reward_changes_no_weight(algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("GAIL", {"critic_buffer_size": 50, "normalize_streams": True, "critic_scale": "linear:0.5,1"}),
+        ("GAIL", {"critic_buffer_size": 50, "normalize_learned_rewards": True, "critic_scale": "linear:0.5,1"}),
         ("InfoGAIL", {"code_interval": 5}),
         ("HGAIL", THREE_LEVELS | {"level_starts": (0, 1, 3)}),
     ],
@@ -50,7 +50,7 @@ def test_a_resumed_run_is_the_unbroken_one_without_the_demonstrations_file(tmp_p
 
 
 def test_each_stream_is_logged_apart_and_no_levels_rewards_leak_into_another():
-    scales = {"critic_scale": "2/3/0.5", "recognition_scale": (10, 4)}
+    scales = {"critic_scale": "2;3;0.5", "recognition_scale": (10, 4)}
     row = iterate(small("HGAIL", **THREE_LEVELS, **scales, reward_sources=[Spy()]), 2).history[-1]
     critic = row["reward/critic"]
     assert (row["reward/env"], row["level1/reward/critic"], row["level2/reward/critic"]) == (1, critic, critic)
@@ -141,7 +141,7 @@ def test_other_spaces_go_from_recording_to_training(eager, algorithm, action_spa
     def env():
         return Sampler(spaces.Dict(parts), action_space)
 
-    expert = fastrl.Policy(spaces.Dict(parts), action_space, log_std=0.0)
+    expert = fastrl.Policy(spaces.Dict(parts), action_space, initial_log_std=0.0)
     demos = fastrl.record_demonstrations(expert, env, episodes=4, deterministic=False)
     assert set(demos.observations["at"]) == {2, 3, 4}
     agent = small(
@@ -190,7 +190,7 @@ def test_an_initial_policy_brings_its_levels():
         ("GAIL", {"demonstration_episodes": 1}, "applies to a file"),
         ("GAIL", {"learner": "sac"}, "unknown learner 'sac'"),
         ("GAIL", {"critic": "wasserstein", "critic_reward": "positive"}, "needs critic='discriminator'"),
-        ("GAIL", {"critic": "wasserstein", "gradient_penalty": 0}, "needs a gradient_penalty above 0"),
+        ("GAIL", {"critic": "wasserstein", "gradient_penalty_coef": 0}, "needs a gradient_penalty_coef above 0"),
         ("GAIL", {"critic_clip_low": 1, "critic_clip_high": 0}, "critic_clip_high must be at least 1"),
         ("GAIL", {"critic_buffer_size": 2**50}, "critic_buffer_size=.* more than this machine's memory"),
         ("InfoGAIL", {"recurrent": "gru"}, "InfoGAIL has no setting 'recurrent'"),

@@ -29,7 +29,7 @@ def echo(interval):
 )
 def test_a_code_can_be_passed_or_built_in(space, codes):
     lowest = randomised(spaces.Tuple([COUNT, space]), spaces.Box(-99, 99, (2,)), hidden=(5,))
-    policy = fastrl.CodedPolicy([lowest, randomised(COUNT, space, log_std=0.0)], [None])
+    policy = fastrl.CodedPolicy([lowest, randomised(COUNT, space, initial_log_std=0.0)], [None])
     observations = np.float32([[0.5], [1]])
     actions = policy.act(observations, code=codes)
     np.testing.assert_array_equal(actions, lowest.act((observations, np.array(codes))))

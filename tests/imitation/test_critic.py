@@ -130,11 +130,11 @@ def pairs_for(action_space, normalization="range"):
 @pytest.mark.parametrize(
     ("space", "normalization", "actions", "expected"),
     [
-        (spaces.Discrete(3, start=-1), "standard", [-1, 1], [[1, 0, 0], [0, 0, 1]]),
+        (spaces.Discrete(3, start=-1), "standardized", [-1, 1], [[1, 0, 0], [0, 0, 1]]),
         (spaces.MultiDiscrete([2, 2]), "range", [[0, 1], [1, 1]], [[1, 0, 0, 1], [0, 1, 0, 1]]),
-        (spaces.MultiBinary(2), "standard", [[0, 1], [1, 1]], [[0, 1], [1, 1]]),
+        (spaces.MultiBinary(2), "standardized", [[0, 1], [1, 1]], [[0, 1], [1, 1]]),
         (spaces.Box(np.float32([0, 3]), np.float32([8, 3])), "range", [[2, 3], [9, 3]], [[-0.5, 0], [1, 0]]),
-        (spaces.Box(0, 8, (1,)), "standard", [[2], [4]], [[-1], [1]]),
+        (spaces.Box(0, 8, (1,)), "standardized", [[2], [4]], [[-1], [1]]),
         (spaces.Box(0, 8, (1,)), "none", [[2], [4]], [[2], [4]]),
         (LINE, "range", [[2], [4]], [[-1], [1]]),
     ],

@@ -355,3 +355,18 @@ def test_bad_hgail_parameters_are_named(tmp_path):
             fastrl.load_hgail_parameters(files.hgail_parameters(tmp_path / "itr_1.npz", parameters))
     with pytest.raises(fastrl.FileFormatError, match=r"the key 'params': it has \['actions'"):
         fastrl.load_hgail_parameters(files.hgail(tmp_path / "demo"))
+
+
+def test_without_lengths_episodes_end_where_the_flags_say(tmp_path):
+    flags = {"terminals": np.arange(7) == 1, "timeouts": np.arange(7) == 4}
+    np.savez(path := tmp_path / "d4rl.npz", observations=np.ones((7, 2)), actions=np.ones((7, 1)), **flags)
+    assert fastrl.load_demonstrations(path).lengths.tolist() == [2, 3, 2]
+    assert fastrl.load_demonstrations(path, max_steps=4).lengths.tolist() == [2, 2]
+
+
+def test_a_half_written_array_is_not_read_as_zeros(tmp_path):
+    with h5py.File(path := tmp_path / "half.h5", "w") as file:
+        file.create_dataset("observations", (1000, 2), "f4", chunks=(10, 2))[:10] = 1
+        file["actions"] = np.ones((1000, 1))
+    with pytest.raises(fastrl.FileFormatError, match="more data than it holds"):
+        fastrl.load_demonstrations(path)

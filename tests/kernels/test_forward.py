@@ -123,7 +123,7 @@ def test_choices_are_drawn_independently_from_their_softmax():
 
 
 def test_gaussian_actions_are_independent_normals():
-    policy = constant(unbounded(2), [1, -2, np.log(0.5), np.log(3)], log_std=0)
+    policy = constant(unbounded(2), [1, -2, np.log(0.5), np.log(3)], initial_log_std=0)
     draws = policy.act(np.zeros((20_000, 1)), rng=np.random.default_rng(0))
     assert stats.kstest(((draws - [1, -2]) / [0.5, 3]).ravel(), "norm").pvalue > 1e-3
     assert abs(np.corrcoef(draws.T)[0, 1]) < 0.03

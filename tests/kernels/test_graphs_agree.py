@@ -27,7 +27,10 @@ def test_outputs(inputs, hidden, outputs, activation, rng):
 @pytest.mark.parametrize(
     ("actions", "architecture"),
     [
-        (spaces.Box(-0.1, 0.3, (2, 2), np.float64), {"action_head": "scaled", "log_std": 0, "activation": "lrelu"}),
+        (
+            spaces.Box(-0.1, 0.3, (2, 2), np.float64),
+            {"action_head": "scaled", "initial_log_std": 0, "activation": "lrelu"},
+        ),
         (spaces.Box(-1, 1, (2,)), {"action_head": "custom:-1,0.2,1", "activation": "elu"}),
         (spaces.MultiBinary(3), {"activation": "relu"}),
     ],

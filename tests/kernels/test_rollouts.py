@@ -52,7 +52,7 @@ def test_population_of_perturbed_policies(hidden, activation, rng):
 
 @given(hidden=hidden_sizes, activation=activations, rng=generators)
 def test_shared_gaussian_policy(hidden, activation, rng):
-    architecture = {"hidden": hidden, "activation": activation, "log_std": 0, "action_head": "scaled"}
+    architecture = {"hidden": hidden, "activation": activation, "initial_log_std": 0, "action_head": "scaled"}
     policy, batch = collect("Pendulum-v1", 3, 12, rng, env_kwargs={"max_episode_steps": 5}, **architecture)
     x, samples = batch.observations.reshape(-1, 3).astype(float), batch.samples.reshape(-1, 1)
     mean = reference.forward(policy.weights, (3, *hidden, 1), activation, x)

@@ -16,7 +16,7 @@ KNOBS = {
     "learning_rate": 0.01,
     "value_learning_rate": 0.02,
     "tau": 0.25,
-    "critic_l2": 0.3,
+    "value_l2": 0.3,
     "imitation_coef": 0.7,
     "huber_delta": 0.8,
     "has_feedback": 1,

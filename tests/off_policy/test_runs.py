@@ -29,7 +29,8 @@ RUNS = {
     "feedback": ("DQN", "MountainCar-v0", {"train_every": 64}, {"feedback": tasks.push_along}),
     "ddpg": ("DDPG", "Pendulum-v1", {"param_noise": True, "action_noise": "ou", "layer_norm": True}, {}),
     "td3": ("TD3", "Pendulum-v1", {"policy_delay": 3}, {"expert": swing}),
-    "sac": ("SAC", "Pendulum-v1", {}, {}),
+    # Wide enough to run as a plain graph.
+    "sac": ("SAC", "Pendulum-v1", {"hidden": (256, 256), "batch_size": 160, "gradient_steps": 1}, {}),
 }
 
 
@@ -45,7 +46,7 @@ def assert_same_state(first, second, name="state"):
 def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path, run_python):
     unbroken = {}
     for name, (algorithm, env, settings, functions) in RUNS.items():
-        agent = getattr(fastrl, algorithm)(env, **SHARED, **settings, **functions).learn(700)
+        agent = getattr(fastrl, algorithm)(env, **SHARED | settings, **functions).learn(700)
         if algorithm == "DQN":
             agent.epsilon = 0.37
         agent.save(tmp_path / f"{name}.h5")

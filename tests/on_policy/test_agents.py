@@ -12,7 +12,7 @@ from fastrl.graphs import tables
 from tests.training.support import assert_same_run, iterate
 
 STEPS = {"num_envs": 4, "rollout_steps": 128, "epochs": 4, "learning_rate": 0.01}
-EPISODES = {"episodes": 10, "max_episode_steps": 200}
+EPISODES = {"rollout_episodes": 10, "max_episode_steps": 200}
 VARIANTS = {
     "vpg": (fastrl.VPG, {**STEPS, "learning_rate": 0.02}),
     "trpo": (fastrl.TRPO, STEPS),
@@ -20,8 +20,8 @@ VARIANTS = {
     "trpo-penalized": (fastrl.TRPO, {**STEPS, "optimizer": "penalized", "lbfgs_iterations": 3, "max_kl": 0.02}),
     "tnpg": (fastrl.TNPG, STEPS),
     "reps": (fastrl.REPS, {"min_steps": 2000, "fourier_scale": 0.5, "max_episode_steps": 200}),
-    "hapg": (fastrl.HAPG, {**EPISODES, "inner_episodes": 10, "inner_steps": 1, "learning_rate": 0.2}),
-    "hapg-bounded": (fastrl.HAPG, {**EPISODES, "inner_episodes": 10, "inner_steps": 1, "optimizer": "trust_region"}),
+    "hapg": (fastrl.HAPG, {**EPISODES, "inner_episodes": 10, "inner_updates": 1, "learning_rate": 0.2}),
+    "hapg-bounded": (fastrl.HAPG, {**EPISODES, "inner_episodes": 10, "inner_updates": 1, "optimizer": "trust_region"}),
 }
 
 
@@ -60,10 +60,10 @@ def test_whole_episodes_resume_exactly_even_in_gymnasium(variant, tmp_path, recw
 
 
 def test_each_normalized_step_has_the_length_of_the_learning_rate():
-    agent = new_agent("hapg", inner_steps=0, learning_rate=0.05)
+    agent = new_agent("hapg", inner_updates=0, learning_rate=0.05)
     before = agent.policy.weights
     assert np.linalg.norm(iterate(agent, 1).policy.weights - before) == pytest.approx(0.05, rel=1e-4)
-    agent = iterate(new_agent("hapg", inner_steps=3, learning_rate=0.05), 1)
+    agent = iterate(new_agent("hapg", inner_updates=3, learning_rate=0.05), 1)
     assert (agent.updates, agent.history[0]["step_length"]) == (4, pytest.approx(0.05, rel=1e-4))
     assert agent.history[0]["episodes"] == 40
 
@@ -144,7 +144,7 @@ def test_unsupported_combinations_are_refused_at_construction(algorithm, setting
 def test_presets_are_valid(name):
     assert presets_of(name)
     for values in presets_of(name).values():
-        ALGORITHMS[name].settings_class(**values)
+        ALGORITHMS[name]._settings_class(**values)
 
 
 def test_command_line(tmp_path):

@@ -26,7 +26,7 @@ from tests.toy_envs import Counter
 from tests.training.support import assert_same_run, iterate
 
 GOALS = [(2, 0), (0, 2), (-2, 0), (0, -2)]
-SMALL = {"hidden": (16,), "episodes": 8, "epochs": 4, "learning_rate": 0.005}
+SMALL = {"hidden": (16,), "rollout_episodes": 8, "epochs": 4, "learning_rate": 0.005}
 
 
 def test_the_point_walks_within_its_arena_and_stops_at_the_goal():
@@ -106,7 +106,7 @@ def test_the_inference_loss_and_its_gradient(eager):
 
 @pytest.mark.parametrize("engine", ["compiled", "gymnasium"])
 def test_each_episode_is_played_with_its_own_latent_on_its_own_task(engine):
-    agent, rng = fastrl.TENPO("MultiGoal-v0", engine=engine, episodes=2, hidden=(4,)), np.random.default_rng(0)
+    agent, rng = fastrl.TENPO("MultiGoal-v0", engine=engine, rollout_episodes=2, hidden=(4,)), np.random.default_rng(0)
     agent._policy = policy = agent.policy.with_weights(rng.normal(0, 0.5, len(agent.policy.weights)))
     latents = rng.normal(size=(4, 2, 2))
     batch, _ = agent._tasks.record(actor_of(policy), latents, seeds.streams(rng, 4, 2, 2), 5)
@@ -161,7 +161,7 @@ def test_learns_four_skills_that_inference_tells_apart_and_resumes_exactly(tmp_p
 
 def test_a_list_of_environments_is_a_list_of_tasks(tmp_path):
     envs = [lambda n=n: Counter(n, reward=n) for n in (3, 1)]
-    agent = fastrl.TENPO(envs, episodes=2, max_episode_steps=4, log_info="success")
+    agent = fastrl.TENPO(envs, rollout_episodes=2, max_episode_steps=4, log_info="success")
     batch, info = agent._tasks.record(actor_of(agent.policy), np.zeros((2, 2, 2)), np.ones((2, 2, 2), np.uint64), 4)
     assert (batch.rewards.sum(axis=0).tolist(), info.shape) == ([9, 9, 1, 1], (4, 1))
     assert [result.mean for result in agent.evaluate_tasks(episodes=2)] == [9, 1]
@@ -191,7 +191,7 @@ def test_bad_input_is_refused(call, message):
 
 
 def test_command_line(tmp_path, capsys):
-    settings = "--hidden 16 --episodes 8 --epochs 4 --total-steps 1 --eval-episodes 1 --quiet"
+    settings = "--hidden 16 --rollout-episodes 8 --epochs 4 --total-steps 1 --eval-episodes 1 --quiet"
     tasks = json.dumps([{"goal": goal} for goal in reversed(GOALS)])
     main([*f"train tenpo MultiGoal-v0 {settings} --out".split(), str(tmp_path), "--tasks", tasks])
     assert "task 3: return" in capsys.readouterr().out

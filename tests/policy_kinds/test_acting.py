@@ -89,7 +89,9 @@ def test_query_of_masked_choices():
 
 
 def test_densities_are_over_the_environments_actions():
-    policy = random_policy(VECTORS, spaces.Box(-2, 6, (1,)), action_head="scaled", log_std=0, clip_actions=False)
+    policy = random_policy(
+        VECTORS, spaces.Box(-2, 6, (1,)), action_head="scaled", initial_log_std=0, clip_actions=False
+    )
     expected = stats.norm(policy.act(np.ones(3))[0], 4 * np.exp(policy.named_weights["log_std"][0]))
     found = policy.query(np.ones(3), ["prob", "entropy"], action=[7.5])
     assert found == pytest.approx({"prob": expected.pdf(7.5), "entropy": expected.entropy()}, rel=1e-5)

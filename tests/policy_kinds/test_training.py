@@ -117,7 +117,7 @@ def test_the_gradients_of_recurrent_ddpg_leave_out_padding():
         "critics": lambda flat: ((q(flat, rows["action"], np.s_[:-1]) - targets) ** 2)[used > 0].mean(),
         "actor": lambda flat: -q(nets["critics"], actions(flat)[:-1], np.s_[:-1])[used > 0].mean(),
     }
-    knobs = {"learning_rate": 0.0, "value_learning_rate": 0.0, "critic_l2": 0.0, "tau": 0.0, "step": 1.0}
+    knobs = {"learning_rate": 0.0, "value_learning_rate": 0.0, "value_l2": 0.0, "tau": 0.0, "step": 1.0}
     flat_rows = {name: column.reshape(6, *column.shape[2:]) for name, column in rows.items()}
     tensors = ({name: tf.constant(x, tf.float32) for name, x in each.items()} for each in (nets, flat_rows, knobs))
     changed = DeterministicLearner(networks).update(*tensors).changed

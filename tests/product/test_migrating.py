@@ -59,7 +59,7 @@ def resolve(path):
 
 def takes(owner, name, value=None):
     """Whether a function or class has that argument. An algorithm must also accept any literal value."""
-    settings = {field.name: field for field in arguments_of(owner.settings_class)} if owner in AGENTS else {}
+    settings = {field.name: field for field in arguments_of(owner._settings_class)} if owner in AGENTS else {}
     if name in settings:
         if value is not None and not isinstance(value, ast.Name):
             try:

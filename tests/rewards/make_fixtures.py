@@ -15,7 +15,7 @@ FOLDER = Path(__file__).with_name("fixtures")
 
 def ppo():
     sources = [RND(hidden=(4,), target_hidden=(4,), outputs=2, normalize=True), Autoencoder(), CountBonus(4)]
-    options = {"relearn_phases": 1, "relearn_start": 0, "relearn_steps": 48, "adversarial_steps": 1}
+    options = {"relearn_phases": 1, "relearn_start": 0, "relearn_steps": 48, "adversarial_iterations": 1}
     return fastrl.PPO("MountainCar-v0", reward_sources=sources, **options, **TINY)
 
 

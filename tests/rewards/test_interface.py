@@ -20,8 +20,8 @@ TINY = {"preset": False, "hidden": (), "num_envs": 2}
 LEARNERS = {
     "VPG": {"rollout_steps": 4, "baseline": "linear"},
     "REPS": {"min_steps": 8, "max_episode_steps": 4, "fourier_features": 0, "lbfgs_iterations": 1},
-    "HAPG": {"episodes": 2, "inner_episodes": 1, "inner_steps": 1, "max_episode_steps": 4},
-    "TENPO": {"episodes": 1, "max_episode_steps": 4, "epochs": 1, "baseline": "linear", "inference_hidden": ()},
+    "HAPG": {"rollout_episodes": 2, "inner_episodes": 1, "inner_updates": 1, "max_episode_steps": 4},
+    "TENPO": {"rollout_episodes": 1, "max_episode_steps": 4, "epochs": 1, "baseline": "linear", "inference_hidden": ()},
 }
 
 

@@ -105,7 +105,7 @@ def test_the_phases_fit_the_steps_given_to_learn(eager):
 
 def test_the_default_phases_have_the_papers_proportions():
     chosen = fastrl.PPO("CartPole-v1", relearn_phases=2, total_steps=190_000).settings
-    assert [chosen.phase(0), chosen.phase(1)] == [(50_000, 120_000), (120_000, 190_000)]
+    assert [chosen._phase(0), chosen._phase(1)] == [(50_000, 120_000), (120_000, 190_000)]
 
 
 @pytest.mark.parametrize("engine", ["compiled", "gymnasium"])
@@ -180,7 +180,7 @@ def test_each_row_descends_until_its_gradient_is_small_and_is_then_blended(name,
         gradient = expected_gradient(objective, flat, table, inputs, 1)
         inputs = inputs - 0.1 * gradient * (np.abs(gradient).mean(axis=2, keepdims=True) >= tolerance)
     moved = predictions(objective, flat, dataclasses.replace(independent(table), observations=inputs))[1]
-    descent = {"adversarial_steps": 2, "adversarial_step_size": 0.1, "adversarial_penalty": 1}
+    descent = {"adversarial_iterations": 2, "adversarial_step_size": 0.1, "adversarial_penalty": 1}
     chosen = AdversarySettings(**descent, adversarial_tolerance=tolerance, adversarial_share=0.25)
     blend = adversary.blend(chosen, objective, flat, support.with_ruined_padding(table), values, None)
     np.testing.assert_allclose(blend.inputs[valid], (0.75 * table.observations + 0.25 * inputs)[valid], atol=1e-5)
@@ -191,7 +191,7 @@ def test_each_row_descends_until_its_gradient_is_small_and_is_then_blended(name,
 def test_beta_draws_a_share_for_each_step_also_beside_pieces_of_padding(eager):
     objective, flat, table = problem("gaussian")
     table = support.random_table(objective.policy, flat, np.random.default_rng(0), lengths=(6, 1))
-    values, chosen = np.zeros(table.valid.shape), AdversarySettings(adversarial_steps=1, adversarial_share=1)
+    values, chosen = np.zeros(table.valid.shape), AdversarySettings(adversarial_iterations=1, adversarial_share=1)
     whole = adversary.blend(chosen, objective, flat, table, values, None)
     chosen = dataclasses.replace(chosen, adversarial_beta=0.5)
     drawn = adversary.blend(chosen, objective, flat, table, values, np.random.default_rng(3))
@@ -202,7 +202,7 @@ def test_beta_draws_a_share_for_each_step_also_beside_pieces_of_padding(eager):
 def test_the_update_sees_the_blend_with_the_original_returns_and_likelihoods(values_too, eager, monkeypatch):
     seen, run = [], Table.run
     monkeypatch.setattr(Table, "run", lambda table, *arguments: seen.append(table) or run(table, *arguments))
-    options = {"adversarial_steps": 1, "adversarial_share": 1, "adversarial_values": values_too}
+    options = {"adversarial_iterations": 1, "adversarial_share": 1, "adversarial_values": values_too}
     agent = fastrl.PPO("CartPole-v1", **TINY, **options, normalize_advantages=False)
     weights, spec = agent._state["value_weights"], agent._learner.baseline.spec
     assert not actor_of(agent.policy).scaling.shift.any()
@@ -217,7 +217,9 @@ def test_the_update_sees_the_blend_with_the_original_returns_and_likelihoods(val
 
 
 def test_both_options_resume_exactly_across_a_hand_over(tmp_path, eager):
-    settings = TINY | GRU | {"baseline": "shared", "adversarial_steps": 1, "adversarial_beta": 0.2, "rollout_steps": 2}
+    settings = (
+        TINY | GRU | {"baseline": "shared", "adversarial_iterations": 1, "adversarial_beta": 0.2, "rollout_steps": 2}
+    )
     phases = {"relearn_phases": 2, "relearn_start": 0, "relearn_steps": 8}
     agent = assert_resumes_exactly(lambda: fastrl.PPO("CartPole-v1", **settings, **phases), tmp_path / "agent", 1, 2)
     assert agent.history[-1]["handovers"] == 1
@@ -230,7 +232,7 @@ def test_both_options_resume_exactly_across_a_hand_over(tmp_path, eager):
         ({"relearn_phases": 1, "baseline": "linear"}, "needs a value network"),
         ({"relearn_phases": 1, "relearn_steps": 10}, "would last 10 steps"),
         ({"relearn_phases": 1, "relearn_start": 5000}, "would last 0 steps"),
-        ({"adversarial_steps": 1, "baseline": "linear"}, "needs a value network"),
+        ({"adversarial_iterations": 1, "baseline": "linear"}, "needs a value network"),
         ({"adversarial_step_size": 0.5, "adversarial_penalty": 2}, "swings"),
         ({"adversarial_share": 2}, "at most 1"),
     ],

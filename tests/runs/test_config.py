@@ -185,7 +185,7 @@ def test_a_config_that_is_misplaced(cli):
     assert "not a regular file" in refusal(cli("train --config pipe"))
 
 
-@pytest.mark.parametrize("name", ["unversioned", *(f"format{n}" for n in range(1, CONFIG_VERSION + 1))])
+@pytest.mark.parametrize("name", [f"format{n}" for n in range(1, CONFIG_VERSION + 1)])
 def test_files_of_every_version_keep_their_meaning(name):
     agent = fastrl.ES(**arguments_in(FIXTURES / f"config-{name}.toml"))
     chosen = agent.settings
@@ -214,5 +214,5 @@ def test_a_damaged_config_is_read_or_refused_by_name(tmp_path):
             continue
         outcomes.add("read")
         with contextlib.suppress(ValueError):  # Settings that do not go together.
-            fastrl.ES.settings_class(**config.settings)
+            fastrl.ES._settings_class(**config.settings)
     assert outcomes == {True, "read"}

@@ -69,7 +69,7 @@ def test_users_text_stays_text_in_a_tag(reader, tmp_path):
 def test_a_missing_extra_gets_its_install_command(cli, monkeypatch, module, line, extra):
     monkeypatch.setitem(sys.modules, module, None)
     err = refusal(cli(line))
-    assert ("pip install" in err, f"[{extra}]" in err, os.listdir()) == (True, True, [])
+    assert ("pip install" in err, f"{extra} extra" in err, os.listdir()) == (True, True, [])
 
 
 def show_a_day(monkeypatch):

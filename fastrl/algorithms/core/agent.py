@@ -29,7 +29,7 @@ from fastrl.policies.policy import Policy, actor_of, check_fits, policy_from_tre
 from fastrl.rollouts.engines import open_engine
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.progress import Progress
-from fastrl.storage.checkpoints import describe_env, describe_task
+from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -48,7 +48,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
     """
 
     name: ClassVar[str]
-    settings_class: ClassVar[Any]
+    _settings_class: ClassVar[Any]
     _uses_clusters: ClassVar[bool] = True
 
     def __init__(
@@ -62,7 +62,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         preset: bool = True,
         **settings: Any,
     ) -> None:
-        names = [field.name for field in arguments_of(self.settings_class)]
+        names = [field.name for field in arguments_of(self._settings_class)]
         for name in sorted(settings.keys() - set(names)):
             hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
             raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
@@ -77,7 +77,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         values = {**presets.get(source.id or "", {}), **warm_start.settings_of(initial, names), **settings}
         if source.fixed_num_envs and "num_envs" not in settings:
             values |= self._settings_for_envs(source.fixed_num_envs, settings)
-        self._settings: SettingsT = self.settings_class(**values)
+        self._settings: SettingsT = self._settings_class(**values)
         chosen = self._settings
         self._threads = thread_count(chosen.threads)
         self._engine = open_engine(
@@ -157,6 +157,17 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return self._policy
 
     @property
+    def policies(self) -> list[Policy]:
+        """One for each task of TENPO, categorical code of InfoGAIL or member of Diverse. Otherwise only `policy`."""
+        return [policy for policy, _, _ in self._playable()]
+
+    @property
+    def best_policies(self) -> list[Policy]:
+        """`policies` as they were at the highest `eval_return`, which is their mean. Empty before any evaluation."""
+        stored = (self._best["tasks"] or [self._best]) if self._best else []
+        return [policy_from_tree(each["policy"]) for each in stored]
+
+    @property
     def best_policy(self) -> Policy | None:
         """The one with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
         return policy_from_tree(self._best["policy"]) if self._best else None
@@ -210,6 +221,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         target = self._settings.total_steps if steps is None else self._steps + checks.integer("steps", steps)
         evaluation = PeriodicEvaluation(self._settings, self._source, eval_env)
         evaluation.check(self._playable, self._training_instance)
+        if self._best and self._best["on_eval_env"] and eval_env is None:
+            raise ValueError("the best policy so far was scored on an eval_env; pass learn(eval_env=...) again")
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(DeferredSignals())
             folder = self._begin(target, out)
@@ -219,15 +232,15 @@ class Agent(abc.ABC, Generic[SettingsT]):
             whole = True
             try:
                 while self._steps < target and signals.pending is None:
-                    self._require_learning_rate(self._steps)
+                    self._check_horizon(self._steps)
                     steps_before, whole = self._steps, False
                     metrics = self._timed_iteration()
                     try:
                         if evaluation.is_due(steps_before, self._steps):
                             metrics |= evaluation.run(self._playable())
-                            self._keep_if_best(metrics["eval_return"])
+                            self._keep_if_best(metrics["eval_return"], eval_env is not None)
                     finally:  # A failed evaluation costs no training.
-                        self._history.append(metrics)
+                        self._history._append(metrics)
                         whole = True
                         if folder:
                             folder.record_iteration(self._best)
@@ -244,11 +257,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
     def _playable(self) -> list[Task]:
         return self._task_policies() or [(self.policy, self._env, self._source.kwargs)]
 
-    def _keep_if_best(self, score: float) -> None:
-        # Of equals the later one, since it has had more training.
-        if math.isfinite(score) and (self._best is None or score >= self._best["eval_return"]):
-            policy = policy_to_tree(self.policy)
-            self._best = {"steps": self._steps, "eval_return": score, "policy": policy, "tasks": self._task_trees()}
+    def _keep_if_best(self, score: float, on_eval_env: bool) -> None:
+        record = self._best["eval_return"] if self._best and self._best["on_eval_env"] == on_eval_env else -math.inf
+        if math.isfinite(score) and score >= record:  # Of equals the later one, since it has had more training.
+            about = {"steps": self._steps, "eval_return": score, "on_eval_env": on_eval_env}
+            self._best = {**about, "policy": policy_to_tree(self.policy), "tasks": self._task_trees()}
 
     def _task_trees(self) -> list[Tree]:
         return [describe_task(*task, self._source) for task in self._task_policies()]
@@ -261,7 +274,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                     self._settings = dataclasses.replace(self._settings, total_steps=target)
                     self._horizon_is_open = False
                 size = self._steps_per_iteration() or target
-                self._require_learning_rate(self._steps + (target - self._steps - 1) // size * size)
+                self._check_horizon(self._steps + (target - self._steps - 1) // size * size)
             if out is not None:
                 return RunFolder(out, self._checkpoint, self._history)
             for name in ("tensorboard", "checkpoint_every", "keep_checkpoints"):
@@ -272,7 +285,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
             self._settings, self._horizon_is_open = before
             raise
 
-    def _require_learning_rate(self, steps: int) -> None:
+    def _check_horizon(self, steps: int) -> None:
+        """Whether total_steps, now that it is settled, lets an iteration begin at `steps`."""
         for name, schedule in vars(self._settings).items():
             if name.endswith("learning_rate") and schedule and self._scheduled(schedule, steps) == 0:
                 raise ValueError(
@@ -315,7 +329,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """All that training changes, as a tree of arrays and plain values."""
         return {
             "policy": policy_to_tree(self._policy),
-            "history": self._history.to_tree(),
+            "history": self._history._to_tree(),
             "counters": self._counters(),
             "learner": checked_like(self._state, self._state),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
@@ -324,16 +338,18 @@ class Agent(abc.ABC, Generic[SettingsT]):
         }
 
     def _counters(self) -> Tree:
-        return {"steps": self._steps, "updates": self._updates, "horizon_is_open": self._horizon_is_open}
+        horizon = {"total_steps": self._settings.total_steps, "horizon_is_open": self._horizon_is_open}
+        return {"steps": self._steps, "updates": self._updates, **horizon}
 
     def load_state_dict(self, state: Tree) -> None:
         """Take over the state of an agent with the same settings. On an error nothing changes."""
         before = {name: part.state_dict() for name, part in self._parts.items()}
         try:
-            policy, history = policy_from_tree(state["policy"]), History.from_tree(state["history"])
+            policy, history = policy_from_tree(state["policy"]), History._from_tree(state["history"])
             warm_start.require_same_architecture(policy, self._policy)
             check_fits(policy, *self._engine.spaces)
             counters = checked_like(self._counters(), state["counters"], "counters")
+            horizon = checks.integer("total_steps", counters["total_steps"], 1)
             learner = checked_like(self._state, state["learner"])
             best = checked_best(state["best"]) if self._settings.eval_every else None
             objects = check_names("not_stored", state.get("not_stored", ()))
@@ -349,6 +365,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._policy, self._history, self._state = policy, history, learner
         self._best, self._earlier_objects = best, objects
         self._steps, self._updates = counters["steps"], counters["updates"]
+        if self._horizon_is_open:
+            self._settings = dataclasses.replace(self._settings, total_steps=horizon)
         self._horizon_is_open = counters["horizon_is_open"]
         self._restored()
         if not episodes_go_on:

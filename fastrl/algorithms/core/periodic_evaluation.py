@@ -50,6 +50,7 @@ def checked_best(stored: Any) -> Tree | None:
         policy_from_tree(each["policy"])
     checks.integer("the best policy's steps", stored["steps"])
     checks.real("the best policy's eval_return", stored["eval_return"])
+    checks.boolean("the best policy's on_eval_env", stored["on_eval_env"])
     return copy.deepcopy(stored)
 
 

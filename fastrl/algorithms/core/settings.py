@@ -39,7 +39,8 @@ def setting(default: Any, check: Check, about: str) -> Any:
 
 def inherited(owner: Any, name: str, default: Any, *, fixed: bool = False) -> Any:
     """A parent's setting with another default. A `fixed` one is no longer an argument."""
-    return dataclasses.field(default=default, init=not fixed, metadata=owner.__dataclass_fields__[name].metadata)
+    metadata = owner.__dataclass_fields__[name].metadata
+    return dataclasses.field(default=default, init=not fixed, repr=not fixed, metadata=metadata)
 
 
 def check_names(name: str, value: Any) -> tuple[str, ...]:

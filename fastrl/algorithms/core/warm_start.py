@@ -16,7 +16,7 @@ from fastrl.storage.checkpoints import load_policy
 # How many observations the old statistics count for, so that the first batch does not replace them.
 INHERITED_COUNT = 1e5
 NEW_INPUT_STD = 0.001
-_FREE = ("log_std", "clip_actions")
+_FREE = ("initial_log_std", "clip_actions")
 
 
 def policy_named_by(initial_policy: Any) -> Policy | None:
@@ -25,7 +25,7 @@ def policy_named_by(initial_policy: Any) -> Policy | None:
 
 
 def _shape_of(policy: Policy) -> dict[str, Any]:
-    return {name: value for name, value in architecture_of(policy).items() if name != "log_std"}
+    return {name: value for name, value in architecture_of(policy).items() if name != "initial_log_std"}
 
 
 def settings_of(policy: Policy | None, names: Collection[str]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class CodedAgent(GAIL[SettingsT]):
                 raise ValueError(f"initial_policy must take codes from {code_space}, got {initial}")
             for i, (given, fresh) in enumerate(zip(initial.levels[1:], above, strict=False)):
                 above[i] = given if _same_shape(given, fresh) and self._takes_over_levels() else fresh
-        lowest = chosen.new_policy(seen, action_space, value_head=chosen.baseline == "shared")
+        lowest = chosen._new_policy(seen, action_space, value_head=chosen.baseline == "shared")
         return CodedPolicy([lowest, *above], intervals)
 
     def _takes_over_levels(self) -> bool:

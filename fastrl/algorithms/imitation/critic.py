@@ -56,7 +56,7 @@ class Critic(RewardSource):
 
     def __init__(self, chosen: CriticSettings, expert: Expert, gamma: float, scale: Schedule) -> None:
         self._chosen, self._expert = chosen, expert
-        self.scale, self.normalize = scale, chosen.normalize_streams
+        self.scale, self.normalize = scale, chosen.normalize_learned_rewards
         self._absorbed_steps = min(gamma / (1 - gamma) if gamma < 1 else math.inf, MAX_ABSORBED_STEPS)
 
     def start(self, context: Context) -> None:
@@ -119,7 +119,7 @@ class Critic(RewardSource):
         chosen, rng = self._chosen, seeds.generator(self._context.seed, "critic", self._fitted.updates)
         policy, expert = map(self._inputs, self._draw(steps, rng))
         columns = {"expert": expert, "blend": rng.random(len(policy)), "seeds": rng.integers(2**24, size=len(policy))}
-        options = chosen.critic == "wasserstein", chosen.gradient_penalty > 0, chosen.critic_dropout > 0
+        options = chosen.critic == "wasserstein", chosen.gradient_penalty_coef > 0, chosen.critic_dropout > 0
         return self._fitted.fit(
             CriticLoss(self._network, *options),
             policy,
@@ -130,7 +130,7 @@ class Critic(RewardSource):
             batch_size=chosen.critic_batch_size,
             epochs=1,
             max_grad_norm=MAX_GRAD_NORM,
-            knobs={**RMSPROP, "gradient_penalty": chosen.gradient_penalty, "dropout": chosen.critic_dropout},
+            knobs={**RMSPROP, "gradient_penalty": chosen.gradient_penalty_coef, "dropout": chosen.critic_dropout},
         )
 
     def state_dict(self) -> Tree:

@@ -4,12 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
-from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.storage.demonstrations.steps import Demonstrations
 
@@ -21,14 +19,6 @@ class Expert(NamedTuple):
     actions: np.ndarray  # flat, and within the action space
     episode_steps: np.ndarray
     terminated: np.ndarray
-
-
-def time_limit(source: EnvSource) -> int | None:
-    if source.compiled:
-        return source.compiled.max_episode_steps
-    spec = gymnasium.spec(source.id) if source.id else getattr(source._instance, "spec", None)
-    limit = source.kwargs.get("max_episode_steps") or (spec and spec.max_episode_steps)
-    return limit if limit and limit > 0 else None
 
 
 def _shaped(name: str, rows: np.ndarray, space: Space) -> np.ndarray:

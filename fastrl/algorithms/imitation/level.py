@@ -46,7 +46,10 @@ class Level:
         recognition: Recognition | None,
         require_finite: Callable[..., None],
     ) -> None:
-        sources = [_SharedCritic(critic_scale, chosen.normalize_streams), *([recognition] if recognition else [])]
+        sources = [
+            _SharedCritic(critic_scale, chosen.normalize_learned_rewards),
+            *([recognition] if recognition else []),
+        ]
         context = dataclasses.replace(context, action_space=policy.action_space)
         self._mixer, self._require_finite = RewardMixer(sources, context, chosen.use_env_rewards), require_finite
         self._learner = Learner(chosen, actor_of(policy).spec, context.threads, chosen.num_envs, require_finite)

@@ -7,7 +7,7 @@ from fastrl.arrays import ActionRangeNormalizer, RunningStats
 from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.rewards.source import Context
 
-ACTION_NORMALIZATIONS = ("range", "standard", "none")
+ACTION_NORMALIZATIONS = ("range", "standardized", "none")
 CLIP, MIN_STD = 10.0, 1e-4
 _UNBOUNDED = 1e30
 

@@ -29,7 +29,7 @@ class Recognition(RewardSource):
     def __init__(self, chosen: RecognitionSettings, code_space: spaces.Space, scale: Schedule) -> None:
         self._chosen, self._gaussian = chosen, isinstance(code_space, spaces.Box)
         self._outputs = spaces.flatdim(code_space) * (1 + self._gaussian)
-        self.scale, self.normalize = scale, chosen.normalize_streams
+        self.scale, self.normalize = scale, chosen.normalize_learned_rewards
         self.paused = False
 
     def start(self, context: Context) -> None:

@@ -52,14 +52,14 @@ class CriticSettings(Settings):
     critic_scale: Schedule = setting(1.0, check_schedule, "Weight of the critic's reward.")
     critic_clip_low: float | None = setting(None, s.optional(checks.real), "Floor on the critic's reward.")
     critic_clip_high: float | None = setting(None, s.optional(checks.real), "Ceiling on the critic's reward.")
-    normalize_streams: bool = setting(False, s.flag, "Divide the learned rewards each by its moving deviation.")
+    normalize_learned_rewards: bool = setting(False, s.flag, "Divide the learned rewards each by its moving deviation.")
     critic_hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the critic's joint ReLU layers.")
     critic_observation_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the observation.")
     critic_action_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the action.")
     critic_dropout: float = setting(
         0.0, functools.partial(checks.real, minimum=0, maximum=0.99), "Share of its hidden units dropped in training."
     )
-    gradient_penalty: float = setting(1.0, s.non_negative, "Weight of the penalty on a slope other than 1.")
+    gradient_penalty_coef: float = setting(1.0, s.non_negative, "Weight of the penalty on a slope other than 1.")
     critic_learning_rate: float = setting(1e-3, s.positive, "Step size of the critic's RMSProp.")
     critic_epochs: int = setting(2, passes, "The critic's passes over each iteration's steps.")
     critic_batch_size: int = setting(256, s.count, "The policy's rows in its minibatch, and as many of the expert's.")
@@ -68,15 +68,17 @@ class CriticSettings(Settings):
     action_normalization: str = setting(
         "range",
         s.one_of(ACTION_NORMALIZATIONS),
-        "For the Box actions that it sees: range (bounds to -1 and 1), standard (by statistics) or none.",
+        "For the Box actions that it sees: range (bounds to -1 and 1), standardized (by statistics) or none.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.critic == "wasserstein" and self.critic_reward != "logit":
             raise ValueError(f"critic_reward={self.critic_reward!r} needs critic='discriminator'")
-        if self.critic == "wasserstein" and not self.gradient_penalty:
-            raise ValueError("critic='wasserstein' needs a gradient_penalty above 0, or its scores grow without limit")
+        if self.critic == "wasserstein" and not self.gradient_penalty_coef:
+            raise ValueError(
+                "critic='wasserstein' needs a gradient_penalty_coef above 0, or its scores grow without limit"
+            )
         if self.critic_clip_low is not None and self.critic_clip_high is not None:
             checks.real("critic_clip_high", self.critic_clip_high, self.critic_clip_low)
 

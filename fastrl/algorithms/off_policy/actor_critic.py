@@ -22,7 +22,7 @@ from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import to_unit
 from fastrl.policies.network import check_hidden
 from fastrl.policies.players import Players, players_of
-from fastrl.policies.policy import Policy, Query, actor_of, advisor_of, policy_from_tree, read_query
+from fastrl.policies.policy import Policy, Query, actor_of, advisor_of, policy_from_tree
 from fastrl.storage.checkpoints import interpreting, read_checkpoint
 
 
@@ -40,7 +40,7 @@ class ActorCriticSettings(OffPolicySettings):
     value_learning_rate: Schedule | None = setting(
         None, s.optional(s.positive_schedule), "The critics' step size; none means as learning_rate."
     )
-    critic_l2: float = setting(0.0, s.non_negative, "L2 penalty on the weights of the critics' hidden layers.")
+    value_l2: float = setting(0.0, s.non_negative, "L2 penalty on the weights of the critics' hidden layers.")
     expert: str | Any | None = setting(
         None, s.optional(_check_expert), "A saved agent whose action and value are further inputs."
     )
@@ -92,7 +92,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
             action_head=self._action_head,
             guided=chosen.expert is not None,
             seed=chosen.seed,
-            **chosen.architecture(),
+            **chosen._architecture(),
         )
         self._players: Players | None = players_of(policy, chosen.players)
         self._expert = _resolve_expert(chosen.expert)
@@ -144,7 +144,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
             "value_learning_rate": self._scheduled(chosen.value_learning_rate or chosen.learning_rate, steps),
             "imitation_coef": self._scheduled(chosen.imitation_coef, steps),
             "tau": chosen.tau,
-            **({"critic_l2": chosen.critic_l2} if chosen.critic_l2 else {}),
+            **({"value_l2": chosen.value_l2} if chosen.value_l2 else {}),
         }
 
     def _noise_gap(self, rows: Arrays) -> tuple[Callable[..., float], float]:
@@ -175,7 +175,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
         """
         passes, size = checks.integer("epochs", epochs, 1), checks.integer("batch_size", batch_size, 1)
         rate = checks.real("learning_rate", learning_rate, positive=True)
-        query = read_query(self._policy, observations)
+        query = self._query("clone_behavior", observations)
         if not query.batch_shape or not len(query.rows):
             raise ValueError("observations must be a batch of at least one observation")
         targets = self._unit_actions(query, actions).clip(-1, 1)
@@ -199,7 +199,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
                 order = np.resize(rng.permutation(len(targets)), (count, min(size, len(targets))))
                 rows = {"obs": query.rows[order], "action": targets[order]}
                 nets, figures, _ = run_updates(
-                    cloner, nets, rows, knobs, scaling, epoch * count, count, self._critic_spec
+                    cloner, nets, rows, knobs, scaling, epoch * count, count, actor_of(self._policy).spec
                 )
                 losses.append(figures[0])
             self._require_finite(nets["actor"])

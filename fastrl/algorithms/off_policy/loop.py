@@ -212,6 +212,11 @@ class OffPolicyAgent(Agent[SettingsT]):
         self._updates += count
         return metrics
 
+    def _query(self, method: str, observation: Any, rng: Any = None, mask: Any = None) -> Query:
+        if actor_of(self._policy).state_size:
+            raise ValueError(f"{method} does not support recurrent or frame_stack; agent.policy.step gives actions")
+        return read_query(self._policy, observation, rng, mask)
+
     def act(
         self, observation: Any, *, rng: np.random.Generator | None = None, mask: Any = None, return_q: bool = False
     ) -> Any:
@@ -219,7 +224,7 @@ class OffPolicyAgent(Agent[SettingsT]):
 
         With `return_q` the result is (action, q), where q is the value of the policy's action without noise.
         """
-        query, actor = read_query(self._policy, observation, rng, mask), actor_of(self._policy)
+        query, actor = self._query("act", observation, rng, mask), actor_of(self._policy)
         desk, count = actor.new_desk(), len(query.rows)
         acts = clean = actor.act(query.rows, query.masks, None, desk)
         if rng is not None:
@@ -232,4 +237,4 @@ class OffPolicyAgent(Agent[SettingsT]):
 
     def q_values(self, observation: Any, actions: Any = None) -> np.ndarray:
         """Q of the given actions. Without them: DQN's value of every action, or else that of the policy's own."""
-        return self._q(read_query(self._policy, observation), actions)[()]
+        return self._q(self._query("q_values", observation), actions)[()]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdversarySettings(Settings):
-    adversarial_steps: int = setting(
+    adversarial_iterations: int = setting(
         0,
         functools.partial(checks.integer, maximum=10_000),
         "The most gradient steps that make each observation adversarial; 0 turns that off.",
@@ -62,7 +62,9 @@ def blend(
     (shift, scale, limit), valid = table.scaling, table.valid
     if table.sequence_length:  # Each step on its own, from the memory that it had.
         table = dataclasses.replace(table, sequence_length=1).with_columns(starts=np.ones_like(valid))
-    knobs = {name: getattr(chosen, f"adversarial_{name}") for name in ("steps", "step_size", "penalty", "tolerance")}
+    knobs = {
+        name: getattr(chosen, f"adversarial_{name}") for name in ("iterations", "step_size", "penalty", "tolerance")
+    }
     order = table.in_order()
     (pieces,) = table.run(perturb, objective, order, knobs | {"limit": limit}, flat)
     original = np.zeros((*valid.shape, len(shift) + 1), np.float32)

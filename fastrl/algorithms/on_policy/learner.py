@@ -38,7 +38,7 @@ class Learner:
         self, chosen: "NPOSettings", like: NetworkSpec, threads: int, lanes: int, require_finite: Callable[..., None]
     ) -> None:
         self._chosen, self._threads, self._require_finite = chosen, threads, require_finite
-        self.baseline = new_baseline(chosen, like, threads, lanes, not chosen.fits_jointly)
+        self.baseline = new_baseline(chosen, like, threads, lanes, not chosen._fits_jointly)
         self.reward_scaler = RewardScaler(lanes, gamma=chosen.gamma)
 
     def initial_state(self, weights: np.ndarray, rng: np.random.Generator | None = None) -> Tree:
@@ -76,7 +76,7 @@ class Learner:
             bonus = np.logaddexp(0, bonus) if chosen.softplus_entropy else bonus
             rewards = rewards + value_at(chosen.entropy_coef, progress) * bonus
         if chosen.normalize_rewards:
-            return self.reward_scaler(rewards, batch.terminated, batch.truncated, batch.valid)
+            return self.reward_scaler(rewards, batch.terminated, batch.truncated, valid=batch.valid)
         return rewards
 
     def targets(
@@ -112,7 +112,7 @@ class Learner:
         used = table if only is None else dataclasses.replace(table, valid=table.valid & only)
         old, model = self.flat(state, actor.weights), PolicyModel.of(actor)
         flat, updates, metrics = self.improve(state, used, model, old, updates, progress)
-        if not self._chosen.fits_jointly:
+        if not self._chosen._fits_jointly:
             metrics |= self.baseline.fit(state, batch, table, self.value_rate(progress))
         self._require_finite(np.array([*metrics.values()]))
         return self.unflatten(state, flat, actor.spec.size), updates, metrics
@@ -122,7 +122,7 @@ class Learner:
 
     def flat(self, state: Tree, weights: np.ndarray) -> np.ndarray:
         """What the optimiser moves."""
-        if self._chosen.fits_jointly and "value_weights" in state:
+        if self._chosen._fits_jointly and "value_weights" in state:
             return np.concatenate([weights, state["value_weights"]])
         return weights
 
@@ -137,7 +137,7 @@ class Learner:
         from fastrl.graphs.npo import Surrogate
 
         chosen, value = self._chosen, None
-        if chosen.fits_jointly and isinstance(self.baseline, NetworkBaseline):
+        if chosen._fits_jointly and isinstance(self.baseline, NetworkBaseline):
             value = self.baseline.spec if chosen.baseline == "network" else "shared"
         knobs = {
             "clip_range": value_at(chosen.clip_range, progress),

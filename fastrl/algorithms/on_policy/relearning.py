@@ -1,6 +1,7 @@
 """Iterated relearning (Igl et al., ICLR 2021, arXiv 2006.05826): a fresh student takes over from the policy."""
 
 import dataclasses
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,7 +41,7 @@ class RelearningSettings(Settings):
         if not self.relearn_phases and (self.relearn_start, self.relearn_steps) != (None, None):
             raise ValueError("relearn_start and relearn_steps need relearn_phases, which is 0")
 
-    def phase(self, index: int) -> tuple[int, int]:
+    def _phase(self, index: int) -> tuple[int, int]:
         """The steps at which it begins and ends."""
         start = self.relearn_start
         if start is None:
@@ -50,19 +51,24 @@ class RelearningSettings(Settings):
         rest, count = self.total_steps - start, self.relearn_phases
         return start + index * rest // count, start + (index + 1) * rest // count
 
-    def phase_under_way(self, student: Tree, steps: int) -> tuple[int, int] | None:
-        """A new total_steps can move a phase: one that has begun then goes on, and one that was missed never begins."""
-        start, end = self.phase(student["generation"])
-        due = student["generation"] < self.relearn_phases and start <= steps < end
-        return (start, end) if due or student["updates"] else None
+    def _phase_under_way(self, student: Tree, steps: int) -> tuple[int, int] | None:
+        """A new total_steps can move a phase: one that has begun then goes on, and one that was missed is skipped."""
+        while not student["updates"] and student["phase"] < self.relearn_phases:
+            start, end = self._phase(student["phase"])
+            if steps < end:
+                return (start, end) if start <= steps else None
+            student["phase"] += 1
+        return self._phase(student["phase"]) if student["updates"] else None
 
-    def require_room_to_relearn(self, iteration_steps: int) -> None:
+    def _require_room_to_relearn(self, iteration_steps: int) -> None:
         """A student that took over after next to no lessons would throw the policy away."""
-        if self.relearn_phases and (steps := (phase := self.phase(0))[1] - phase[0]) < iteration_steps:
+        if self.relearn_phases and (steps := (phase := self._phase(0))[1] - phase[0]) < iteration_steps:
             raise ValueError(
                 f"a phase of relearning would last {max(steps, 0):,} steps, less than an iteration's"
                 f" {iteration_steps:,}; raise relearn_steps or total_steps, or lower relearn_start"
             )
+        if self.relearn_phases and self._phase(0)[0] >= self.total_steps:
+            warnings.warn(f"relearning would begin only after total_steps={self.total_steps:,}", stacklevel=2)
 
 
 class Student:
@@ -71,10 +77,10 @@ class Student:
     def __init__(self, chosen: "PPOSettings", learner: Learner, spec: NetworkSpec) -> None:
         self._chosen, self._learner, self._spec = chosen, learner, spec
 
-    def initial_state(self, generation: int) -> Tree:
+    def initial_state(self, generation: int = 0, phase: int = 0) -> Tree:
         chosen, rng = self._chosen, seeds.generator(self._chosen.seed, "student weights", generation)
         weights = self._spec.initial_weights(rng, OUTPUT_GAIN, chosen.initial_log_std, chosen.orthogonal_init)
-        own = {"weights": weights, "updates": 0, "generation": generation}
+        own = {"weights": weights, "updates": 0, "generation": generation, "phase": phase}
         if self._spec.recurrent:
             own["memories"] = np.zeros((chosen.num_envs, self._spec.memory_size), np.float32)
         return own | self._learner.initial_state(weights, rng)
@@ -123,4 +129,4 @@ class Student:
         """Its weights, and the state in which it is the teacher of a fresh student."""
         own = state["student"]
         inherited = {name: own[name] for name in state if name != "student"}
-        return own["weights"], inherited | {"student": self.initial_state(own["generation"] + 1)}
+        return own["weights"], inherited | {"student": self.initial_state(own["generation"] + 1, own["phase"] + 1)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.errors import NonFiniteError
-from fastrl._base.treefile import Tree
+from fastrl._base.treefile import Tree, check_storable
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule, value_at
 from fastrl.algorithms.core.settings import Settings, setting
@@ -62,6 +62,8 @@ def _checked_metrics(name: str, figures: object) -> Metrics:
         raise TypeError(
             f"train of the reward source {name} must return None or a dict of numbers, got {reprlib.repr(figures)}"
         )
+    for key in figures.keys() & {"scale", "moving_mean", "moving_variance"}:
+        raise ValueError(f"train of the reward source {name} returned {key!r}, but fastrl logs {name}/{key} itself")
     return {f"{name}/{key}": float(value) for key, value in figures.items()}
 
 
@@ -84,6 +86,7 @@ class RewardMixer:
             source.start(context)
             if not isinstance(state := source.state_dict(), dict):
                 raise TypeError(f"state_dict of the reward source {name} must return a dict, got {reprlib.repr(state)}")
+            check_storable(f"the state of {name}", state)
         self._begin()
 
     def _begin(self) -> None:

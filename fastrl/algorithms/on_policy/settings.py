@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import gymnasium
 from gymnasium import Space
 
 from fastrl._base import checks
@@ -39,18 +38,18 @@ class SamplingSettings(RewardSettings, NetworkSettings):
         if self.action_head in SQUASHED_HEADS:
             raise ValueError(f"action_head={self.action_head!r} is for DDPG, TD3 and SAC; use 'scaled'")
 
-    def new_policy(self, observation_space: Space, action_space: Space, **options: Any) -> Policy:
+    def _new_policy(self, observation_space: Space, action_space: Space, **options: Any) -> Policy:
         return Policy(
             observation_space,
             action_space,
             hidden=self.hidden,
             activation=self.activation,
             action_head=self.action_head,
-            log_std=self.initial_log_std,
+            initial_log_std=self.initial_log_std,
             clip_actions=self.clip_actions,
             seed=self.seed,
             orthogonal_init=self.orthogonal_init,
-            **self.architecture(),
+            **self._architecture(),
             **options,
         )
 
@@ -96,12 +95,9 @@ class EpisodeSettings(Settings):
         None, s.optional(s.count), "Cut episodes at this length; none means the environment's limit, or else 1000."
     )
 
-    def horizon(self, source: EnvSource, episodes: int) -> int:
+    def _horizon(self, source: EnvSource, episodes: int) -> int:
         """The longest episode, provided that there is room for that many."""
-        spec = gymnasium.spec(source.id) if source.id else None
-        limit = source.kwargs.get("max_episode_steps") or (spec and spec.max_episode_steps)
-        limit = source.compiled.max_episode_steps if source.compiled else limit
-        steps = min((each for each in (limit, self.max_episode_steps) if each and each > 0), default=UNKNOWN_HORIZON)
+        steps = min(filter(None, (source.time_limit, self.max_episode_steps)), default=UNKNOWN_HORIZON)
         checks.fits_in_memory(f"{episodes:,} episodes of max_episode_steps={steps:,}", 128 * episodes * steps)
         return steps
 

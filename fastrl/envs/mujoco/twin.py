@@ -45,7 +45,7 @@ class MujocoTwin(EnvDefinition):
     task: Callable[[Any, Any, Any], Rules]
     options: types.SimpleNamespace
 
-    def program(self) -> "MujocoProgram":
+    def _program(self) -> "MujocoProgram":
         return MujocoProgram(self)
 
 

@@ -16,6 +16,7 @@ from fastrl.storage.demonstrations.steps import MAX_NESTING, map_parts, whole_le
 
 EVERYTHING = 2**62
 _LISTED_KEYS = 12
+_END_FLAGS = ("terminals", "timeouts", "dones", "terminated", "truncated")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,11 @@ def hgail(archive: Archive, wanted: Wanted) -> Tree:
     if "timesteps" in archive.names():
         lengths = _lengths("timesteps", archive.read({"timesteps": ()})[0], steps)
         _require_rows(archive, {"actions": sum(lengths.tolist())}, "its timesteps, the episodes' lengths,")
+    elif ends := {name: steps for name in _END_FLAGS if name in archive.names()}:
+        _require_rows(archive, ends, "its actions")
+        rows = min(steps, wanted.steps)
+        ended = np.any([flags.reshape(rows, -1).any(axis=1) for flags in archive.read(dict.fromkeys(ends, (rows,)))], 0)
+        lengths = np.diff([0, *(np.flatnonzero(ended[:-1]) + 1), rows])
     names = [name for name in archive.names() if name != "timesteps" and archive.holds_numbers(name)]
     return _leading(archive, {name: name for name in names if archive.shape(name)[0] == steps}, wanted.of(lengths))
 

@@ -22,6 +22,8 @@ def map_parts(function: Callable[..., Any], name: str, *nests: Any, depth: int =
         return function(name, *nests)
     if not first or depth == MAX_NESTING:
         raise ValueError(f"{name} must hold arrays, at most {MAX_NESTING} levels deep")
+    if isinstance(first, Mapping) and not all(isinstance(key, str) for key in first):
+        raise TypeError(f"the keys of {name} must be text, got {list(first)!r:.80}")
     keys = list(first) if isinstance(first, Mapping) else range(len(first))
     parts = [map_parts(function, f"{name}[{key!r}]", *(nest[key] for nest in nests), depth=depth + 1) for key in keys]
     return dict(zip(keys, parts, strict=True)) if isinstance(first, Mapping) else tuple(parts)

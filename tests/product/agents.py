@@ -1,0 +1,41 @@
+"""A tiny agent of every algorithm, with its schedules and its rarer kinds of state switched on."""
+
+import numpy as np
+
+import fastrl
+from fastrl.algorithms.catalog import ALGORITHMS
+
+SHARED = {"preset": False, "hidden": (4,), "num_envs": 2, "total_steps": 10**6, "checkpoint_seconds": 0}
+FALLING = {"learning_rate": "linear:1e-3,1e-4"}
+STEPS = {"rollout_steps": 16, "batch_size": 32, "epochs": 1, **FALLING}
+REPLAY = {"buffer_size": 40, "learning_starts": 0, "train_every": 16, "gradient_steps": 2, "batch_size": 8, **FALLING}
+IMITATION = {**STEPS, "learner": "ppo", "critic_hidden": (4,), "critic_epochs": 1}
+CODED = {**IMITATION, "recognition_hidden": (4,), "recognition_epochs": 1}
+GOALS = [{"goal": [2, 0]}, {"goal": [0, 2]}]
+RUNS = {
+    "es": ("Pendulum-v1", {"population": 4, "noise_table_size": 1000, "sigma": "linear:0.1,0.01"}),
+    "npo": ("Pendulum-v1", {**STEPS, "optimizer": "penalized", "loss": "surrogate", "lbfgs_iterations": 2}),
+    "vpg": ("CartPole-v1", {"rollout_steps": 16, "baseline": "linear"}),
+    "trpo": ("CartPole-v1", {**STEPS, "cg_iterations": 2}),
+    "tnpg": ("Pendulum-v1", {**STEPS, "cg_iterations": 2}),
+    "ppo": ("CartPole-v1", {**STEPS, "eval_every": 64, "eval_episodes": 2, "keep_checkpoints": 2}),
+    "reps": ("CartPole-v1", {"min_steps": 30, "max_episode_steps": 20, "lbfgs_iterations": 2}),
+    "hapg": ("CartPole-v1", {"max_episode_steps": 20, "rollout_episodes": 2, "inner_episodes": 1, "inner_updates": 1}),
+    "tenpo": ("MultiGoal-v0", {"max_episode_steps": 10, "epochs": 1, "rollout_episodes": 2, "tasks": GOALS}),
+    "diverse": ("CartPole-v1", {**STEPS, "policies": 2, "diversity_hidden": (4,)}),
+    "dqn": ("CartPole-v1", {**REPLAY, "prioritized_replay": True, "n_step": 2}),
+    "ddpg": ("Pendulum-v1", {**REPLAY, "action_noise": "ou", "param_noise": True}),
+    "td3": ("Pendulum-v1", REPLAY),
+    "sac": ("Pendulum-v1", REPLAY),
+    "gail": ("CartPole-v1", {**IMITATION, "critic_buffer_size": 40}),
+    "infogail": ("CartPole-v1", CODED),
+    "hgail": ("CartPole-v1", CODED),
+}
+
+
+def tiny(name, **changes):
+    env, settings = RUNS[name]
+    if "gail" in name:
+        rows = np.random.default_rng(0).normal(0, 0.1, (20, 4))
+        settings = settings | {"demonstrations": fastrl.Demonstrations(rows, rows[:, 2] > 0, lengths=[12, 8])}
+    return ALGORITHMS[name](env, **SHARED | settings | changes)
