@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 
 BOUNDS_CHECKS = os.environ.get("FASTRL_BOUNDS_CHECKS") == "1"
 # No -march=native and no fast-math: wheels stay portable, and NaN checks stay in.
-FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0"]
+FLAGS = [] if sys.platform == "win32" else ["-O0" if BOUNDS_CHECKS else "-O3", "-g0"]
 
 extensions = [
     Extension(f"fastrl._ext.{source.stem}", [source.as_posix()], extra_compile_args=FLAGS)

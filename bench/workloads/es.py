@@ -1,10 +1,12 @@
 """ES on Pendulum with 64x64 tanh networks. fastrl runs whole generations; gymnax only their rollouts, under vmap."""
 
 import itertools
+import time
 
 TARGET = 4
 POPULATION, EPISODE_STEPS, GENERATIONS = 1024, 200, 4
 SIZES = (3, 64, 64, 1)
+GROUP_SIZES = (16, 32, 64, 128, POPULATION)  # of members under one vmap; gymnax gets the fastest
 
 
 def ours():
@@ -34,13 +36,21 @@ def theirs():
 
         return jax.lax.scan(step, env.reset(key, parameters), jax.random.split(key, EPISODE_STEPS))[1]
 
-    # One vmap over all members takes twice as long, since their weights leave the cache at every step.
-    play = jax.jit(lambda *members: jax.lax.map(lambda member: episode(*member), members, batch_size=128))
+    def in_groups_of(size):
+        return jax.jit(lambda *members: jax.lax.map(lambda member: episode(*member), members, batch_size=size))
+
+    def seconds(play):
+        started = time.perf_counter()
+        jax.block_until_ready(play(members, jax.random.split(next(keys), POPULATION)))
+        return time.perf_counter() - started
+
     keys = (jax.random.PRNGKey(seed) for seed in itertools.count())
     members = [
         [0.1 * jax.random.normal(next(keys), (POPULATION, *shape)) for shape in ((inputs, outputs), (outputs,))]
         for inputs, outputs in itertools.pairwise(SIZES)
     ]
+    # One vmap over all members is slow, since their weights leave the cache at every step.
+    play = min(map(in_groups_of, GROUP_SIZES), key=lambda play: min(seconds(play) for _ in range(4)))
     steps = generations = 0
     while True:
         for _ in range(GENERATIONS):

@@ -96,8 +96,8 @@ def _setting_option(field: dataclasses.Field[Any]) -> click.Option:
     return click.Option([f"--{flag}"], type=SettingType(field.type), help=about)
 
 
-def setting_options(_settings_class: Any) -> list[click.Option]:
-    return [_setting_option(field) for field in arguments_of(_settings_class)]
+def setting_options(settings_class: Any) -> list[click.Option]:
+    return [_setting_option(field) for field in arguments_of(settings_class)]
 
 
 def typed_values(context: click.Context, values: dict[str, Any]) -> dict[str, Any]:

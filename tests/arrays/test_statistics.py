@@ -96,11 +96,11 @@ def test_the_reward_scaler_matches_its_reference(rng, steps, envs, gamma, dtype)
     rewards = rng.normal(size=(steps, envs)).astype(dtype)
     terminated, truncated, invalid = rng.random((3, steps, envs)) < 0.2
     invalid[0] = False
-    columns = (rewards, terminated, truncated, ~invalid)
+    columns = {"rewards": rewards, "terminated": terminated, "truncated": truncated, "valid": ~invalid}
     whole, stepwise = (RewardScaler(envs, gamma=gamma, clip=2) for _ in range(2))
-    scaled = whole(*(disguised(rng, column) for column in columns))
-    for row in zip(*columns, strict=True):
-        stepwise(*row)
+    scaled = whole(**{name: disguised(rng, column) for name, column in columns.items()})
+    for step in range(steps):
+        stepwise(**{name: column[step] for name, column in columns.items()})
     seen = reference.running_returns(rewards, terminated | truncated, ~invalid, gamma)
     close([whole.stats.var, stepwise.stats.var], [seen.var()] * 2)
     close(scaled, reference.normalize(rewards * ~invalid, 0, seen.var(), 2))

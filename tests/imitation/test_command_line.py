@@ -29,11 +29,10 @@ def test_record_train_and_repeat(cli):
 def test_recording_replaces_a_file_only_when_told_to(cli):
     small().save("agent.h5")
     before = Path("agent.h5").read_bytes()
-    assert cli("record agent.h5 --out agent.h5")[::2] == (
-        2,
-        "error: agent.h5 exists; give another --out, or --overwrite\n",
-    )
-    assert Path("agent.h5").read_bytes() == before
+    Path("other.h5").write_bytes(before)
+    refusal = "error: other.h5 exists; give another --out, or --overwrite\n"
+    assert cli("record agent.h5 --out other.h5")[::2] == (2, refusal)
+    assert Path("other.h5").read_bytes() == before
     assert [cli(f"record agent.h5 {flags}")[0] for flags in ("", "", "--overwrite --episodes 2")] == [0, 2, 0]
     assert len(fastrl.load_demonstrations("agent-demonstrations.h5").lengths) == 2
 
@@ -46,7 +45,7 @@ def test_codes_and_levels(cli):
     assert json.loads(cli("eval info --code 1 --episodes 4 --json")[1])["returns"] == expected
     assert "choose one" in cli("record info")[2]
     assert cli("record info --code 0 --episodes 1")[0] == 0
-    flags = "--codes 2,2 --code-interval 3,6 --level-starts 0,1,0 --critic-scale 1/linear:0,1/2"
+    flags = "--codes 2,2 --code-interval 3,6 --level-starts 0,1,0 --critic-scale 1;linear:0,1;2"
     assert cli(f"train hgail {CODED} {flags} --out levels")[0] == 0
     assert fastrl.load("levels").settings.critic_scale == (1, "linear:0,1", 2)
     assert cli("resume levels --total-steps 768 --quiet")[0] == cli("record levels --episodes 1")[0] == 0

@@ -110,7 +110,7 @@ def test_a_time_limit_clears_an_agents_running_return(mode):
     envs = SyncVectorEnv([lambda: Counter(ending="truncated")] * 2, autoreset_mode=mode)
     agent = iterate(tiny_ppo(envs, gamma=0.5), 1)
     seen = arrays.RunningStats()
-    seen.load_state_dict(agent.state_dict()["parts"]["rewards"]["stats"])
+    seen.load_state_dict(agent.state_dict()["parts"]["reward_scaler"]["stats"])
     assert (seen.count, seen.mean, seen.var) == pytest.approx((agent.steps, 1.25, np.var([1, 1.5, 1, 1.5])))
 
 
@@ -121,7 +121,7 @@ def test_an_infinity_is_named_before_any_statistic_changes(field):
     agent = iterate(tiny_ppo(lambda: next(envs)), 1)
 
     def statistics():
-        return agent.policy.observation_mean, agent.policy.observation_std, agent.state_dict()["parts"]["rewards"]
+        return agent.policy.observation_mean, agent.policy.observation_std, agent.state_dict()["parts"]["reward_scaler"]
 
     before = statistics()
     with pytest.raises(fastrl.NonFiniteError, match=f"env 1 returned a NaN or infinite {field}"):

@@ -94,7 +94,7 @@ def test_a_failing_evaluation_loses_no_training(tmp_path):
 
 def test_each_task_of_a_tenpo_run_is_scored(cli):
     agent = fastrl.TENPO("Pendulum-v1", tasks=[{"g": 2.0}, {"g": 12.0}], eval_every=1).learn(0, out="run")
-    agent._keep_if_best(0.0)
+    agent._keep_if_best(0.0, on_eval_env=False)
     agent.learn(0, out="run")
     expected = [result.returns.tolist() for result in agent.evaluate_tasks(episodes=2)]
     for path in ("run", "run/best.h5"):

@@ -103,7 +103,7 @@ def test_failures_are_not_taken_for_a_video(cli, run, monkeypatch):
     assert "returned no pictures" in cli('video run --env-kwargs {"fault":"blank"}')[2]
     small_es().save("pole.h5")
     monkeypatch.setitem(sys.modules, "pygame", None)
-    assert "[video]" in refusal(cli("video pole.h5"))
+    assert 'pip install "gymnasium[classic-control]" "imageio' in refusal(cli("video pole.h5"))
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", shutil.which("false"))
     status, _, err = cli("video run")
     assert (status, "ffmpeg failed" in err, list(Path().rglob("*.gif"))) == (1, True, [])

@@ -103,7 +103,7 @@ def test_placeholder_rows_count_nowhere(mode):
     scaler = RewardScaler(1, gamma=0.5)  # Its running return is 1, 1.5, 1, 1.5, ...
     ends = np.arange(agent.steps)[:, None] % 2 == 1
     scaler(np.ones(ends.shape), ends, np.zeros_like(ends))
-    seen, expected = agent.state_dict()["parts"]["rewards"]["stats"], scaler.state_dict()["stats"]
+    seen, expected = agent.state_dict()["parts"]["reward_scaler"]["stats"], scaler.state_dict()["stats"]
     assert seen["mean"] == pytest.approx(1.25, abs=1e-3)
     assert all(seen[name] == pytest.approx(expected[name]) for name in expected)
 
