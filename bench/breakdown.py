@@ -1,16 +1,19 @@
-"""Where the time of each training workload goes, and how near each part is to this machine's limit.
+"""Where the time of each workload goes, and how near each part is to this machine's limit.
 
     python bench/breakdown.py [WORKLOAD ...]
 
 Collection is the time in the engine, and the update that in TensorFlow or in ES's sum of noise. Preparation is that in
 the array kernels and in passes for values. Python is all the rest. A part's rate counts only the multiplications of
-its networks' layers, and is set against a large float32 matrix product on all cores.
+its networks' layers, and is set against a large float32 matrix product on all cores. The array workloads are set
+against one core's copy of a large array, by the bytes that they must read and write.
 """
 
 import collections
 import functools
+import statistics
 import sys
 import time
+import timeit
 
 import numpy as np
 from peers import load_workload
@@ -33,6 +36,12 @@ PASSES = {
     "dqn": 4,
     **dict.fromkeys(("ddpg", "ddpg-large"), 10),
     "sac-large": 16,
+}
+# The bytes read and written for each unit of work: a sample of 256 rows, or one element.
+BYTES = {
+    "uniform": 256 * 2 * 168,
+    "prioritized": 256 * 2 * (168 + 8),
+    "gae": 3 * 4 + 2 + 2 * 4,
 }
 spent, agents, _running = collections.Counter(), [], []
 
@@ -70,21 +79,33 @@ def instrument():
 
 
 def matrix_product_rate():
-    matrix, times = np.ones((2048, 2048), np.float32), []
-    for _ in range(8):
-        started = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - started)
-    return 2 * 2048**3 / min(times)
+    matrix = np.ones((2048, 2048), np.float32)
+    return 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
 
 
-def main():
+def copying_rate():
+    source, target = np.ones((2, 2**28), np.uint8)
+    return 2 * source.nbytes / min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=8))
+
+
+def show_arrays(names):
+    limit = copying_rate()
+    print(f"A copy reads and writes {limit / 1e9:.0f} GB/s.\n\n| Workload | Its rate |\n|---|--:|")
+    for name in names:
+        rounds = load_workload(name).ours()
+        units, _ = next(rounds)
+        seconds = statistics.median(timeit.repeat(rounds.__next__, number=1, repeat=ROUNDS))
+        print(f"| {name} | {BYTES[name] * units / seconds / limit:.0%} |", flush=True)
+    print()
+
+
+def show_training(names):
     limit = matrix_product_rate()
     instrument()
     print(f"The matrix product runs at {limit / 1e9:.0f} GFLOP/s.\n")
     print("| Workload | Collection | Preparation | Update | Python | Collection's rate | Update's rate |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in sys.argv[1:] or PASSES:
+    for name in names:
         rounds = load_workload(name).ours()
         before = [next(rounds) for _ in range(2)][-1]
         spent.clear()
@@ -100,6 +121,15 @@ def main():
             for count, part in ((steps, "collection"), (rows, "update"))
         ]
         print("|", " | ".join([name, *shares, *rates]), "|", flush=True)
+
+
+def main():
+    chosen = sys.argv[1:] or [*BYTES, *PASSES]
+    if unknown := set(chosen) - {*BYTES, *PASSES}:
+        sys.exit(f"unknown workload {min(unknown)!r}; expected {', '.join([*BYTES, *PASSES])}")
+    for show, known in ((show_arrays, BYTES), (show_training, PASSES)):
+        if names := [name for name in chosen if name in known]:
+            show(names)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""PPO with the Nature CNN, shared by policy and value, on 84x84x4 images. SBX has no PPO for images."""
+"""PPO with the Nature CNN, shared by policy and value, on 84x84x4 images."""
 
 import gymnasium
 import numpy as np
@@ -35,17 +35,28 @@ def ours():
         yield agent.steps, agent.updates
 
 
-def theirs():
-    """With PyTorch on every core, its default."""
-    from stable_baselines3 import PPO
+def _rounds_of(library, updates_of):
     from stable_baselines3.common.env_util import make_vec_env
 
-    model = PPO(
-        "CnnPolicy", make_vec_env(Slides, NUM_ENVS), n_steps=ROLLOUT_STEPS, batch_size=BATCH_SIZE, n_epochs=EPOCHS
-    )
+    sizes = {"n_steps": ROLLOUT_STEPS, "batch_size": BATCH_SIZE, "n_epochs": EPOCHS}
+    model = library.PPO("CnnPolicy", make_vec_env(Slides, NUM_ENVS), policy_kwargs={"net_arch": []}, **sizes)
     while True:
         model.learn(NUM_ENVS * ROLLOUT_STEPS, reset_num_timesteps=False)
-        yield model.num_timesteps, adam_steps(model.policy)
+        yield model.num_timesteps, updates_of(model.policy)
 
 
-PEERS = {"stable_baselines3": theirs}
+def with_sbx():
+    """It shares the convolutions too, but passes through them once for each of its two losses."""
+    import sbx
+
+    return _rounds_of(sbx, lambda policy: policy.actor_state.step)
+
+
+def with_sb3():
+    """With PyTorch on every core, its default."""
+    import stable_baselines3
+
+    return _rounds_of(stable_baselines3, adam_steps)
+
+
+PEERS = {"sbx": with_sbx, "stable_baselines3": with_sb3}
