@@ -104,7 +104,8 @@ def _settings_table(names):
         everyone = sum(map(len, defaults.values())) == len(ALGORITHMS)
         cells = [f"`{usual}`" + ("" if everyone else f" in {', '.join(defaults[usual])}")]
         cells += [f"`{default}` in {', '.join(defaults[default])}" for default in others]
-        rows.append(f"| `{name}` | {about} | {'; '.join(cells)} |")
+        meaning = about.replace("|", r"\|")
+        rows.append(f"| `{name}` | {meaning} | {'; '.join(cells)} |")
     return "\n".join(rows)
 
 
@@ -116,7 +117,7 @@ def settings_page():
         "file. A [preset](training.md#settings) replaces some defaults. `fastrl train ALGORITHM --help` lists one\n"
         "algorithm's, and `vars(agent.settings)` gives those of an agent."
     )
-    parts = ["## Of every algorithm", _settings_table(shared), "## Of some", _settings_table(names - shared)]
+    parts = ["## Common settings", _settings_table(shared), "## Further settings", _settings_table(names - shared)]
     return "\n\n".join(["# Settings reference", NOTICE, about, *parts]) + "\n"
 
 

@@ -1,35 +1,18 @@
 """The settings of networks with memory or images, which several families of algorithms share."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fastrl._base import checks
 from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.settings import Settings, inherited, setting
+from fastrl.algorithms.core.settings import Settings, setting
 from fastrl.envs.source import EnvSource
 from fastrl.policies.images import Convolutions, check_convolutions, check_image_size, image_parts
 from fastrl.policies.network import CELLS
 from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE
 
-Class = TypeVar("Class", bound=type)
-
 MEMORY = ("recurrent", "recurrent_size", "sequence_length")
 IMAGES = ("convolutions", "image_size", "frame_stack", "join_after")
-
-
-def without(*names: str) -> Callable[[Class], Class]:
-    """Takes inherited settings that a variant does not have out of its arguments. Goes below @dataclass."""
-
-    def hide(settings: Any) -> Any:
-        for name in names:
-            owner = next(base for base in settings.__bases__ if name in base.__dataclass_fields__)
-            field = owner.__dataclass_fields__[name]
-            settings.__annotations__[name] = field.type
-            setattr(settings, name, inherited(owner, name, field.default, fixed=True))
-        return settings
-
-    return hide
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

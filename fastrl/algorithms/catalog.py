@@ -51,7 +51,9 @@ def load(
     expert: Any = None,
     reward_sources: Any = None,
 ) -> Agent[Any]:
-    """The agent in a checkpoint or run folder, ready to go on. Arguments replace what was stored.
+    """The agent in a checkpoint or run folder, ready to go on.
+
+    Arguments replace what was stored, except `env_kwargs`, which join the stored ones.
 
     Loading imports nothing: pass `env` unless the run used an id that is registered by now, and pass again
     any code of your own that was its `feedback`, `expert` or among its `reward_sources`. It also connects to

@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
-from fastrl.algorithms.architecture import MEMORY, without
+from fastrl.algorithms.architecture import MEMORY
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import inherited, setting, without
 from fastrl.algorithms.off_policy.exploration import Habits
 from fastrl.algorithms.off_policy.feedback import FeedbackLog
 from fastrl.algorithms.off_policy.loop import Arrays, OffPolicyAgent, with_moments

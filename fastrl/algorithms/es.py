@@ -18,7 +18,7 @@ from fastrl.algorithms.evolution.cutoff import check_cutoff, read_cutoff
 from fastrl.algorithms.evolution.search import SIGN_TRANSFORMS, Search, SearchSettings
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rollouts.episodes import play_pairs
-from fastrl.rollouts.records import require_float_actions, unperturbed
+from fastrl.rollouts.populations import require_float_actions, unperturbed
 from fastrl.storage.history import Metrics
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import IMAGES, without
+from fastrl.algorithms.architecture import IMAGES
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import inherited, setting, without
 from fastrl.algorithms.core.warm_start import INHERITED_COUNT
 from fastrl.algorithms.imitation.cloning import cloned
 from fastrl.algorithms.imitation.critic import Critic

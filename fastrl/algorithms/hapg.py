@@ -9,10 +9,10 @@ from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import IMAGES, MEMORY, without
+from fastrl.algorithms.architecture import IMAGES, MEMORY
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import inherited, setting, without
 from fastrl.algorithms.on_policy.agent import OnPolicyAgent
 from fastrl.algorithms.on_policy.baselines import explained_variance, new_baseline
 from fastrl.algorithms.on_policy.settings import (
@@ -22,7 +22,7 @@ from fastrl.algorithms.on_policy.settings import (
 )
 from fastrl.arrays import RewardScaler, gae
 from fastrl.policies.policy import Policy, actor_of
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.populations import unperturbed
 from fastrl.storage.history import Metrics
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from fastrl._ext.rollout import Batch
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import setting
-from fastrl.algorithms.imitation.coded_agent import CodedAgent, CodedSettings, with_codes
+from fastrl.algorithms.imitation.coded_agent import CodedAgent, CodedSettings
 from fastrl.algorithms.imitation.critic import Critic
 from fastrl.algorithms.imitation.level import Level
 from fastrl.algorithms.imitation.recognition import Recognition
@@ -24,6 +24,7 @@ from fastrl.policies.coded import MAX_CODES, MAX_INTERVAL, MAX_LEVELS, CodedPoli
 from fastrl.policies.policy import Policy
 from fastrl.rewards.source import RewardSource
 from fastrl.rewards.steps import on_grid
+from fastrl.rollouts.tasks import with_inputs
 from fastrl.storage.history import Metrics
 
 _scales = for_each_level(check_schedule, ";")
@@ -48,7 +49,7 @@ class HGAILSettings(CodedSettings):
         None, s.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the critic's reward at each level, such as 1;0.5."
+        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'."
     )
     recognition_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
         (1.0,), _scales, "Weight of the recognition reward at each level but the top; with 0 it has no such model."
@@ -122,7 +123,7 @@ class HGAIL(CodedAgent[HGAILSettings]):
 
     def _collect(self) -> tuple[Batch, np.ndarray]:
         self._played, info, self._decisions = self._play()
-        return with_codes(self._played, self._decisions[0].code), info
+        return with_inputs(self._played, self._decisions[0].code), info
 
     def _update(self, state: Tree, batch: Batch) -> Update:
         iteration, policies = len(self._history), self._policy.levels

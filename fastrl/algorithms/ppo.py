@@ -7,8 +7,7 @@ import numpy as np
 from fastrl._base import seeds
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import without
-from fastrl.algorithms.core.settings import inherited
+from fastrl.algorithms.core.settings import inherited, without
 from fastrl.algorithms.npo import NPO, NPOSettings
 from fastrl.algorithms.on_policy import adversary
 from fastrl.algorithms.on_policy.adversary import AdversarySettings

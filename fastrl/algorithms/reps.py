@@ -10,10 +10,10 @@ from gymnasium import spaces
 from fastrl._base import checks, seeds
 from fastrl._ext import features
 from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import IMAGES, without
+from fastrl.algorithms.architecture import IMAGES
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import Settings, inherited, setting
+from fastrl.algorithms.core.settings import Settings, inherited, setting, without
 from fastrl.algorithms.on_policy.agent import OnPolicyAgent
 from fastrl.algorithms.on_policy.dual import MIN_TEMPERATURE, Dual, divergence_from_uniform, temperature_for, weights_at
 from fastrl.algorithms.on_policy.settings import EpisodeSettings, SamplingSettings, iterations

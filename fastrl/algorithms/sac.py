@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastrl._base import checks
-from fastrl.algorithms.architecture import MEMORY, without
+from fastrl.algorithms.architecture import MEMORY
 from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.settings import setting
+from fastrl.algorithms.core.settings import setting, without
 from fastrl.algorithms.off_policy.actor_critic import ActorCritic, ActorCriticSettings
 from fastrl.algorithms.off_policy.exploration import Habits
 from fastrl.algorithms.off_policy.loop import Arrays, with_moments

@@ -13,10 +13,10 @@ from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
 from fastrl._base.treefile import Tree
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
-from fastrl.algorithms.architecture import IMAGES, without
+from fastrl.algorithms.architecture import IMAGES
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import inherited, setting, without
 from fastrl.algorithms.npo import NPO, NPOSettings
 from fastrl.algorithms.on_policy.inference import InferenceNetwork, gaussian_of
 from fastrl.algorithms.on_policy.settings import EpisodeSettings

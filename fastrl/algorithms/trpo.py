@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from fastrl.algorithms.architecture import without
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting
+from fastrl.algorithms.core.settings import inherited, setting, without
 from fastrl.algorithms.npo import NPO, NPOSettings
 
 

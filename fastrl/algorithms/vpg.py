@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from fastrl.algorithms.architecture import without
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited
+from fastrl.algorithms.core.settings import inherited, without
 from fastrl.algorithms.npo import NPO, NPOSettings
 from fastrl.algorithms.on_policy.settings import TRUST_REGION
 

@@ -89,7 +89,7 @@ class SettingType(click.ParamType):
 
 def _setting_option(field: dataclasses.Field[Any]) -> click.Option:
     flag, default = field.name.replace("_", "-"), field.default
-    shown = (",".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default).lower()
+    shown = (",".join(map(str, default)) or '""') if isinstance(default, tuple) else str(default).lower()
     about = f"{field.metadata['help']}  [default: {shown}]"
     if field.type is bool:
         return click.Option([f"--{flag}/--no-{flag}"], default=None, help=about)
@@ -119,7 +119,7 @@ env_kwargs_option = click.option(
     "--env-kwargs", metavar="JSON", callback=_read_env_kwargs, help="The environment's arguments."
 )
 cluster_option = click.option(
-    "--cluster", metavar="local|ADDRESS", help="Run the environments on Ray (ES and the on-policy algorithms)."
+    "--cluster", metavar="local|auto|HOST:PORT", help="Run the environments on Ray (ES and the on-policy algorithms)."
 )
 deterministic_option = click.option(
     "--deterministic/--stochastic", default=True, help="Take the likeliest actions (the default), or sample."

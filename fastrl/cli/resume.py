@@ -56,7 +56,7 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
 @env_option
 @env_options
 @cluster_option
-@click.option("--tensorboard/--no-tensorboard", default=None, help="Log the whole run for TensorBoard, or stop to.")
+@click.option("--tensorboard/--no-tensorboard", default=None, help="Log the whole run for TensorBoard, or stop.")
 @click.option("--eval-episodes", type=click.IntRange(0), help="Episodes to evaluate at the end.  [default: the run's]")
 @quiet_option
 def resume(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, **options: Any) -> None:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fastrl._ext import jit
 from fastrl.algorithms.core.agent import Agent
+from fastrl.algorithms.core.periodic_evaluation import episode_limit
 from fastrl.cli.evaluate import across_seeds, echo_scores, mean_of, scores_of
 from fastrl.runs.config import Config, config_of, write_config
 from fastrl.runs.folder import BEST_NAME
@@ -58,7 +59,7 @@ def _learn_and_score(agent: Agent[Any], out: Path, quiet: bool, episodes: int | 
         click.echo(f"saved {out / BEST_NAME}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps")
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
         return None
-    limit = getattr(agent.settings, "max_episode_steps", None)
+    limit = episode_limit(agent.settings, agent._source)
     scores = scores_of(out, episodes=episodes, threads=agent.settings.threads, max_episode_steps=limit)
     echo_scores(scores)
     return mean_of(scores)

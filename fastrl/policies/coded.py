@@ -183,6 +183,7 @@ class CodedPolicy(Policy):
         return np.broadcast_to(codes, shape)
 
     def query(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Refused: query `with_code(code)` or one of `levels`."""
         raise ValueError("this policy needs a code; query policy.with_code(code), or one of policy.levels")
 
     def with_weights(self, weights: Any) -> "CodedPolicy":

@@ -17,14 +17,8 @@ from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
-from fastrl.rollouts.records import (
-    new_batch,
-    new_outcomes,
-    only_observed,
-    resumed_memories,
-    stored_memories,
-    with_noise_array,
-)
+from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
+from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
 
 
 class CompiledEngine:

@@ -10,7 +10,7 @@ from fastrl._base import seeds
 from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
-from fastrl.rollouts.records import PER_EPISODE, members_of, unperturbed
+from fastrl.rollouts.populations import PER_EPISODE, members_of, unperturbed
 
 _MAX_WAVE_PAIRS = 2**16
 

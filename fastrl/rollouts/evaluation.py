@@ -15,7 +15,7 @@ from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import numeric
 from fastrl.policies.policy import Policy, actor_of, check_fits
 from fastrl.rollouts.engines import open_engine
-from fastrl.rollouts.records import from_vectors, unperturbed
+from fastrl.rollouts.populations import from_vectors, unperturbed
 
 _DEFAULT_NUM_ENVS = 10
 

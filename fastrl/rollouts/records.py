@@ -1,22 +1,17 @@
-"""Allocates what the engines fill."""
+"""Makes, joins and walks along the batches of steps that engines record."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
 
 from fastrl._base import checks
-from fastrl._base.buffers import frozen
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.network import Trace
-from fastrl._ext.rollout import Batch, Outcomes, Population
-from fastrl.arrays import NoiseTable
+from fastrl._ext.rollout import Batch
 from fastrl.policies.actor import Actor
 from fastrl.policies.network import InputScaling, NetworkSpec
-
-PER_EPISODE = ("offsets", "sigmas", "streams", "observed")
 
 
 def new_batch(
@@ -94,45 +89,3 @@ def joined_info(batches: Sequence[Batch], infos: Sequence[np.ndarray]) -> np.nda
         return info
     endings = np.concatenate([np.nonzero(batch.terminated | batch.truncated)[0] for batch in batches])
     return info[np.argsort(endings, kind="stable")]
-
-
-def new_outcomes(actor: Actor, population: Population) -> Outcomes:
-    count = len(population.offsets)
-    shape = (count if population.observed.any() else 0, actor.spec.inputs)
-    checks.fits_in_memory(f"the statistics of {count} episodes", 16 * shape[0] * shape[1])
-    lengths, signs = np.zeros((2, count), np.int64)
-    return Outcomes(np.zeros(count), lengths, signs, np.zeros(shape), np.zeros(shape))
-
-
-def only_observed(outcomes: Outcomes, population: Population) -> Outcomes:
-    rows = np.flatnonzero(population.observed)
-    return outcomes._replace(means=outcomes.means[rows], squared_deviations=outcomes.squared_deviations[rows])
-
-
-def with_noise_array(population: Population) -> Population:
-    noise = population.noise
-    return population._replace(noise=noise.noise) if isinstance(noise, NoiseTable) else population
-
-
-def require_float_actions(noise: float, actions: Space) -> None:
-    if noise and not (isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
-        raise ValueError(f"action_noise_std needs a Box of floats for the actions, got {actions}")
-
-
-def members_of(population: Population, rows: Any) -> Population:
-    return population._replace(**{name: getattr(population, name)[rows] for name in PER_EPISODE})
-
-
-def from_vectors(vectors: np.ndarray, streams: np.ndarray) -> Population:
-    """Each row of weights, for an equal run of the rows of `streams`."""
-    (rows, size), count = vectors.shape, len(streams)
-    offsets, ones = size * np.arange(rows).repeat(count // rows), np.ones(count, np.float32)
-    center, noise = frozen(np.zeros(size), np.float32), frozen(vectors, np.float32).ravel()
-    return Population(center, noise, offsets, ones, streams, np.zeros(count, bool))
-
-
-def unperturbed(actor: Actor, streams: np.ndarray) -> Population:
-    """The actor's own weights, once for each row of `streams`."""
-    count = len(streams)
-    offsets, sigmas, observed = np.zeros(count, np.int64), np.zeros(count, np.float32), np.zeros(count, bool)
-    return Population(actor.weights, actor.weights, offsets, sigmas, streams, observed)

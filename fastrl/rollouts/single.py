@@ -13,7 +13,7 @@ from fastrl.envs.gymnasium_vector import scalar, stacked
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rollouts.evaluation import checked_policy, episode_streams, play_episodes
-from fastrl.rollouts.records import require_float_actions, unperturbed
+from fastrl.rollouts.populations import require_float_actions, unperturbed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,14 +19,8 @@ from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
-from fastrl.rollouts.records import (
-    new_batch,
-    new_outcomes,
-    only_observed,
-    resumed_memories,
-    stored_memories,
-    with_noise_array,
-)
+from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
+from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000

@@ -13,7 +13,8 @@ from fastrl.envs.spaces import layout
 from fastrl.policies.actor import Actor
 from fastrl.policies.network import InputScaling
 from fastrl.rollouts.engines import Engine
-from fastrl.rollouts.records import from_vectors, joined, joined_info
+from fastrl.rollouts.populations import from_vectors
+from fastrl.rollouts.records import joined, joined_info
 
 
 def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
@@ -28,8 +29,8 @@ def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
 
 
 def with_inputs(batch: Batch, columns: np.ndarray) -> Batch:
-    """The batch with each episode's row of `columns` after its observations."""
-    repeated = np.broadcast_to(columns, (len(batch.valid), *columns.shape))
+    """With `columns`, a row for each step or each episode, after the observations. A successor keeps its step's row."""
+    repeated = np.broadcast_to(columns, (*batch.valid.shape, columns.shape[-1]))
     now, later = (
         np.concatenate([x, repeated], axis=2, dtype=np.float32) for x in (batch.observations, batch.next_observations)
     )

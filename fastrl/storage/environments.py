@@ -64,8 +64,10 @@ def merged(stored: Any, given: Any) -> Any:
     return stored if given is None else {**stored, **given} if stored and isinstance(given, Mapping) else given
 
 
-def is_same_task(first: Tree, second: Tree) -> bool:
-    """As far as the files can tell: arguments that were not plain data are not stored."""
+def is_same_task(first: Tree | None, second: Tree | None) -> bool:
+    """As far as the files can tell: arguments that were not plain data are not stored, nor is a list of tasks."""
+    if first is None or second is None:
+        return True
     kwargs = [each["kwargs"] for each in (first, second)]
     texts = {json.dumps(each, default=lambda numbers: numbers.tolist()) for each in kwargs}
     return first["id"] == second["id"] and (None in kwargs or len(texts) == 1)

@@ -18,7 +18,7 @@ from fastrl.policies.policy import actor_of
 from fastrl.rollouts.cluster.connection import staying_local
 from fastrl.rollouts.cluster.engine import seating
 from fastrl.rollouts.engines import open_engine
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.populations import unperturbed
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
 ray = pytest.importorskip("ray")

@@ -10,7 +10,7 @@ from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.episodes import play_pairs
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.populations import unperturbed
 from tests.training.support import assert_same_run, iterate, small_es
 
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (1,))

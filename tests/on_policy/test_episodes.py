@@ -12,7 +12,7 @@ from fastrl.envs.source import EnvSource
 from fastrl.graphs.tables import Table
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.populations import unperturbed
 from tests.toy_envs import Counter
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastrl.algorithms.on_policy import updates
-from fastrl.graphs.descent import batch_slope
+from fastrl.graphs.descent import Adam, batch_slope
 from fastrl.graphs.npo import Surrogate, ValueLoss
 from fastrl.graphs.tables import Table
 from fastrl.policies.network import InputScaling
@@ -96,7 +96,7 @@ def test_adam_steps_match_numpy():
     flat, objective = support.random_weights(model.size, rng), Surrogate(model, "surrogate")
     table = support.random_table(model, flat, rng)
     order = table.shuffled(rng, 8, 1)
-    adam = updates.Adam(np.zeros((2, model.size), np.float32), 0, 0.01, 0.1)
+    adam = Adam(np.zeros((2, model.size), np.float32), 0, 0.01, 0.1)
     moved, _ = adam.descend(objective, table, flat, KNOBS, order)
     moved, _ = adam.descend(objective, table, moved, KNOBS)
 

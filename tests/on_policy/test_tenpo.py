@@ -171,6 +171,15 @@ def test_a_list_of_environments_is_a_list_of_tasks(tmp_path):
     assert_same_run(fastrl.load(tmp_path / "agent", env=envs), agent)
 
 
+def test_a_run_on_a_list_of_environments_goes_on_in_its_folder_with_its_best_policy(tmp_path):
+    envs = [lambda n=n: Counter(n, reward=n) for n in (3, 1)]
+    options = {"rollout_episodes": 2, "max_episode_steps": 4, "epochs": 1, "eval_every": 1, "eval_episodes": 1}
+    fastrl.TENPO(envs, total_steps=100, **options).learn(8, out=tmp_path).learn(8, out=tmp_path)
+    resumed = fastrl.load(tmp_path, env=envs)
+    assert resumed.best_policy is not None
+    assert resumed.learn(8, out=tmp_path).steps == 24
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -11,7 +11,7 @@ from fastrl._base import seeds
 from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
-from fastrl.rollouts.records import unperturbed
+from fastrl.rollouts.populations import unperturbed
 from tests.policy_kinds.tasks import catch
 from tests.references import networks as reference
 

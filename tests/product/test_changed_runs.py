@@ -64,10 +64,16 @@ def test_a_lost_checkpoint_points_to_the_latest_numbered_one(cli):
     assert "step-11200.h5" in refusal(cli("resume a"))
 
 
-def test_the_last_evaluation_has_the_runs_own_limit_and_a_claimed_folder_is_left_alone(cli):
+@pytest.mark.parametrize(("own_limit", "length"), [(30, 30), (-1, 5)])
+def test_evaluations_are_cut_only_where_episodes_may_never_end(cli, own_limit, length):
+    flags = "--max-episode-steps 5 --total-steps 40 --eval-every 1 --out a --env-kwargs"
+    assert f"length {length}.0" in train(cli, flags, json.dumps({"max_episode_steps": own_limit}))
+    assert fastrl.load("a").history[-1]["eval_length"] == length
+
+
+def test_a_claimed_folder_is_left_alone(cli):
     Path("runs/es-Pendulum-v1-1").mkdir(parents=True)
-    out = train(cli, "--max-episode-steps 5")
-    assert ("length 5.0" in out, "es-Pendulum-v1-2" in out) == (True, True)
+    assert "es-Pendulum-v1-2" in train(cli)
 
 
 def test_scores_on_an_eval_env_are_never_compared_with_others(tmp_path):

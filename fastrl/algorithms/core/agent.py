@@ -43,8 +43,8 @@ class Stateful(Protocol):
 class Agent(abc.ABC, Generic[SettingsT]):
     """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
 
-    Settings come from the defaults, then the id's preset, then the keyword arguments. `cluster` is "local" or the
-    address of a Ray cluster that runs the environments.
+    Settings come from the defaults, then the id's preset, then the keyword arguments. `cluster` is "local", "auto"
+    or the address of a Ray cluster that runs the environments.
     """
 
     name: ClassVar[str]

@@ -54,6 +54,11 @@ def checked_best(stored: Any) -> Tree | None:
     return copy.deepcopy(stored)
 
 
+def episode_limit(settings: Settings, source: EnvSource) -> int | None:
+    """Evaluations play whole episodes. Only where those may never end does training's cut hold for them too."""
+    return None if source.time_limit else getattr(settings, "max_episode_steps", None)
+
+
 class PeriodicEvaluation:
     def __init__(self, settings: Settings, source: EnvSource, eval_env: Any) -> None:
         if eval_env is not None and settings.eval_every is None:
@@ -105,7 +110,7 @@ class PeriodicEvaluation:
         chosen = self._settings
         seed = int(seeds.generator(chosen.seed, "periodic evaluation").integers(2**32, 2**63))
         options: dict[str, Any] = {"episodes": chosen.eval_episodes, "seed": seed, "threads": chosen.threads}
-        options["max_episode_steps"] = getattr(chosen, "max_episode_steps", None)  # Some tasks never end by themselves.
+        options["max_episode_steps"] = episode_limit(chosen, self._source)
         with _global_randomness_kept():
             results = [
                 evaluate(policy, env, env_kwargs=kwargs, **self._placement(), **options)

@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Callable, Iterable
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
 from fastrl._base import checks
 from fastrl._base.threads import MAX_THREADS
@@ -16,6 +16,7 @@ from fastrl.policies.heads import is_binned
 from fastrl.policies.network import ACTIVATIONS, check_hidden
 from fastrl.policies.policy import Policy
 
+Class = TypeVar("Class", bound=type)
 Check = Callable[[str, Any], Any]
 flag: Check = checks.boolean
 positive = functools.partial(checks.real, positive=True)
@@ -41,6 +42,20 @@ def inherited(owner: Any, name: str, default: Any, *, fixed: bool = False) -> An
     """A parent's setting with another default. A `fixed` one is no longer an argument."""
     metadata = owner.__dataclass_fields__[name].metadata
     return dataclasses.field(default=default, init=not fixed, repr=not fixed, metadata=metadata)
+
+
+def without(*names: str) -> Callable[[Class], Class]:
+    """Takes inherited settings that a variant does not have out of its arguments. Goes below @dataclass."""
+
+    def hide(settings: Any) -> Any:
+        for name in names:
+            owner = next(base for base in settings.__bases__ if name in base.__dataclass_fields__)
+            field = owner.__dataclass_fields__[name]
+            settings.__annotations__[name] = field.type
+            setattr(settings, name, inherited(owner, name, field.default, fixed=True))
+        return settings
+
+    return hide
 
 
 def check_names(name: str, value: Any) -> tuple[str, ...]:

@@ -11,8 +11,9 @@ from gymnasium import spaces
 from fastrl._base import seeds
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch, Desk
-from fastrl.algorithms.architecture import MEMORY, without
+from fastrl.algorithms.architecture import MEMORY
 from fastrl.algorithms.core import warm_start
+from fastrl.algorithms.core.settings import without
 from fastrl.algorithms.gail import GAIL, GAILSettings
 from fastrl.algorithms.imitation.recognition import Recognition
 from fastrl.algorithms.imitation.settings import RecognitionSettings
@@ -21,7 +22,7 @@ from fastrl.policies.actor import Acts
 from fastrl.policies.coded import CodedActor, CodedPolicy, Decision
 from fastrl.policies.policy import Policy, actor_of, architecture_of, policy_from_tree
 from fastrl.rollouts.stepped_engine import SteppedEngine
-from fastrl.rollouts.tasks import with_latent
+from fastrl.rollouts.tasks import with_inputs, with_latent
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,13 +32,6 @@ class CodedSettings(RecognitionSettings, GAILSettings):
 
 
 SettingsT = TypeVar("SettingsT", bound=CodedSettings)
-
-
-def with_codes(batch: Batch, codes: np.ndarray) -> Batch:
-    """With (T, N, size) codes after the observations. A successor keeps its step's code."""
-    both = (batch.observations, batch.next_observations)
-    now, later = (np.concatenate([rows, codes], axis=2, dtype=np.float32) for rows in both)
-    return batch._replace(observations=now, next_observations=later)
 
 
 def _same_shape(given: Policy, own: Policy) -> bool:
@@ -128,7 +122,7 @@ class CodedAgent(GAIL[SettingsT]):
 
     def _collect(self) -> tuple[Batch, np.ndarray]:
         batch, info, decisions = self._play()
-        return with_codes(batch, decisions[0].code), info
+        return with_inputs(batch, decisions[0].code), info
 
     def load_state_dict(self, state: Tree) -> None:
         given, own = policy_from_tree(state["policy"]) if "policy" in state else None, self._policy

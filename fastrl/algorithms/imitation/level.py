@@ -10,7 +10,7 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.imitation.coded_agent import CodedSettings, with_codes
+from fastrl.algorithms.imitation.coded_agent import CodedSettings
 from fastrl.algorithms.imitation.critic import Critic
 from fastrl.algorithms.imitation.recognition import Recognition
 from fastrl.algorithms.on_policy.learner import Learner
@@ -19,6 +19,7 @@ from fastrl.policies.coded import Decision
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rewards.source import Context, RewardSource
 from fastrl.rewards.steps import Steps, on_grid, steps_of
+from fastrl.rollouts.tasks import with_inputs
 from fastrl.storage.history import Metrics
 
 
@@ -64,7 +65,7 @@ class Level:
         batch = played._replace(samples=own.samples, log_probs=own.log_probs, masks=no_masks, next_masks=no_masks)
         steps = steps_of(batch, actor, policy.action_space, critic=scores, **({"latents": above.code} if above else {}))
         batch = batch._replace(rewards=on_grid(self._mixer.merge(steps, progress), batch.valid))
-        batch = with_codes(batch, above.code) if above else batch
+        batch = with_inputs(batch, above.code) if above else batch
         weights, updates, metrics = self._learner.step(state, actor, batch, self._updates, progress, own.chose)
         self._require_finite(weights, *map(np.asarray, state.values()))
         self._pending = state, updates
@@ -80,10 +81,11 @@ class Level:
 
     def state_dict(self) -> Tree:
         own = copy.deepcopy({"learner": self._state, "updates": self._updates})
-        return {"own": own, "rewards": self._learner.reward_scaler.state_dict(), "mixer": self._mixer.state_dict()}
+        scaler = self._learner.reward_scaler.state_dict()
+        return {"own": own, "reward_scaler": scaler, "mixer": self._mixer.state_dict()}
 
     def load_state_dict(self, state: Tree) -> None:
         own = checked_like({"learner": self._state, "updates": self._updates}, state["own"], "a level's state")
-        self._learner.reward_scaler.load_state_dict(state["rewards"])
+        self._learner.reward_scaler.load_state_dict(state["reward_scaler"])
         self._mixer.load_state_dict(state["mixer"])
         self._state, self._updates = own["learner"], own["updates"]

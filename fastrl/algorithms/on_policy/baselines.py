@@ -113,7 +113,7 @@ class NetworkBaseline:
         return _spread(batch, now[:, -1], later[:, -1], **columns)
 
     def fit(self, state: Tree, batch: Batch, table: "Table", rate: float) -> Metrics:
-        from fastrl.algorithms.on_policy.updates import Adam
+        from fastrl.graphs.descent import Adam
         from fastrl.graphs.npo import ValueLoss
 
         chosen = self._chosen

@@ -67,7 +67,8 @@ class InferenceNetwork:
         chosen: BaselineSettings,
         rate: float,
     ) -> Metrics:
-        from fastrl.algorithms.on_policy import updates
+        from fastrl.algorithms.on_policy.updates import measure_kl
+        from fastrl.graphs.descent import Adam
         from fastrl.graphs.tables import Table
         from fastrl.graphs.tenpo import Inference
 
@@ -81,10 +82,10 @@ class InferenceNetwork:
             memories = trace_batch(self.spec, old, scaling, windows, batch).memories
             columns |= {"memories": memories, "starts": sequence_starts(batch)}
         table = Table(windows, scaling, batch.valid, columns, chosen.sequence_length if self.spec.recurrent else None)
-        adam = updates.Adam(state["inference_adam"], state["inference_updates"], rate, chosen.max_grad_norm)
+        adam = Adam(state["inference_adam"], state["inference_updates"], rate, chosen.max_grad_norm)
         order = table.shuffled(
             seeds.generator(chosen.seed, "inference minibatches", adam.updates), chosen.batch_size, chosen.epochs
         )
         new, metrics = adam.descend(objective, table, old, {}, order)
         state |= {"inference_weights": new, "inference_adam": adam.moments, "inference_updates": adam.updates}
-        return {"inference_loss": metrics["inference_loss"], **updates.measure_kl(objective, table, old, new)}
+        return {"inference_loss": metrics["inference_loss"], **measure_kl(objective, table, old, new)}

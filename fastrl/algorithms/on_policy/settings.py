@@ -92,7 +92,7 @@ class EpisodeSettings(Settings):
     """Batches of whole episodes, padded to a fixed shape."""
 
     max_episode_steps: int | None = setting(
-        None, s.optional(s.count), "Cut episodes at this length; none means the environment's limit, or else 1000."
+        None, s.optional(s.count), "Cut training episodes at this length; none: the environment's limit, or else 1000."
     )
 
     def _horizon(self, source: EnvSource, episodes: int) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 
 from fastrl.algorithms.on_policy.settings import TrustRegionSettings
 from fastrl.graphs import trust_region
-from fastrl.graphs.descent import Adam as Adam
 from fastrl.graphs.descent import named
 from fastrl.graphs.tables import Knobs, Table
 from fastrl.graphs.trust_region import Bounded

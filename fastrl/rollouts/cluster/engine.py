@@ -17,8 +17,9 @@ from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.cluster import worker
 from fastrl.rollouts.cluster.connection import connect
+from fastrl.rollouts.populations import members_of
 from fastrl.rollouts.recipe import Recipe
-from fastrl.rollouts.records import joined, joined_info, members_of
+from fastrl.rollouts.records import joined, joined_info
 
 RETRIES = 5
 # Each task costs the coordinator time, so beyond this many at once they get more threads instead.
