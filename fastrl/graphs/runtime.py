@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -84,10 +85,31 @@ def _as_tensor(array: np.ndarray) -> Any:
     return array.base.tensor if isinstance(array.base, _Result) else tf.constant(array)
 
 
-def compiled(function: Callable[..., Any], xla: bool = True) -> Callable[..., list[np.ndarray]]:
+# XLA ends the process at a flag that it does not know, so only versions that are known to have these get them.
+_TAKES_FLAGS = tf.__version__.startswith(("2.21.", "2.22."))
+_flags_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _scheduled(serial: bool) -> Iterator[None]:
+    """Chooses XLA's scheduler for what compiles in the block, unless the user has flags. Results stay the same."""
+    with _flags_lock:
+        if not _TAKES_FLAGS or "XLA_FLAGS" in os.environ:
+            yield
+            return
+        choice = f"--xla_cpu_enable_concurrency_optimized_scheduler={str(not serial).lower()}"
+        os.environ["XLA_FLAGS"] = f"--xla_flags_reset=true {choice}"
+        try:
+            yield
+        finally:
+            del os.environ["XLA_FLAGS"]
+
+
+def compiled(function: Callable[..., Any], xla: bool = True, serial: bool = False) -> Callable[..., list[np.ndarray]]:
     """A function from arrays to a list of read-only arrays, run on the CPU and compiled once per shape.
 
     Without `xla` it stays a plain graph, where oneDNN's convolutions take a fifth of the time of XLA's.
+    `serial` suits operations that are too small to be worth running side by side.
     """
     if not xla and _WANTS_ONEDNN and not IsMklEnabled():
         warnings.warn(
@@ -100,7 +122,8 @@ def compiled(function: Callable[..., Any], xla: bool = True) -> Callable[..., li
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
         key = tuple((array.dtype, array.shape) for array in arrays)
-        with tf.device("/CPU:0"):
+        compiles = xla and key not in traces
+        with tf.device("/CPU:0"), _scheduled(serial) if compiles else contextlib.nullcontext():
             tensors = [_as_tensor(array) for array in arrays]
             if key not in traces:
                 trace = graph.get_concrete_function(*tensors)

@@ -20,6 +20,8 @@ Knobs = Mapping[str, Any]
 # A whole-batch mean works through pieces of this size, which stay in the cache.
 PIECE_ROWS = 512
 EPISODE_PIECE_ROWS = 128
+# Below this many rows times weights, handing a piece's operations to another thread costs more than it saves.
+SERIAL_WORK = 5_000_000
 
 
 class Objective(Protocol):
@@ -125,8 +127,9 @@ class Table:
         with np.errstate(over="ignore"):
             numbers = np.concatenate([[*knobs.values(), clip], shift, scale], dtype=np.float32)
         observations = self.observations.reshape(self.valid.size, -1)
-        results = compiled_program(program, objective, layout)(observations, self._values, order, numbers, *arrays)
-        return [result.copy() for result in results]
+        weights = max((array.shape[-1] for array in arrays if array.ndim), default=0)
+        run = compiled_program(program, objective, layout, serial=math.prod(order.shape[1:]) * weights < SERIAL_WORK)
+        return [result.copy() for result in run(observations, self._values, order, numbers, *arrays)]
 
 
 class Pieces:
@@ -181,11 +184,13 @@ class Pieces:
 
 
 @functools.lru_cache(maxsize=64)
-def compiled_program(program: Callable[..., Any], objective: Any, layout: Layout) -> Callable[..., list[np.ndarray]]:
+def compiled_program(
+    program: Callable[..., Any], objective: Any, layout: Layout, serial: bool
+) -> Callable[..., list[np.ndarray]]:
     def function(observations: Tensor, values: Tensor, order: Tensor, numbers: Tensor, *tensors: Tensor) -> Any:
         return program(objective, Pieces(layout, observations, values, order, numbers), *tensors)
 
-    return compiled(function, xla=not objective.convolutional)
+    return compiled(function, xla=not objective.convolutional, serial=serial)
 
 
 def mean(values: Tensor, rows: Rows) -> Tensor:

@@ -22,7 +22,7 @@ MODELS = {
 SEQUENCE_LENGTH = 4
 
 
-def eager(function, xla=True):
+def eager(function, **_):
     return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
 
 

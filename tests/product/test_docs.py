@@ -43,7 +43,7 @@ def briefly(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Agent, "learn", learn_once)
     for module, name in ((tables, "compiled_program"), (off_policy, "_compiled_run")):  # XLA takes seconds for each.
-        monkeypatch.setattr(module, "compiled", lambda function, xla: runtime.compiled(function, xla=False))
+        monkeypatch.setattr(module, "compiled", lambda function, *_, **__: runtime.compiled(function, xla=False))
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
 
 

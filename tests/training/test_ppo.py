@@ -1,3 +1,5 @@
+import os
+
 import gymnasium
 import numpy as np
 import pytest
@@ -117,6 +119,16 @@ def test_other_seeds_rates_and_numbers_of_valid_rows_compile_nothing_new(monkeyp
     assert len(set(np.diff([row["steps"] for row in agent.history]))) > 1
     with pytest.raises(TypeError, match="not callable"):
         iterate(small_ppo(Counter, hidden=(3, 1, 4)), 1)
+
+
+def test_xlas_scheduler_changes_no_result_and_leaves_no_flags_behind(monkeypatch):
+    from fastrl.graphs import tables
+
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    serial = iterate(small_ppo(), 2).policy.weights
+    monkeypatch.setattr(tables, "SERIAL_WORK", 0)
+    assert np.array_equal(iterate(small_ppo(), 2).policy.weights, serial)
+    assert "XLA_FLAGS" not in os.environ
 
 
 def test_the_update_sees_observations_as_the_rollout_did():
