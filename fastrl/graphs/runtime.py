@@ -1,6 +1,7 @@
 """Starts TensorFlow quietly, and keeps track of the thread count on which its results depend."""
 
 import contextlib
+import gc
 import os
 import platform
 import sys
@@ -49,13 +50,25 @@ def _keras_put_off() -> Iterator[None]:
             del sys.modules[name]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An import makes no garbage to speak of, yet sets off many searches for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 _WANTS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and "TF_ENABLE_ONEDNN_OPTS" not in os.environ
 if _WANTS_ONEDNN:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # By itself, TensorFlow leaves it off without AVX-512.
 _QUIET = "tensorflow" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
 if _QUIET:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-with _stderr_held_back() if _QUIET else contextlib.nullcontext(), _keras_put_off():
+with _stderr_held_back() if _QUIET else contextlib.nullcontext(), _keras_put_off(), _collector_paused():
     import tensorflow as tf
     from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
