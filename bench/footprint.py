@@ -42,7 +42,9 @@ def start_up():
 
 
 def resident():
-    return psutil.Process().memory_info().rss
+    """Without mapped files, such as the noise table, whose pages count only once they have been read."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 def memory_after_ten_times_the_run(make, steps):
