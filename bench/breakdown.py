@@ -33,6 +33,7 @@ PASSES = {
     "es": 0,
     **dict.fromkeys(("ppo-default", "ppo-wide", "ppo-pendulum", "python-env"), 6),
     "convolutional": 2.65,  # The image needs no gradient, and the first layer is 35% of a pass.
+    "trpo": 0,  # Not counted, since its line search varies.
     "dqn": 4,
     **dict.fromkeys(("ddpg", "ddpg-large"), 10),
     "sac-large": 16,
