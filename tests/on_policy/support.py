@@ -22,7 +22,7 @@ MODELS = {
 SEQUENCE_LENGTH = 4
 
 
-def eager(function, **_):
+def eager(function, xla=True, serial=False):
     return lambda *arrays: [tensor.numpy() for tensor in function(*map(tf.constant, arrays))]
 
 

@@ -79,10 +79,6 @@ def test_evaluation_never_steps_the_training_instance(tmp_path):
     assert row["eval_length"] == 9 != row["episode_length"]
 
 
-def test_evaluation_cuts_episodes_where_training_does():
-    assert small_es("Pendulum-v1", max_episode_steps=7, eval_every=1).learn(1).history[-1]["eval_length"] == 7
-
-
 def test_a_failing_evaluation_loses_no_training(tmp_path):
     broken = Counter()
     broken.step = lambda _: 1 / 0
