@@ -22,7 +22,7 @@ import fastrl
 from fastrl.algorithms.core.agent import Agent
 from fastrl.arrays import RunningStats, TransitionBuffer
 from fastrl.graphs.runtime import tf
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.rollouts.stepped_engine import SteppedEngine

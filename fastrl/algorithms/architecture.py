@@ -7,8 +7,9 @@ from fastrl._base import checks
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.settings import Settings, setting
 from fastrl.envs.source import EnvSource
-from fastrl.policies.images import Convolutions, check_convolutions, check_image_size, image_parts
-from fastrl.policies.network import CELLS
+from fastrl.networks.encoder import Convolutions, check_convolutions
+from fastrl.networks.spec import CELLS
+from fastrl.policies.images import check_image_size, image_parts
 from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE
 
 MEMORY = ("recurrent", "recurrent_size", "sequence_length")

@@ -15,8 +15,8 @@ from fastrl.algorithms.npo import NPOSettings
 from fastrl.algorithms.on_policy.agent import OnPolicyAgent
 from fastrl.algorithms.on_policy.learner import Learner
 from fastrl.envs.source import EnvLike
-from fastrl.policies.images import Convolutions, check_convolutions
-from fastrl.policies.network import check_hidden
+from fastrl.networks.encoder import Convolutions, check_convolutions
+from fastrl.networks.spec import check_hidden
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rewards.diversity import MAX_POLICIES, Diversity, check_prior
 from fastrl.rewards.source import RewardSource

@@ -16,7 +16,7 @@ from fastrl.algorithms.core.settings import setting
 from fastrl.algorithms.on_policy.agent import OnPolicyAgent
 from fastrl.algorithms.on_policy.learner import Learner, Update
 from fastrl.algorithms.on_policy.settings import BaselineSettings, TrustRegionSettings, iterations
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.storage.history import Metrics
 

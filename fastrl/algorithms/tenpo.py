@@ -22,8 +22,8 @@ from fastrl.algorithms.on_policy.inference import InferenceNetwork, gaussian_of
 from fastrl.algorithms.on_policy.settings import EpisodeSettings
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import ObservationCodec, numeric
+from fastrl.networks.spec import CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.distributions import Gaussian
-from fastrl.policies.network import CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.policy import Policy, actor_of, architecture_of
 from fastrl.rewards.source import Context
 from fastrl.rollouts.engines import open_engine

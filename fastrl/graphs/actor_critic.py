@@ -10,7 +10,7 @@ from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
 from fastrl.graphs.networks import Past, Tensor, forward, unflatten
 from fastrl.graphs.off_policy import Tensors, Update, descend, follow, gradient_of, weighted_mean
 from fastrl.graphs.runtime import tf
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.players import Players
 
 

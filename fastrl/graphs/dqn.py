@@ -5,7 +5,7 @@ import dataclasses
 from fastrl.graphs.networks import Tensor, forward, unflatten
 from fastrl.graphs.off_policy import Tensors, Update, descend, follow, gradient_of, weighted_mean
 from fastrl.graphs.runtime import tf
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 
 
 def _at(scores: Tensor, actions: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from fastrl.graphs.networks import Tensor, forward, unflatten
 from fastrl.graphs.npo import PolicyObjective
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Knobs, Rows, mean
-from fastrl.policies.network import NetworkSpec
-from fastrl.policies.pair_network import PairNetwork
+from fastrl.networks.pairs import PairNetwork
+from fastrl.networks.spec import NetworkSpec
 
 SLOPE_EPSILON = 1e-8
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from fastrl._ext.network import LEAK, NORM_EPSILON
 from fastrl.graphs.runtime import tf
-from fastrl.policies.images import Encoder
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.encoder import Encoder
+from fastrl.networks.spec import NetworkSpec
 
 Tensor = Any
 Weights = dict[str, Tensor]

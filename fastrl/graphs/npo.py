@@ -7,8 +7,8 @@ from fastrl.graphs.distributions import Choices, Gaussian, distribution
 from fastrl.graphs.networks import Past, Tensor, Weights, forward, unflatten
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Knobs, Rows, mean
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import NetworkSpec
 
 
 def outputs_of(spec: NetworkSpec, weights: Weights, rows: Rows, memories: str = "memories") -> Tensor:

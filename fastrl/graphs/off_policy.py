@@ -10,7 +10,7 @@ import numpy as np
 from fastrl.graphs.networks import Tensor, scale_inputs
 from fastrl.graphs.optimizers import adam, clip_norm
 from fastrl.graphs.runtime import compiled, tf
-from fastrl.policies.network import InputScaling, NetworkSpec
+from fastrl.networks.spec import InputScaling, NetworkSpec
 
 Tensors = dict[str, Tensor]
 Arrays = dict[str, np.ndarray]

@@ -6,7 +6,7 @@ from fastrl.graphs.distributions import Choices
 from fastrl.graphs.networks import Tensor, forward, unflatten
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Knobs, Rows, mean
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl.graphs.networks import Tensor, scale_inputs
 from fastrl.graphs.runtime import compiled, tf
-from fastrl.policies.network import InputScaling
+from fastrl.networks.spec import InputScaling
 
 # A piece of the table by column, with "inputs" (scaled observations) and "weights" (0 in padding).
 # Each is (rows, ...). Sequences are interleaved, time first, and "starts" is (time, sequences).

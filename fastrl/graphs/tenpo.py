@@ -9,7 +9,7 @@ from fastrl.graphs.networks import Tensor, forward, unflatten
 from fastrl.graphs.npo import PolicyModel, outputs_of
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Knobs, Rows, mean
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 
 
 def _gaussian(outputs: Tensor) -> Gaussian:

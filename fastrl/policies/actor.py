@@ -13,8 +13,8 @@ from fastrl._ext import heads, rollout
 from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
 from fastrl._ext.rollout import Desk
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.images import Frames
-from fastrl.policies.network import InputScaling, NetworkSpec
 
 
 class Acts(NamedTuple):

@@ -7,8 +7,8 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
+from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
 
 
 def critic_spec(actor: Actor, hidden: tuple[int, ...]) -> NetworkSpec:

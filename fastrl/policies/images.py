@@ -1,7 +1,5 @@
-"""Image observations: finding the image, resizing and stacking it, and the shape of its encoder."""
+"""Image observations: finding the image, and resizing and stacking it."""
 
-import dataclasses
-import functools
 import math
 import reprlib
 from typing import Any
@@ -11,59 +9,15 @@ from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl.envs.spaces import ObservationCodec
+from fastrl.networks.encoder import Encoder, check_convolutions
 
-Convolutions = tuple[tuple[int, int, int], ...]
-NAMED_CONVOLUTIONS = {"nature": "32:8:4,64:4:2,64:3:1"}
-MAX_CONVOLUTIONS = 64
 WHITE = 255.0
-
-
-def check_convolutions(name: str, value: Any) -> Convolutions:
-    """(filters, size, stride) for each layer, given as such, as text like "16:4:2,32:3:1", or as "nature"."""
-    expected = f"{name} must be (filters, size, stride) for each layer, such as '16:4:2,32:3:1', or 'nature'"
-    try:
-        if isinstance(value, str):
-            layers = [
-                [int(x) for x in part.split(":")] for part in NAMED_CONVOLUTIONS.get(value, value).split(",") if part
-            ]
-        else:
-            layers = [list(part) for part in value]
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{expected}; got {reprlib.repr(value)}") from None
-    if len(layers) > MAX_CONVOLUTIONS or any(len(layer) != 3 for layer in layers):
-        raise ValueError(f"{expected}; got {reprlib.repr(value)}")
-    number = functools.partial(checks.integer, f"each number in {name}", minimum=1, maximum=2**31)
-    return tuple((number(filters), number(size), number(stride)) for filters, size, stride in layers)
 
 
 def check_image_size(name: str, value: Any) -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(f"{name} must be (height, width), got {reprlib.repr(value)}")
     return checks.integer(f"the height in {name}", value[0], 1), checks.integer(f"the width in {name}", value[1], 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Encoder:
-    """A network's inputs start with an image, which alone passes the convolutions and `join_after` hidden layers."""
-
-    image: tuple[int, int, int]  # height, width, channels
-    convolutions: Convolutions
-    join_after: int
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.image)
-
-    @functools.cached_property
-    def shapes(self) -> list[tuple[int, int, int]]:
-        """Of the image, and after each convolution. They have no padding."""
-        shapes = [self.image]
-        for filters, size, stride in self.convolutions:
-            height, width, _ = shapes[-1]
-            if size > min(height, width):
-                raise ValueError(f"convolutions: a {size}x{size} filter does not fit its {height}x{width} input")
-            shapes.append(((height - size) // stride + 1, (width - size) // stride + 1, filters))
-        return shapes
 
 
 def _overlaps(new: int, old: int) -> np.ndarray:

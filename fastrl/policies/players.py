@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fastrl.envs.spaces import ObservationCodec
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import Policy, actor_of
 
 

@@ -15,12 +15,13 @@ from fastrl._base.buffers import frozen
 from fastrl._base.treefile import FilePath, Tree, write_tree
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, describe_space, layout, numeric, rebuild_space
+from fastrl.networks.encoder import Convolutions
+from fastrl.networks.spec import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.actor import Actor
 from fastrl.policies.critic import Critic
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, output_count
-from fastrl.policies.images import WHITE, Convolutions, image_parts
-from fastrl.policies.network import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
+from fastrl.policies.images import WHITE, image_parts
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
 
 OUTPUT_GAIN = 0.01

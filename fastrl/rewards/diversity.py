@@ -14,8 +14,9 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
 from fastrl.envs.spaces import numeric
-from fastrl.policies.images import WHITE, Convolutions, Encoder, check_convolutions
-from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
+from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
+from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
+from fastrl.policies.images import WHITE
 from fastrl.rewards.fitting import INPUT_CLIP, Fitted, Trained, standardising
 from fastrl.rewards.source import Context
 from fastrl.rewards.steps import Steps

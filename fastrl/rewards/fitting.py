@@ -12,7 +12,7 @@ from fastrl._base.errors import NonFiniteError
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
-from fastrl.policies.network import InputScaling
+from fastrl.networks.spec import InputScaling
 from fastrl.rewards.source import Context, RewardSource
 from fastrl.storage.history import Metrics
 

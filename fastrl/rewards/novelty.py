@@ -9,7 +9,7 @@ from fastrl._base import checks, seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats, center_advantages
-from fastrl.policies.network import InputScaling, NetworkSpec, check_hidden
+from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
 from fastrl.rewards.fitting import Fitted, Trained, standardising
 from fastrl.rewards.source import Context
 from fastrl.rewards.steps import Steps

@@ -10,8 +10,8 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.network import Trace
 from fastrl._ext.rollout import Batch
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import InputScaling, NetworkSpec
 
 
 def new_batch(

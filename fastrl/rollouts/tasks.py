@@ -10,8 +10,8 @@ from fastrl._base.buffers import frozen
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.envs.spaces import layout
+from fastrl.networks.spec import InputScaling
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import InputScaling
 from fastrl.rollouts.engines import Engine
 from fastrl.rollouts.populations import from_vectors
 from fastrl.rollouts.records import joined, joined_info

@@ -11,7 +11,7 @@ import fastrl
 from fastrl.algorithms.imitation.critic import ExpertCycle
 from fastrl.algorithms.imitation.expert import fitted
 from fastrl.algorithms.imitation.pairs import Pairs
-from fastrl.policies.pair_network import PairNetwork
+from fastrl.networks.pairs import PairNetwork
 from fastrl.rewards import Context, RewardSource
 from fastrl.rewards.fitting import Fitted
 from tests.imitation.support import episodes, small

@@ -7,8 +7,8 @@ from fastrl.graphs.descent import slope
 from fastrl.graphs.imitation import CloningLoss, CriticLoss, RecognitionLoss, pair_scores
 from fastrl.graphs.npo import PolicyModel
 from fastrl.graphs.runtime import tf
-from fastrl.policies.network import NetworkSpec
-from fastrl.policies.pair_network import PairNetwork
+from fastrl.networks.pairs import PairNetwork
+from fastrl.networks.spec import NetworkSpec
 
 ROWS = 6
 PLAIN, BRANCHED = PairNetwork((2, 1), ((), ()), (4,)), PairNetwork((2, 1), ((3,), (2, 2)), (3,))

@@ -9,7 +9,7 @@ FORWARD = """
     import numpy as np
 
     from fastrl._ext.network import trace_rows
-    from fastrl.policies.network import InputScaling, NetworkSpec
+    from fastrl.networks.spec import InputScaling, NetworkSpec
     from tests.references import kernels as reference
 
     rng, sizes = np.random.default_rng(0), (5, 97, 33, 64, 3)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fastrl.graphs.actor_critic import Cloner, DeterministicLearner, Networks, SoftLearner
 from fastrl.graphs.dqn import QLearner
 from fastrl.graphs.runtime import tf
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from tests.references import off_policy as reference
 
 ROWS, INPUTS, ACTIONS = 7, 5, 2

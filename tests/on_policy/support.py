@@ -8,8 +8,8 @@ from fastrl.graphs import tables
 from fastrl.graphs.npo import PolicyModel
 from fastrl.graphs.runtime import tf
 from fastrl.graphs.tables import Table
-from fastrl.policies.images import Encoder
-from fastrl.policies.network import InputScaling, NetworkSpec
+from fastrl.networks.encoder import Encoder
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from tests.references import networks as reference
 
 MODELS = {

@@ -11,7 +11,7 @@ from fastrl.algorithms.on_policy import updates
 from fastrl.graphs.descent import Adam, batch_slope
 from fastrl.graphs.npo import Surrogate, ValueLoss
 from fastrl.graphs.tables import Table
-from fastrl.policies.network import InputScaling
+from fastrl.networks.spec import InputScaling
 from tests.on_policy import support
 from tests.on_policy.support import MODELS, mean
 from tests.references import networks as reference

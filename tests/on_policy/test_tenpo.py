@@ -18,7 +18,7 @@ from fastrl.graphs import trust_region
 from fastrl.graphs.descent import batch_slope
 from fastrl.graphs.npo import Surrogate
 from fastrl.graphs.tenpo import Inference, LatentPolicyModel
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import actor_of
 from tests.on_policy import support
 from tests.references import networks as reference

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import fastrl
 from fastrl.graphs import networks as graph
-from fastrl.policies.images import Encoder, Frames
-from fastrl.policies.network import InputScaling, NetworkSpec
+from fastrl.networks.encoder import Encoder
+from fastrl.networks.spec import InputScaling, NetworkSpec
+from fastrl.policies.images import Frames
 from tests.references import networks as reference
 
 # Around the limits of the narrow layout, of a vector and of a block.

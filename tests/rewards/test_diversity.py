@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import fastrl
 from fastrl.cli import main
-from fastrl.policies.network import NetworkSpec
+from fastrl.networks.spec import NetworkSpec
 from fastrl.rewards import Diversity
 from tests.references import networks as reference
 from tests.rewards.support import TINY, assert_resumes_exactly, started, steps_to

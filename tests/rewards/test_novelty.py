@@ -6,7 +6,7 @@ import pytest
 import fastrl
 from fastrl.cli import main
 from fastrl.graphs.rewards import CrossEntropy, SquaredError
-from fastrl.policies.network import InputScaling, NetworkSpec
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.rewards import RND, Autoencoder
 from fastrl.rewards.fitting import padded_table
 from tests.references import networks as reference

@@ -12,8 +12,8 @@ from fastrl._base import checks
 from fastrl._base.threads import MAX_THREADS
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.envs.source import MAX_ENVS
+from fastrl.networks.spec import ACTIVATIONS, check_hidden
 from fastrl.policies.heads import is_binned
-from fastrl.policies.network import ACTIVATIONS, check_hidden
 from fastrl.policies.policy import Policy
 
 Class = TypeVar("Class", bound=type)

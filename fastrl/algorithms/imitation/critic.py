@@ -11,8 +11,8 @@ from fastrl.algorithms.imitation.expert import Expert
 from fastrl.algorithms.imitation.pairs import Pairs
 from fastrl.algorithms.imitation.settings import CriticSettings
 from fastrl.arrays import ReplayBuffer
-from fastrl.policies.network import InputScaling
-from fastrl.policies.pair_network import PairNetwork
+from fastrl.networks.pairs import PairNetwork
+from fastrl.networks.spec import InputScaling
 from fastrl.rewards.fitting import Fitted
 from fastrl.rewards.source import Context, RewardSource
 from fastrl.rewards.steps import Steps

@@ -9,8 +9,8 @@ from fastrl.algorithms.core.schedules import Schedule
 from fastrl.algorithms.imitation.pairs import Pairs
 from fastrl.algorithms.imitation.settings import RecognitionSettings
 from fastrl.arrays import sigmoid, softmax
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.distributions import Gaussian
-from fastrl.policies.network import InputScaling, NetworkSpec
 from fastrl.rewards.fitting import Fitted
 from fastrl.rewards.source import Context, RewardSource
 from fastrl.rewards.steps import Steps

@@ -10,8 +10,8 @@ from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import Settings, setting
 from fastrl.algorithms.imitation.pairs import ACTION_NORMALIZATIONS
+from fastrl.networks.spec import check_hidden
 from fastrl.policies.coded import MAX_LEVELS
-from fastrl.policies.network import check_hidden
 
 passes = functools.partial(s.count, maximum=10_000)
 

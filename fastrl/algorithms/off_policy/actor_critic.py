@@ -17,10 +17,10 @@ from fastrl.algorithms.core.schedules import Schedule, check_schedule
 from fastrl.algorithms.core.settings import setting
 from fastrl.algorithms.off_policy.loop import Arrays, OffPolicyAgent, with_moments
 from fastrl.algorithms.off_policy.settings import OffPolicySettings
+from fastrl.networks.spec import check_hidden
 from fastrl.policies.critic import Critic, critic_spec, summary_spec
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import to_unit
-from fastrl.policies.network import check_hidden
 from fastrl.policies.players import Players, players_of
 from fastrl.policies.policy import Policy, Query, actor_of, advisor_of, policy_from_tree
 from fastrl.storage.checkpoints import interpreting, read_checkpoint

@@ -13,8 +13,8 @@ from fastrl._base.treefile import Tree
 from fastrl._ext import exploration as kernels
 from fastrl._ext.rollout import Desk
 from fastrl.algorithms.off_policy.settings import OffPolicySettings
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.actor import Actor, Acts, Behaviour, new_acts, require_finite_output
-from fastrl.policies.network import NetworkSpec
 
 ADAPTATION = 1.01
 # Where no perturbation can reach the target, the deviation must not grow until the network overflows.

@@ -9,7 +9,7 @@ import numpy as np
 from fastrl._base import checks
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.settings import Settings, setting
-from fastrl.policies.network import InputScaling
+from fastrl.networks.spec import InputScaling
 
 if TYPE_CHECKING:
     from fastrl.graphs.npo import Surrogate

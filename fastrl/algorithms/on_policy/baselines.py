@@ -10,8 +10,8 @@ from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.algorithms.on_policy.settings import BaselineSettings
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import NetworkSpec
 from fastrl.rollouts.records import trace_batch
 from fastrl.storage.history import Metrics
 

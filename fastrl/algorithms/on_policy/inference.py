@@ -10,8 +10,8 @@ from fastrl._base.treefile import Tree
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
 from fastrl._ext.rollout import Batch
 from fastrl.algorithms.on_policy.settings import BaselineSettings
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.distributions import Gaussian
-from fastrl.policies.network import InputScaling, NetworkSpec
 from fastrl.rollouts.records import sequence_starts, trace_batch
 from fastrl.storage.history import Metrics
 

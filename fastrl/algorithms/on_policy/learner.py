@@ -13,9 +13,9 @@ from fastrl.algorithms.core.schedules import value_at
 from fastrl.algorithms.on_policy.agent import table_of
 from fastrl.algorithms.on_policy.baselines import NetworkBaseline, Values, explained_variance, new_baseline
 from fastrl.arrays import RewardScaler, center_advantages, gae
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies import distributions
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import NetworkSpec
 from fastrl.storage.history import Metrics
 
 if TYPE_CHECKING:

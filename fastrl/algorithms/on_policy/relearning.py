@@ -13,8 +13,8 @@ from fastrl._ext.rollout import Batch
 from fastrl.algorithms.core import settings as s
 from fastrl.algorithms.core.settings import Settings, setting
 from fastrl.algorithms.on_policy.learner import Learner, Update
+from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.actor import Actor
-from fastrl.policies.network import NetworkSpec
 from fastrl.policies.policy import OUTPUT_GAIN
 from fastrl.rollouts.records import trace_batch
 

@@ -13,8 +13,8 @@ from fastrl.algorithms.core.schedules import Schedule
 from fastrl.algorithms.core.settings import Settings, setting
 from fastrl.algorithms.on_policy.rewards import RewardSettings
 from fastrl.envs.source import EnvSource
+from fastrl.networks.spec import check_hidden
 from fastrl.policies.heads import SQUASHED_HEADS
-from fastrl.policies.network import check_hidden
 from fastrl.policies.policy import Policy
 
 UNKNOWN_HORIZON = 1000

@@ -13,7 +13,7 @@ from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._ext import network as kernels
 from fastrl._ext.network import Trace
-from fastrl.policies.images import Encoder
+from fastrl.networks.encoder import Encoder
 
 ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU, "elu": kernels.ELU, "lrelu": kernels.LEAKY_RELU}
 CELLS = {"gru": kernels.GRU, "lstm": kernels.LSTM}

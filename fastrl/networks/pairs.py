@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from fastrl.policies.network import InputScaling, NetworkSpec
+from fastrl.networks.spec import InputScaling, NetworkSpec
 
 
 @dataclasses.dataclass(frozen=True)
