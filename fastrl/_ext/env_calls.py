@@ -10,15 +10,16 @@ An environment reaches kernels as the address of one C function, so they compile
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import carray
 from numba.core import types
+from numba.core.ccallback import CFunc
 
 from fastrl._ext.heads import all_finite
 from fastrl._ext.intrinsics import call_address
-from fastrl._ext.jit import callback, inlined
+from fastrl._ext.jit import Compiled, callback, inlined
 from fastrl._ext.streams import Random
 
 RESET, STEP = range(2)
@@ -69,14 +70,22 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
         target[i] = source[i]
 
 
-def build_call(reset: Any, step: Any, cache_as: Callable[..., Any] | None) -> Any:
+def build_call(reset: Compiled, step: Compiled, cache_as: Callable[..., object] | None) -> CFunc:
     """Wrap two Numba functions as the C function above."""
 
     def call(
-        operation: int, sizes: Any, state_at: Any, action_at: Any, observation_at: Any, stream_at: Any, at: Any
+        operation: int,
+        sizes: types.CPointer,
+        state_at: types.CPointer,
+        action_at: types.CPointer,
+        observation_at: types.CPointer,
+        stream_at: types.CPointer,
+        at: types.CPointer,
     ) -> int:
-        state, observation = carray(state_at, sizes[0]), carray(observation_at, sizes[2])
-        rng, scratch = Random(carray(stream_at, 1)), carray(at, sizes[0] + 1)
+        state = carray(state_at, sizes[0])
+        observation = carray(observation_at, sizes[2])
+        rng = Random(carray(stream_at, 1))
+        scratch = carray(at, sizes[0] + 1)
         # Kept so that Python can repeat a failed call, and show the user its traceback.
         copy(state, scratch[1:])
         stream_before = stream_at[0]

@@ -1,13 +1,13 @@
 """How off-policy agents behave while they collect: random actions, action noise and parameter noise."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN, Head, all_finite, draw, recall, retain, to_action
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import Network, pack
-from fastrl._ext.rollout import Desk, collect_with
+from fastrl._ext.rollout import Workspace, collect_with
 from fastrl._ext.streams import gaussian, unit
 
 
@@ -47,8 +47,13 @@ def _draw_uniform(head: Head, mask: np.ndarray, stream: np.ndarray, sample: np.n
 
 
 @inlined
-def _explore(explorer: Explorer, env: int, age: int, observation: np.ndarray, mask: np.ndarray, desk: Desk) -> float:
-    head, stream, sample, noise = explorer.head, desk.stream, desk.sample, explorer.action_noise[env]
+def _explore(
+    explorer: Explorer, env: int, age: int, observation: np.ndarray, mask: np.ndarray, workspace: Workspace
+) -> float:
+    head = explorer.head
+    stream = workspace.stream
+    sample = workspace.sample
+    noise = explorer.action_noise[env]
     packed = explorer.packed[env if len(explorer.perturbations) else 0]
     if age == 0:
         for i in range(len(noise)):
@@ -60,11 +65,12 @@ def _explore(explorer: Explorer, env: int, age: int, observation: np.ndarray, ma
             pack(explorer.network.layers, explorer.weights, perturbation, explorer.sigma, packed)
     samples = head.kind == TANH_GAUSSIAN
     if explorer.mentor_share > 0 and unit(stream) < explorer.mentor_share:
-        packed, samples = explorer.mentor, True
+        packed = explorer.mentor
+        samples = True
     elif explorer.random_share > 0 and unit(stream) < explorer.random_share:
         _draw_uniform(head, mask, stream, sample)
         return 0.0
-    outcome = draw(explorer.network, head, packed, observation, mask, samples, stream, desk.work, sample)
+    outcome = draw(explorer.network, head, packed, observation, mask, samples, stream, workspace.work, sample)
     for i in range(len(noise) if explorer.spread > 0 else 0):
         noise[i] = explorer.keep * noise[i] + explorer.spread * gaussian(stream)
         sample[i] = min(max(sample[i] + noise[i], -1.0), 1.0)
@@ -75,7 +81,7 @@ _collect_explored = collect_with(_explore)
 
 
 @kernel
-def collect_explored(*arguments: Any) -> tuple[int, int]:
+def collect_explored(*arguments: object) -> tuple[int, int]:
     """Fill a batch with an Explorer. Returns (status, env)."""
     return _collect_explored(*arguments)
 
@@ -87,21 +93,21 @@ def explore_rows(
     masks: np.ndarray,
     ages: np.ndarray,
     streams: np.ndarray,
-    desk: Desk,
+    workspace: Workspace,
     samples: np.ndarray,
     actions: np.ndarray,
     outcomes: np.ndarray,
 ) -> bool:
     """One step of each environment. False if a network overflowed."""
     for env in range(len(observations)):
-        desk.stream[0] = streams[env]
-        if len(desk.memories):
-            recall(desk.memories[env], desk.work)
-        outcomes[env] = _explore(explorer, env, ages[env], observations[env], masks[env], desk)
-        if len(desk.memories):
-            retain(desk.work, desk.memories[env])
-        streams[env] = desk.stream[0]
-        for i in range(len(desk.sample)):
-            samples[env, i] = desk.sample[i]
-        to_action(explorer.head, desk.sample, actions[env])
+        workspace.stream[0] = streams[env]
+        if len(workspace.memories):
+            recall(workspace.memories[env], workspace.work)
+        outcomes[env] = _explore(explorer, env, ages[env], observations[env], masks[env], workspace)
+        if len(workspace.memories):
+            retain(workspace.work, workspace.memories[env])
+        streams[env] = workspace.stream[0]
+        for i in range(len(workspace.sample)):
+            samples[env, i] = workspace.sample[i]
+        to_action(explorer.head, workspace.sample, actions[env])
     return all_finite(outcomes)

@@ -21,11 +21,15 @@ class Basis(NamedTuple):
 
 @inlined
 def _features(basis: Basis, observation: np.ndarray, step: int, out: np.ndarray) -> None:
-    size, time = len(observation), step * basis.time_scale
+    size = len(observation)
+    time = step * basis.time_scale
     for i in range(size):
         out[i] = min(max(np.float64(observation[i]), basis.low[i]), basis.high[i])
         out[size + i] = out[i] ** 2
-    out[2 * size], out[2 * size + 1], out[2 * size + 2], out[2 * size + 3] = time, time**2, time**3, 1.0
+    out[2 * size] = time
+    out[2 * size + 1] = time**2
+    out[2 * size + 2] = time**3
+    out[2 * size + 3] = 1.0
     for k in range(len(basis.waves)):
         phase = basis.waves[k, size]
         for i in range(size):
@@ -50,4 +54,5 @@ def feature_differences(
         _features(basis, successors[row], steps[row] + 1, differences[row])
         for j in range(len(current)):
             following = differences[row, j]
-            differences[row, j], current[j] = discounts[row] * following - current[j], following
+            differences[row, j] = discounts[row] * following - current[j]
+            current[j] = following

@@ -11,7 +11,8 @@ from fastrl._ext.streams import gaussian, unit
 
 CHOICES, POINT, GAUSSIAN, TANH, TANH_GAUSSIAN = range(5)
 # A TANH_GAUSSIAN network gives the means, then the log deviations, which are held within these limits.
-MIN_LOG_STD, MAX_LOG_STD = -10.0, 2.0
+MIN_LOG_STD = -10.0
+MAX_LOG_STD = 2.0
 # The rows of Head.table for continuous actions.
 CENTER, RADIUS, LOW, HIGH = range(4)
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -36,11 +37,13 @@ def all_finite(values: np.ndarray) -> bool:
 @inlined
 def _draw_choice(scores: np.ndarray, best: int, stream: np.ndarray) -> tuple[int, float]:
     """A draw from softmax(scores), which are overwritten, and its log-probability."""
-    top, total = scores[best], 0.0
+    top = scores[best]
+    total = 0.0
     for j in range(len(scores)):
         scores[j] = 1.0 if j == best else math.exp(scores[j] - top)
         total += scores[j]
-    mass, chosen = unit(stream) * total, best
+    mass = unit(stream) * total
+    chosen = best
     for j in range(len(scores)):
         mass -= scores[j]
         if mass < 0:
@@ -103,9 +106,11 @@ def shake(head: Head, std: float, stream: np.ndarray, action: np.ndarray) -> Non
     """Add normal noise to a Box action, within the head's limits."""
     for i in range(len(action)):
         if head.kind == CHOICES:
-            low, high = head.table[0, head.edges[i]], head.table[0, head.edges[i + 1] - 1]
+            low = head.table[0, head.edges[i]]
+            high = head.table[0, head.edges[i + 1] - 1]
         else:
-            low, high = head.table[LOW, i], head.table[HIGH, i]
+            low = head.table[LOW, i]
+            high = head.table[HIGH, i]
         action[i] = min(max(action[i] + std * gaussian(stream), low), high)
 
 
@@ -149,7 +154,8 @@ def draw(
     `mask` is empty, or says for each of the CHOICES whether it is allowed.
     """
     forward(network, packed, observation, work)
-    outputs, log_stds = work[0][: network.layers[-1, INPUTS]], packed[network.layers[-1, PACKED_START] :]
+    outputs = work[0][: network.layers[-1, INPUTS]]
+    log_stds = packed[network.layers[-1, PACKED_START] :]
     return _pick(head, outputs, log_stds, mask, explore, stream, sample)
 
 
@@ -185,7 +191,8 @@ def act_rows(
     False if a network overflowed.
     """
     for row in range(len(observations)):
-        weights, sample = packed[row if len(packed) > 1 else 0], samples[row]
+        weights = packed[row if len(packed) > 1 else 0]
+        sample = samples[row]
         if len(memories):
             recall(memories[row], work)
         log_probs[row] = draw(

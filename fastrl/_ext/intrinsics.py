@@ -4,14 +4,19 @@ A vector may be wider than the CPU's registers. LLVM splits it over as many as i
 code suits SSE, AVX2, AVX-512 and NEON. Wherever a vector is expected, a scalar fills every lane.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, register_model
 
 _INT32 = ir.IntType(32)
+Values = Sequence[ir.Value]
+# What an intrinsic gives Numba: its signature, and the function that emits its code.
+Definition = tuple[Signature, Callable[..., ir.Value | None]]
 
 
 class Vector(types.Type):
@@ -22,22 +27,26 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.width))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, vector: Vector) -> Any:
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values, vector: Vector
+) -> ir.Value:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     index = context.cast(builder, arguments[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(array.data, [index]), context.get_value_type(vector).as_pointer())
 
 
-def _shuffled(builder: Any, value: Any, lanes: Any) -> Any:
+def _shuffled(builder: ir.IRBuilder, value: ir.Value, lanes: Sequence[int]) -> ir.Value:
     mask = ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
     return builder.shuffle_vector(value, value, mask)
 
 
-def _widened(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+def _widened(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, vector: Vector
+) -> ir.Value:
     if isinstance(kind, Vector):
         return value
     scalar = context.cast(builder, value, kind, types.float32)
@@ -45,10 +54,10 @@ def _widened(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) 
     return _shuffled(builder, first, [0] * vector.width)
 
 
-def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
+def _lanewise(emit: Callable[..., ir.Value], *kinds: types.Type) -> Definition:
     vector = next(kind for kind in kinds if isinstance(kind, Vector))
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         pairs = zip(arguments, signature.args, strict=True)
         return emit(builder, *(_widened(context, builder, value, kind, vector) for value, kind in pairs))
 
@@ -56,29 +65,29 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def load(_: Any, array: Any, index: Any, width: Any) -> Any:
+def load(_: Context, array: types.Type, index: types.Type, width: types.Type) -> Definition:
     """array[index:index + width] of a contiguous float32 array; the width is a constant."""
     vector = Vector(width.literal_value)
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         return builder.load(_address(context, builder, signature, arguments, vector), align=4)
 
     return vector(array, index, width), codegen
 
 
 @intrinsic
-def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def store(_: Context, array: types.Type, index: types.Type, vector: types.Type) -> Definition:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments, vector), align=4)
 
     return types.void(array, index, vector), codegen
 
 
 @intrinsic
-def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+def multiply_add(_: Context, a: types.Type, b: types.Type, c: types.Type) -> Definition:
     """a * b + c, fused where the CPU can."""
 
-    def emit(builder: Any, *values: Any) -> Any:
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
         kind = values[0].type
         name = f"llvm.fmuladd.v{kind.count}f32"
         fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
@@ -88,33 +97,34 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def multiply(_: Any, a: Any, b: Any) -> Any:
+def multiply(_: Context, a: types.Type, b: types.Type) -> Definition:
     return _lanewise(ir.IRBuilder.fmul, a, b)
 
 
 @intrinsic
-def divide(_: Any, a: Any, b: Any) -> Any:
+def divide(_: Context, a: types.Type, b: types.Type) -> Definition:
     return _lanewise(ir.IRBuilder.fdiv, a, b)
 
 
 @intrinsic
-def at_least(_: Any, a: Any, floor: Any) -> Any:
+def at_least(_: Context, a: types.Type, floor: types.Type) -> Definition:
     """The larger of the two; a NaN in `a` stays."""
     return _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", y, x), y, x), a, floor)
 
 
 @intrinsic
-def at_most(_: Any, a: Any, ceiling: Any) -> Any:
+def at_most(_: Context, a: types.Type, ceiling: types.Type) -> Definition:
     """The smaller of the two; a NaN in `a` stays."""
     return _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", y, x), y, x), a, ceiling)
 
 
 @intrinsic
-def sum_lanes(_: Any, vector: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def sum_lanes(_: Context, vector: types.Type) -> Definition:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         value = arguments[0]
         while (half := value.type.count // 2) > 0:
-            low, high = range(half), range(half, 2 * half)
+            low = range(half)
+            high = range(half, 2 * half)
             value = builder.fadd(_shuffled(builder, value, low), _shuffled(builder, value, high))
         return builder.extract_element(value, _INT32(0))
 
@@ -122,10 +132,10 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def peek(_: Any, counter: Any) -> Any:
+def peek(_: Context, counter: types.Type) -> Definition:
     """counter[0], an int64 that other threads change. What they wrote before that is then visible."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         array = context.make_array(counter)(context, builder, arguments[0])
         return builder.load_atomic(array.data, "acquire", 8)
 
@@ -133,10 +143,10 @@ def peek(_: Any, counter: Any) -> Any:
 
 
 @intrinsic
-def publish(_: Any, counter: Any, value: Any) -> Any:
+def publish(_: Context, counter: types.Type, value: types.Type) -> Definition:
     """Set counter[0] for other threads to see, after all earlier writes."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         array = context.make_array(counter)(context, builder, arguments[0])
         builder.store_atomic(arguments[1], array.data, "release", 8)
 
@@ -144,10 +154,10 @@ def publish(_: Any, counter: Any, value: Any) -> Any:
 
 
 @intrinsic
-def pause(_: Any) -> Any:
+def pause(_: Context) -> Definition:
     """Idle for some tens of cycles, where the CPU has an instruction for that."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         if builder.module.triple.startswith("x86"):
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
@@ -156,10 +166,10 @@ def pause(_: Any) -> Any:
 
 
 @intrinsic
-def claim_next(_: Any, counter: Any) -> Any:
+def claim_next(_: Context, counter: types.Type) -> Definition:
     """Atomically add one to counter[0], an int64, and return what it was."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         array = context.make_array(counter)(context, builder, arguments[0])
         return builder.atomic_rmw("add", array.data, ir.IntType(64)(1), "acq_rel")
 
@@ -167,10 +177,10 @@ def claim_next(_: Any, counter: Any) -> Any:
 
 
 @intrinsic
-def call_address(_: Any, address: Any, arguments: Any) -> Any:
+def call_address(_: Context, address: types.Type, arguments: types.Type) -> Definition:
     """Call the C function at `address` with a tuple of integers, and return its int64."""
 
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
         words = cgutils.unpack_tuple(builder, values[1])
         kind = ir.FunctionType(ir.IntType(64), [word.type for word in words])
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)

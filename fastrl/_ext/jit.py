@@ -4,15 +4,23 @@ import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numba
 import numpy as np
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.ccallback import CFunc
+from numba.core.codegen import Codegen
+from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
+from numba.core.types import Type
+from numba.core.typing import Signature
+
+# A function that Numba compiles, to be called from Python or from another such function.
+Compiled: TypeAlias = CPUDispatcher
 
 log = logging.getLogger("fastrl.kernels")
 
@@ -21,30 +29,30 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
 class _Helper(CPUDispatcher):
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> object:
         with np.errstate(over="ignore"):  # Integers wrap around, as they do in compiled code.
             return self.py_func(*arguments)
 
-    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+    def get_call_template(self, arguments: Sequence[Type], keywords: Mapping[str, Type]) -> tuple:
         # Numba would compile a copy for each constant argument, although inlining folds constants anyway.
         return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., object]) -> Compiled:
     """Compile a helper into each kernel that calls it. Called from Python, it runs as plain Python."""
     # Entry points from Python and C would only add to the time it takes to compile.
     options = {**_OPTIONS, "nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return _Helper(function, targetoptions=options)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., object]) -> Compiled:
     """Compile an entry point on first call, and keep it on disk."""
     dispatcher = numba.njit(function, no_cfunc_wrapper=True, **_OPTIONS)
     dispatcher._cache = _disk_cache(function)
     return dispatcher
 
 
-def callback(function: Callable[..., Any], signature: Any, cache_as: Callable[..., Any] | None) -> Any:
+def callback(function: Callable[..., object], signature: Signature, cache_as: Callable[..., object] | None) -> CFunc:
     """Compile a C-callable closure, kept on disk under the name of the function `cache_as`."""
     compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     if cache_as:
@@ -61,10 +69,10 @@ def _digest_of_sources(folder: Path) -> str:
 class _LabelledFiles(IndexDataCacheFile):
     """Processes that compile at once can give two entries one file name, so each file says what it holds."""
 
-    def save(self, key: Any, data: Any) -> None:
+    def save(self, key: Hashable, data: object) -> None:
         super().save(key, (key, data))
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: Hashable) -> object:
         label, data = super().load(key) or (None, None)
         return data if label == key else None
 
@@ -72,16 +80,16 @@ class _LabelledFiles(IndexDataCacheFile):
 class _SourceCache(FunctionCache):
     """Numba's cache watches one file. This one also watches every file that a kernel can call into."""
 
-    def __init__(self, owner: Callable[..., Any]) -> None:
+    def __init__(self, owner: Callable[..., object]) -> None:
         super().__init__(owner)
         self._digests = tuple(_digest_of_sources(Path(file).parent) for file in (__file__, owner.__code__.co_filename))
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _LabelledFiles(self.cache_path, self._impl.filename_base, stamp)
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
+    def _index_key(self, signature: Signature, codegen: Codegen) -> Hashable:
         return str(signature), codegen.magic_tuple(), self._digests, numba.config.BOUNDSCHECK
 
-    def load_overload(self, signature: Any, target_context: Any) -> Any:
+    def load_overload(self, signature: Signature, target_context: BaseContext) -> CompileResult | None:
         try:
             found = super().load_overload(signature, target_context)
         except Exception:  # A damaged cache only costs a compilation.
@@ -92,12 +100,12 @@ class _SourceCache(FunctionCache):
             log.info("compiling the kernel %r for this CPU; later runs load it from disk", self._py_func.__name__)
         return found
 
-    def save_overload(self, signature: Any, data: Any) -> None:
+    def save_overload(self, signature: Signature, data: CompileResult) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(signature, data)
 
 
-def _disk_cache(owner: Callable[..., Any]) -> Any:
+def _disk_cache(owner: Callable[..., object]) -> FunctionCache | NullCache:
     try:
         return _SourceCache(owner)
     except (RuntimeError, OSError):  # Nowhere is writable.

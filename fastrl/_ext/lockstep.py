@@ -42,7 +42,9 @@ class Turn(NamedTuple):
 
 @inlined
 def _advance(task: Task, episodes: Episodes, turn: Turn, env: int, slot: Slot) -> int:
-    turn.rewards[env], turn.terminated[env], turn.truncated[env] = 0.0, False, False
+    turn.rewards[env] = 0.0
+    turn.terminated[env] = False
+    turn.truncated[env] = False
     if not (turn.resets[env] or turn.steps[env]):
         return RUNNING
     load_slot(episodes, env, slot)
@@ -66,8 +68,11 @@ def take_part(task: Task, episodes: Episodes, turn: Turn, slot: Slot, leads: boo
 
     The leader opens the turn and returns when that is over. A helper stays for every turn that comes in time.
     """
-    count, fault, idle = len(turn.resets), (RUNNING, 0), 0
-    upcoming, finished = turn.board[NEXT:], turn.board[FINISHED:]
+    count = len(turn.resets)
+    fault = (RUNNING, 0)
+    idle = 0
+    upcoming = turn.board[NEXT:]
+    finished = turn.board[FINISHED:]
     if leads:
         publish(finished, 0)
         publish(upcoming, 0)
@@ -83,7 +88,8 @@ def take_part(task: Task, episodes: Episodes, turn: Turn, slot: Slot, leads: boo
         if fault[0] == RUNNING:  # After a fault the slot holds its evidence.
             status = _advance(task, episodes, turn, env, slot)
             if status > TERMINATED:
-                fault, idle = (status, env), PATIENCE
+                fault = (status, env)
+                idle = PATIENCE
                 turn.board[FAILED] = 1
         claim_next(finished)
     return fault

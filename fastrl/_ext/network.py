@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl._ext.intrinsics import at_least, at_most, divide, load, multiply, multiply_add, store, sum_lanes
-from fastrl._ext.jit import inlined, kernel
+from fastrl._ext.intrinsics import Vector, at_least, at_most, divide, load, multiply, multiply_add, store, sum_lanes
+from fastrl._ext.jit import Compiled, inlined, kernel
 
 LANES = 32
 BLOCK = 2 * LANES
@@ -57,7 +57,9 @@ _padded = inlined(padded)
 
 def layer_table(layers: list[tuple[int, int, int, bool]]) -> np.ndarray:
     """Network.layers, from each layer's inputs, outputs, activation and whether it is normalised."""
-    rows, flat, packed = [], 0, 0
+    rows = []
+    flat = 0
+    packed = 0
     for inputs, outputs, activation, normalised in layers:
         rows.append((inputs, outputs, activation, normalised, flat, packed))
         flat += (inputs + 1 + 2 * normalised) * outputs
@@ -83,7 +85,9 @@ def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, 
     """Write flat + sigma * noise into `packed`, whose padding is left at zero."""
     for k in range(len(layers) - 1):
         layer = layers[k]
-        inputs, outputs, to = layer[INPUTS], layer[OUTPUTS], layer[PACKED_START]
+        inputs = layer[INPUTS]
+        outputs = layer[OUTPUTS]
+        to = layer[PACKED_START]
         for row in range(inputs + 1):  # The biases follow the weights as one more row.
             source = layer[FLAT_START] + row * outputs
             if outputs <= NARROW:
@@ -93,7 +97,8 @@ def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, 
             for column in range(0, outputs, BLOCK):
                 width = min(BLOCK, _padded(outputs) - column)
                 first = column * (inputs + 1) + (row + 1 if row < inputs else 0) * width
-                at, count = source + column, min(BLOCK, outputs - column)
+                at = source + column
+                count = min(BLOCK, outputs - column)
                 _blend(packed, to + first, 1, flat[at:], noise[at:], sigma, count)
         for row in range(2 * layer[NORMALISED]):
             at = layer[FLAT_START] + (inputs + 1 + row) * outputs
@@ -103,7 +108,7 @@ def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, 
     _blend(packed, layers[-1, PACKED_START], 1, flat[end:], noise[end:], sigma, len(flat) - end)
 
 
-def _block_of(width: int) -> Any:
+def _block_of(width: int) -> Compiled:
     @inlined
     def block(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y: np.ndarray, column: int) -> None:
         sums = load(packed, start, width)
@@ -114,7 +119,8 @@ def _block_of(width: int) -> Any:
     return block
 
 
-_full_block, _half_block = _block_of(BLOCK), _block_of(LANES)
+_full_block = _block_of(BLOCK)
+_half_block = _block_of(LANES)
 
 
 @inlined
@@ -138,15 +144,17 @@ def _normalise(packed: np.ndarray, end: int, y: np.ndarray, count: int) -> None:
     mean /= count
     for i in range(count):
         variance += (y[i] - mean) ** 2
-    scale, length = 1 / math.sqrt(variance / count + NORM_EPSILON), _padded(count)
+    scale = 1 / math.sqrt(variance / count + NORM_EPSILON)
+    length = _padded(count)
     for i in range(0, count, LANES):
         standard = multiply(multiply_add(load(y, i, LANES), 1.0, -mean), scale)
-        gains, shifts = load(packed, end - 2 * length + i, LANES), load(packed, end - length + i, LANES)
+        gains = load(packed, end - 2 * length + i, LANES)
+        shifts = load(packed, end - length + i, LANES)
         store(y, i, multiply_add(standard, gains, shifts))
 
 
 @inlined
-def _tanh(x: Any) -> Any:
+def _tanh(x: Vector) -> Vector:
     """A minimax rational fit of degree 9 over 8, within 5e-7 of tanh in float32."""
     x = at_most(at_least(x, -7.9), 7.9)
     s = multiply(x, x)
@@ -179,7 +187,9 @@ def _activate(activation: int, y: np.ndarray, count: int) -> None:
 @inlined
 def _layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     """It may overwrite the padding of both x and y."""
-    inputs, outputs, start = layers[k, INPUTS], layers[k, OUTPUTS], layers[k, PACKED_START]
+    inputs = layers[k, INPUTS]
+    outputs = layers[k, OUTPUTS]
+    start = layers[k, PACKED_START]
     if outputs <= NARROW:
         _dot_products(packed, start, x, inputs, y, outputs)
     else:
@@ -218,7 +228,12 @@ def _called_layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray,
 def _convolve(
     layers: np.ndarray, k: int, shape: np.ndarray, packed: np.ndarray, x: np.ndarray, patch: np.ndarray, y: np.ndarray
 ) -> None:
-    width, channels, size, stride, rows, columns = shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]
+    width = shape[0]
+    channels = shape[1]
+    size = shape[2]
+    stride = shape[3]
+    rows = shape[4]
+    columns = shape[5]
     for row in range(rows):
         for column in range(columns):
             for line in range(size):
@@ -229,7 +244,7 @@ def _convolve(
 
 
 @inlined
-def _gate(x: np.ndarray, h: np.ndarray, at: int) -> Any:
+def _gate(x: np.ndarray, h: np.ndarray, at: int) -> Vector:
     """sigmoid(x + h), by way of tanh."""
     return multiply_add(_tanh(multiply(multiply_add(load(x, at, LANES), 1.0, load(h, at, LANES)), 0.5)), 0.5, 0.5)
 
@@ -239,7 +254,10 @@ def _remember(
     layers: np.ndarray, k: int, cell: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray, work: np.ndarray
 ) -> None:
     """Advance work[MEMORY], which is h or [h, c], and leave h in x."""
-    size, memory, spare, h = layers[k + 1, INPUTS], work[MEMORY], work[SPARE], work[GATES]
+    size = layers[k + 1, INPUTS]
+    memory = work[MEMORY]
+    spare = work[SPARE]
+    h = work[GATES]
     _called_layer(layers, k, packed, x, y)
     copy_floats(memory, 0, spare, 0, size)
     _called_layer(layers, k + 1, packed, spare, h)
@@ -259,9 +277,12 @@ def _remember(
 @kernel
 def _forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
     extras: Any = network.extras
-    layers, last, others = network.layers, len(network.layers) - 2, len(observation) - extras.pixels
+    layers = network.layers
+    last = len(network.layers) - 2
+    others = len(observation) - extras.pixels
     chain = last - 2 if extras.cell else last
-    x, y = work[1 - chain % 2], work[chain % 2]
+    x = work[1 - chain % 2]
+    y = work[chain % 2]
     _scale(network, observation, 0, extras.pixels, x)
     for k in range(chain + 1):
         if k == extras.join:
@@ -279,11 +300,14 @@ def _forward_with_extras(network: Network, packed: np.ndarray, observation: np.n
 
 
 @inlined
-def _forward(network: Network, extras: Any, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
+def _forward(
+    network: Network, extras: Extras | None, packed: np.ndarray, observation: np.ndarray, work: np.ndarray
+) -> None:
     # Numba settles this by the argument's type, so that dense networks pay nothing for the others.
     if extras is None:
         layers = network.layers
-        x, y = work[1 - len(layers) % 2], work[len(layers) % 2]
+        x = work[1 - len(layers) % 2]
+        y = work[len(layers) % 2]
         _scale(network, observation, 0, len(observation), x)
         for k in range(len(layers) - 1):
             _layer(layers, k, packed, x, y)

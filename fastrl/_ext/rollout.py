@@ -24,13 +24,15 @@ from fastrl._ext.env_calls import (
 )
 from fastrl._ext.heads import Head, draw, recall, retain, shake, to_action
 from fastrl._ext.intrinsics import claim_next
-from fastrl._ext.jit import inlined, kernel
+from fastrl._ext.jit import Compiled, inlined, kernel
 from fastrl._ext.network import MEMORY, Network, pack
 
 UNLIMITED = 2**62
+# A step's log-probability, reward, termination, truncation, index in its episode, and the return so far.
+StepNumbers = tuple[float, float, bool, bool, int, float]
 
 
-class Desk(NamedTuple):
+class Workspace(NamedTuple):
     """One thread's private memory for acting."""
 
     work: np.ndarray
@@ -96,28 +98,31 @@ def _forget(work: np.ndarray) -> None:
 
 
 @inlined
-def _record_start(batch: Batch, t: int, env: int, slot: Slot, desk: Desk) -> None:
+def _record_start(batch: Batch, t: int, env: int, slot: Slot, workspace: Workspace) -> None:
     copy(slot.observation, batch.observations[t, env])
-    if len(desk.work) > MEMORY:
-        retain(desk.work, batch.memories[t, env])
+    if len(workspace.work) > MEMORY:
+        retain(workspace.work, batch.memories[t, env])
 
 
 @inlined
-def _record_result(batch: Batch, t: int, env: int, slot: Slot, desk: Desk, numbers: tuple[Any, ...]) -> None:
+def _record_result(batch: Batch, t: int, env: int, slot: Slot, workspace: Workspace, numbers: StepNumbers) -> None:
     log_prob, reward, terminated, truncated, age, earned = numbers
-    copy(desk.sample, batch.samples[t, env])
+    copy(workspace.sample, batch.samples[t, env])
     copy(slot.observation, batch.next_observations[t, env])
-    if len(desk.work) > MEMORY:
-        retain(desk.work, batch.next_memories[t, env])
-    batch.log_probs[t, env], batch.rewards[t, env] = log_prob, reward
-    batch.terminated[t, env], batch.truncated[t, env] = terminated, truncated
-    batch.episode_steps[t, env], batch.episode_returns[t, env] = age, earned
+    if len(workspace.work) > MEMORY:
+        retain(workspace.work, batch.next_memories[t, env])
+    batch.log_probs[t, env] = log_prob
+    batch.rewards[t, env] = reward
+    batch.terminated[t, env] = terminated
+    batch.truncated[t, env] = truncated
+    batch.episode_steps[t, env] = age
+    batch.episode_returns[t, env] = earned
 
 
-def collect_with(behave: Any) -> Any:
+def collect_with(behave: Compiled) -> Compiled:
     """The batch loop around a way of behaving, to be compiled into a kernel.
 
-    `behave(behaviour, env, age, observation, mask, desk)` fills desk.sample and returns its log-probability.
+    `behave(behaviour, env, age, observation, mask, workspace)` fills workspace.sample and returns its log-probability.
     The first row of batch.memories comes filled.
     """
 
@@ -125,56 +130,69 @@ def collect_with(behave: Any) -> Any:
     def collect(
         task: Task,
         head: Head,
-        behaviour: Any,
+        behaviour: tuple,
         episodes: Episodes,
         policy_streams: np.ndarray,
         running_returns: np.ndarray,
         batch: Batch,
         counter: np.ndarray,
         slot: Slot,
-        desk: Desk,
+        workspace: Workspace,
     ) -> tuple[int, int]:
         while True:
             env = claim_next(counter)
             if env >= len(policy_streams):
                 return RUNNING, 0
             load_slot(episodes, env, slot)
-            desk.stream[0] = policy_streams[env]
-            age, earned = episodes.steps[env], running_returns[env]
-            recall(batch.memories[0, env], desk.work)
+            workspace.stream[0] = policy_streams[env]
+            age = episodes.steps[env]
+            earned = running_returns[env]
+            recall(batch.memories[0, env], workspace.work)
             for t in range(len(batch.rewards)):
-                _record_start(batch, t, env, slot, desk)
-                log_prob = behave(behaviour, env, age, slot.observation, desk.no_mask, desk)
+                _record_start(batch, t, env, slot, workspace)
+                log_prob = behave(behaviour, env, age, slot.observation, workspace.no_mask, workspace)
                 if math.isnan(log_prob):
                     return _fail(counter, BAD_OUTPUT, env)
-                to_action(head, desk.sample, slot.action)
+                to_action(head, workspace.sample, slot.action)
                 status, reward = step_slot(task, slot)
                 earned += reward
-                terminated, truncated = status == TERMINATED, age + 1 >= task.max_episode_steps
-                _record_result(batch, t, env, slot, desk, (log_prob, reward, terminated, truncated, age, earned))
+                terminated = status == TERMINATED
+                truncated = age + 1 >= task.max_episode_steps
+                _record_result(batch, t, env, slot, workspace, (log_prob, reward, terminated, truncated, age, earned))
                 age += 1
                 if status <= TERMINATED and (terminated or truncated):
-                    status, age, earned = reset_slot(task, slot), 0, 0.0
-                    _forget(desk.work)
+                    status = reset_slot(task, slot)
+                    age = 0
+                    earned = 0.0
+                    _forget(workspace.work)
                 if status > TERMINATED:
                     return _fail(counter, status, env)
             store_slot(slot, episodes, env)
-            policy_streams[env], episodes.steps[env], running_returns[env] = desk.stream[0], age, earned
+            policy_streams[env] = workspace.stream[0]
+            episodes.steps[env] = age
+            running_returns[env] = earned
 
     return collect
 
 
 @inlined
-def _sample(policy: Any, env: int, age: int, observation: np.ndarray, mask: np.ndarray, desk: Desk) -> float:
+def _sample(
+    policy: tuple[Network, Head, np.ndarray],
+    env: int,
+    age: int,
+    observation: np.ndarray,
+    mask: np.ndarray,
+    workspace: Workspace,
+) -> float:
     network, head, packed = policy
-    return draw(network, head, packed, observation, mask, True, desk.stream, desk.work, desk.sample)
+    return draw(network, head, packed, observation, mask, True, workspace.stream, workspace.work, workspace.sample)
 
 
 _collect_sampled = collect_with(_sample)
 
 
 @kernel
-def collect_sampled(*arguments: Any) -> tuple[int, int]:
+def collect_sampled(*arguments: object) -> tuple[int, int]:
     """Fill a batch with one shared, sampling policy: (network, head, packed). Returns (status, env)."""
     return _collect_sampled(*arguments)
 
@@ -184,7 +202,9 @@ def _observe(observation: np.ndarray, first: bool, sums: np.ndarray) -> None:
     # Sums about the episode's first observation keep their precision far from zero.
     for i in range(len(observation)):
         if first:
-            sums[0, i], sums[1, i], sums[2, i] = observation[i], 0.0, 0.0
+            sums[0, i] = observation[i]
+            sums[1, i] = 0.0
+            sums[2, i] = 0.0
         deviation = observation[i] - sums[0, i]
         sums[1, i] += deviation
         sums[2, i] += deviation * deviation
@@ -201,51 +221,67 @@ def play(
     batch: Batch,
     counter: np.ndarray,
     slot: Slot,
-    desk: Desk,
+    workspace: Workspace,
 ) -> tuple[int, int]:
     """Play whole episodes, each with its own weights. Returns (status, episode).
 
     Unless `batch` has no steps, each episode is recorded in a column of it, and cut where that ends.
     """
-    held, records = (-1, np.float32(0.0)), len(batch.rewards) > 0
+    held = (-1, np.float32(0.0))
+    records = len(batch.rewards) > 0
     limit = min(task.max_episode_steps, len(batch.rewards) if records else population.max_steps)
     while True:
         episode = claim_next(counter)
         if episode >= len(population.offsets):
             return RUNNING, 0
-        offset, sigma = population.offsets[episode], population.sigmas[episode]
+        offset = population.offsets[episode]
+        sigma = population.sigmas[episode]
         if (offset, sigma) != held:
-            pack(network.layers, population.center, population.noise[offset:], sigma, desk.packed)
+            pack(network.layers, population.center, population.noise[offset:], sigma, workspace.packed)
             held = (offset, sigma)
-        slot.stream[0], desk.stream[0] = population.streams[episode, 0], population.streams[episode, 1]
+        slot.stream[0] = population.streams[episode, 0]
+        workspace.stream[0] = population.streams[episode, 1]
         observed = population.observed[episode]
-        status, length, earned, signs = reset_slot(task, slot), 0, 0.0, 0
-        _forget(desk.work)
+        status = reset_slot(task, slot)
+        length = 0
+        earned = 0.0
+        signs = 0
+        _forget(workspace.work)
         while status == RUNNING and length < limit:
             observation = slot.observation
             if records:
-                _record_start(batch, length, episode, slot, desk)
+                _record_start(batch, length, episode, slot, workspace)
             if observed:
-                _observe(observation, length == 0, desk.sums)
+                _observe(observation, length == 0, workspace.sums)
             log_prob = draw(
-                network, head, desk.packed, observation, desk.no_mask, explore, desk.stream, desk.work, desk.sample
+                network,
+                head,
+                workspace.packed,
+                observation,
+                workspace.no_mask,
+                explore,
+                workspace.stream,
+                workspace.work,
+                workspace.sample,
             )
             if math.isnan(log_prob):
                 return _fail(counter, BAD_OUTPUT, episode)
-            to_action(head, desk.sample, slot.action)
+            to_action(head, workspace.sample, slot.action)
             if population.action_noise:
-                shake(head, population.action_noise, desk.stream, slot.action)
+                shake(head, population.action_noise, workspace.stream, slot.action)
             status, reward = step_slot(task, slot)
             earned += reward
             signs += (reward > population.survival_bonus) - (reward < population.survival_bonus)
             if records:
                 numbers = log_prob, reward, status == TERMINATED, length + 1 == limit, length, earned
-                _record_result(batch, length, episode, slot, desk, numbers)
+                _record_result(batch, length, episode, slot, workspace, numbers)
             length += 1
         if status > TERMINATED:
             return _fail(counter, status, episode)
-        outcomes.returns[episode], outcomes.lengths[episode], outcomes.signs[episode] = earned, length, signs
+        outcomes.returns[episode] = earned
+        outcomes.lengths[episode] = length
+        outcomes.signs[episode] = signs
         for i in range(len(slot.observation) if observed else 0):
-            drift = desk.sums[1, i] / length
-            outcomes.means[episode, i] = desk.sums[0, i] + drift
-            outcomes.squared_deviations[episode, i] = max(desk.sums[2, i] - drift * desk.sums[1, i], 0.0)
+            drift = workspace.sums[1, i] / length
+            outcomes.means[episode, i] = workspace.sums[0, i] + drift
+            outcomes.squared_deviations[episode, i] = max(workspace.sums[2, i] - drift * workspace.sums[1, i], 0.0)

@@ -1,7 +1,8 @@
 """Random streams for kernels: SplitMix64, whose whole state is one uint64."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numba.core import types
@@ -50,8 +51,8 @@ class Random(NamedTuple):
         return low + int((high - low) * unit(self.stream))
 
 
-def _expose(method: Any) -> None:
-    def select(self: Any, *_: Any, **__: Any) -> Any:
+def _expose(method: Callable[..., float]) -> None:
+    def select(self: types.BaseNamedTuple, *_: types.Type, **__: types.Type) -> Callable[..., float] | None:
         return method if self.instance_class is Random else None
 
     select.__wrapped__ = method  # type: ignore[attr-defined]  # Numba compares the two signatures.

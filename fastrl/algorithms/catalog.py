@@ -25,7 +25,8 @@ from fastrl.algorithms.tenpo import TENPO
 from fastrl.algorithms.trpo import TNPG, TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
-from fastrl.policies.policy import check_fits, policy_from_tree
+from fastrl.policies.policy import check_fits
+from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, is_same_task
 

@@ -7,7 +7,8 @@ import click
 
 from fastrl._base import checks
 from fastrl.policies.coded import CodedPolicy
-from fastrl.policies.policy import Policy, policy_from_tree
+from fastrl.policies.policy import Policy
+from fastrl.policies.serialization import policy_from_tree
 from fastrl.runs.seed_folders import seed_folders
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting, read_checkpoint
 from fastrl.storage.environments import env_arguments

@@ -82,12 +82,12 @@ class ObservationCodec:
     """Flattens observations. Discrete parts become one-hot; all-uint8 observations stay uint8."""
 
     def __init__(self, space: Space) -> None:
-        self._leaves: list[_Leaf] = []
+        self.leaves: list[_Leaf] = []
         self.size = 0
         self._add(space, ())
         if self.size == 0:
             raise ValueError(f"the observation space {space} is empty")
-        self.dtype = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self._leaves) else np.float32
+        self.dtype = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self.leaves) else np.float32
 
     def _add(self, space: Space, keys: tuple[Any, ...]) -> None:
         if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -95,14 +95,14 @@ class ObservationCodec:
             for key, part in parts:
                 self._add(part, (*keys, key))
         elif isinstance(space, _LEAVES):
-            self._leaves.append(_Leaf(space, keys, self.size))
-            self.size = self._leaves[-1].columns.stop
+            self.leaves.append(_Leaf(space, keys, self.size))
+            self.size = self.leaves[-1].columns.stop
         else:
             raise TypeError(f"observations must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}")
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         """() for one observation, and the leading axes for a batch."""
-        leaf = self._leaves[0]
+        leaf = self.leaves[0]
         shape = leaf.pick(observation).shape
         leading = len(shape) - len(leaf.shape)
         if leading < 0 or shape[leading:] != leaf.shape:
@@ -116,7 +116,7 @@ class ObservationCodec:
         return rows
 
     def write(self, observation: Any, zeroed_rows: np.ndarray, batch_shape: tuple[int, ...] = ()) -> None:
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             leaf.write(observation, batch_shape, zeroed_rows)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import reprlib
-from typing import Any
+from collections.abc import Iterable
 
 from fastrl._base import checks
 
@@ -13,7 +13,7 @@ NAMED_CONVOLUTIONS = {"nature": "32:8:4,64:4:2,64:3:1"}
 MAX_CONVOLUTIONS = 64
 
 
-def check_convolutions(name: str, value: Any) -> Convolutions:
+def check_convolutions(name: str, value: str | Iterable[Iterable[int]]) -> Convolutions:
     """(filters, size, stride) for each layer, given as such, as text like "16:4:2,32:3:1", or as "nature"."""
     expected = f"{name} must be (filters, size, stride) for each layer, such as '16:4:2,32:3:1', or 'nature'"
     try:

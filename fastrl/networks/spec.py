@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _GATES = {"gru": 3, "lstm": 4}
 MAX_LAYERS = 64
 
 
-def check_hidden(name: str, hidden: Any) -> tuple[int, ...]:
+def check_hidden(name: str, hidden: object) -> tuple[int, ...]:
     if not isinstance(hidden, Iterable) or isinstance(hidden, str):
         raise TypeError(f"{name} must be a sequence of layer sizes such as (64, 64), got {hidden!r}")
     sizes = tuple(checks.integer(f"each size in {name}", size, 1) for size in hidden)
@@ -85,17 +85,23 @@ class NetworkSpec:
 
     @functools.cached_property
     def layers(self) -> list[Layer]:
-        layers, encoder, width, join_after = [], self.encoder, 0, 0
+        layers = []
+        encoder = self.encoder
+        width = 0
+        join_after = 0
         if encoder:
             for i, ((filters, size, _), shape) in enumerate(zip(encoder.convolutions, encoder.shapes, strict=False)):
                 layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True))
-            width, join_after = math.prod(encoder.shapes[-1]), encoder.join_after
+            width = math.prod(encoder.shapes[-1])
+            join_after = encoder.join_after
         widths = [width, *self.hidden]
         widths[join_after] += self.inputs - (encoder.pixels if encoder else 0)
         layers += [Layer(f"l{i}", (widths[i], size), True, self.layer_norm) for i, size in enumerate(self.hidden)]
         width = widths[-1]
         if cell := self.recurrent:
-            gates, inputs, width = _GATES[cell] * self.recurrent_size, width, self.recurrent_size
+            gates = _GATES[cell] * self.recurrent_size
+            inputs = width
+            width = self.recurrent_size
             layers += [Layer(f"{cell}_input", (inputs, gates)), Layer(f"{cell}_state", (width, gates))]
         return [*layers, Layer("out", (width, self.outputs))]
 
@@ -138,7 +144,8 @@ class NetworkSpec:
 
     @functools.cached_property
     def _extras(self) -> kernels.Extras | None:
-        encoder, cell = self.encoder, CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL
+        encoder = self.encoder
+        cell = CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL
         if encoder is None:
             return kernels.Extras(0, np.zeros((0, 6), np.int64), 0, cell) if cell else None
         stages = zip(encoder.convolutions, encoder.shapes, encoder.shapes[1:], strict=False)
@@ -165,7 +172,8 @@ class NetworkSpec:
         for name, shape, activated, normalised in self.layers:
             matrix = parts[f"{name}/w"].reshape(-1, shape[-1])
             if name == "out" and self.value_head:
-                matrix, value = matrix[:, :-1], matrix[:, -1:]
+                value = matrix[:, -1:]
+                matrix = matrix[:, :-1]
                 value[:] = _random_matrix(rng, value.shape, 1.0, orthogonal)
             gain = output_gain if name == "out" else math.sqrt(2) if orthogonal and activated else 1.0
             matrix[:] = _random_matrix(rng, matrix.shape, gain, orthogonal)
@@ -210,7 +218,8 @@ class NetworkSpec:
         hidden: bool = False,
     ) -> Trace:
         """A pass over (n, inputs) rows. Each starts from its row of `memories`, unless it `follows` the one before."""
-        packed, count = self.new_packed(1)[0], len(rows)
+        packed = self.new_packed(1)[0]
+        count = len(rows)
         self.pack(frozen(flat, np.float32), packed)
         widths = self.outputs, self.layers[-1].shape[0] * hidden, self.memory_size, self.memory_size
         trace = Trace(*(np.zeros((count, width), np.float32) for width in widths))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fastrl._base.errors import NonFiniteError
 from fastrl._ext import heads, rollout
 from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
-from fastrl._ext.rollout import Desk
+from fastrl._ext.rollout import Workspace
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.images import Frames
 
@@ -36,8 +36,8 @@ class Behaviour(NamedTuple):
     """A way to choose actions while collecting, in the form that each engine needs."""
 
     kernel: Callable[..., tuple[int, int]]  # made with rollout.collect_with
-    argument: Any  # what that kernel's `behave` gets
-    act: Callable[..., Acts]  # (rows, masks, ages, streams, desk), with a row for each environment
+    argument: tuple  # what that kernel's `behave` gets
+    act: Callable[..., Acts]  # (rows, masks, ages, streams, workspace), with a row for each environment
     watch: Callable[..., None] | None = None  # (rows, acts, valid), called from Python after each step
 
 
@@ -76,9 +76,9 @@ class Actor:
         self.spec.pack(self.weights, packed[0])
         return packed
 
-    def new_desk(self, *, packs: bool = False, rows: int = 0) -> Desk:
+    def new_workspace(self, *, packs: bool = False, rows: int = 0) -> Workspace:
         """A recurrent actor needs to know on how many `rows` it will act."""
-        return Desk(
+        return Workspace(
             self.spec.new_work(),
             self.spec.new_packed(1)[0] if packs else np.zeros(0, np.float32),
             aligned_zeros((self.action_size,), np.float32),
@@ -93,16 +93,18 @@ class Actor:
         rows: np.ndarray,
         masks: np.ndarray,
         streams: np.ndarray | None,
-        desk: Desk,
+        workspace: Workspace,
         packed: np.ndarray | None = None,
     ) -> Acts:
-        """Drawn from `streams` if given, else the likeliest. Advances desk.memories."""
-        if (self.spec.recurrent or len(desk.memories)) and len(desk.memories) != len(rows):
-            raise ValueError(f"a recurrent policy needs a state for each of {len(rows)} rows, got {len(desk.memories)}")
+        """Drawn from `streams` if given, else the likeliest. Advances workspace.memories."""
+        if (self.spec.recurrent or len(workspace.memories)) and len(workspace.memories) != len(rows):
+            raise ValueError(
+                f"a recurrent policy needs a state for each of {len(rows)} rows, got {len(workspace.memories)}"
+            )
         acts = new_acts(len(rows), self.action_size)
         weights = self.packed if packed is None else packed
         draws = np.zeros(len(rows), np.uint64) if streams is None else streams
-        arguments = rows, masks, streams is not None, draws, desk.work, desk.memories
+        arguments = rows, masks, streams is not None, draws, workspace.work, workspace.memories
         require_finite_output(heads.act_rows(self.network, self.head, weights, *arguments, *acts))
         return acts
 
@@ -110,7 +112,9 @@ class Actor:
     def sampling(self) -> Behaviour:
         """The behaviour of on-policy training."""
 
-        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, desk: Desk) -> Acts:
-            return self.act(rows, masks, streams, desk)
+        def act(
+            rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, workspace: Workspace
+        ) -> Acts:
+            return self.act(rows, masks, streams, workspace)
 
         return Behaviour(rollout.collect_sampled, (self.network, self.head, self.packed[0]), act)

@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import itertools
 import reprlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Desk
+from fastrl._ext.rollout import Workspace
 from fastrl.envs.spaces import ObservationCodec, layout, numeric
 from fastrl.policies.actor import Actor, Acts
-from fastrl.policies.policy import Policy, actor_of, architecture_of, policy_from_tree, policy_to_tree
+from fastrl.policies.policy import Policy, actor_of, architecture_of, tree_of
 
 MAX_LEVELS = 8
 MAX_CODES = 4096
@@ -54,29 +55,35 @@ class CodedActor(Actor):
     def state_size(self) -> int:
         return self._starts[-1]
 
-    def new_desk(self, *, packs: bool = False, rows: int = 0) -> Desk:
+    def new_workspace(self, *, packs: bool = False, rows: int = 0) -> Workspace:
         work = max((actor.spec.new_work() for actor in (self, *self.above)), key=np.size)
-        return super().new_desk(packs=packs)._replace(work=work, memories=np.zeros((rows, self.state_size), np.float32))
+        memories = np.zeros((rows, self.state_size), np.float32)
+        return super().new_workspace(packs=packs)._replace(work=work, memories=memories)
 
     def decide(
         self,
         rows: np.ndarray,
         masks: np.ndarray,
         streams: np.ndarray | None,
-        desk: Desk,
+        workspace: Workspace,
         packed: np.ndarray | None = None,
     ) -> tuple[Acts, list[Decision]]:
-        """The actions, and what each level above decided on the way down to them. Advances desk.memories."""
-        bare, code = desk._replace(memories=_NO_MEMORIES), rows[:, :0]
+        """The actions, and what each level above decided on the way down to them. Advances workspace.memories."""
+        bare = workspace._replace(memories=_NO_MEMORIES)
+        code = rows[:, :0]
         decisions: list[Decision] = []
         for actor, interval, start in reversed(list(zip(self.above, self.intervals, self._starts, strict=False))):
-            wait, samples = desk.memories[:, start], desk.memories[:, start + 1 : start + 1 + actor.action_size]
-            chose, log_probs = wait <= 0, np.zeros(len(rows), np.float32)
+            wait = workspace.memories[:, start]
+            samples = workspace.memories[:, start + 1 : start + 1 + actor.action_size]
+            chose = wait <= 0
+            log_probs = np.zeros(len(rows), np.float32)
             if chose.any():
                 inputs = np.concatenate([rows[chose], code[chose]], axis=1, dtype=np.float32)
                 draws = None if streams is None else streams[chose]
                 acts = actor.act(inputs, np.zeros((len(inputs), 0), bool), draws, bare)
-                samples[chose], log_probs[chose], wait[chose] = acts.samples, acts.log_probs, interval or 1
+                samples[chose] = acts.samples
+                log_probs[chose] = acts.log_probs
+                wait[chose] = interval or 1
                 if streams is not None:
                     streams[chose] = draws
             wait -= interval is not None
@@ -91,10 +98,10 @@ class CodedActor(Actor):
         rows: np.ndarray,
         masks: np.ndarray,
         streams: np.ndarray | None,
-        desk: Desk,
+        workspace: Workspace,
         packed: np.ndarray | None = None,
     ) -> Acts:
-        return self.decide(rows, masks, streams, desk, packed)[0]
+        return self.decide(rows, masks, streams, workspace, packed)[0]
 
 
 def _require_a_ladder(levels: Sequence[Policy]) -> None:
@@ -104,7 +111,8 @@ def _require_a_ladder(levels: Sequence[Policy]) -> None:
         if isinstance(level, CodedPolicy) or actor.state_size or actor.needs_python:
             raise ValueError("each level must be a policy without codes, memory, images or an expert")
     for below, level in itertools.pairwise(levels):
-        space, actor = level.action_space, actor_of(level)
+        space = level.action_space
+        actor = actor_of(level)
         categorical = isinstance(space, spaces.Discrete) and space.start == 0
         if not (categorical or (actor.spec.log_stds and len(space.shape or ()) == 1)):
             raise ValueError(f"a level that chooses codes must be categorical or Gaussian, got {level}")
@@ -129,7 +137,8 @@ class CodedPolicy(Policy):
             raise ValueError(f"intervals must be a list of {len(levels) - 1}, got {reprlib.repr(intervals)}")
         steps = tuple(None if n is None else checks.integer("each interval", n, 1, MAX_INTERVAL) for n in intervals)
         vars(self).update(vars(levels[0]))
-        self._levels, own = tuple(levels), actor_of(levels[0])
+        self._levels = tuple(levels)
+        own = actor_of(levels[0])
         self._observation_space = levels[-1].observation_space
         self._observations = ObservationCodec(self._observation_space)
         above = tuple(map(actor_of, levels[1:]))
@@ -149,7 +158,12 @@ class CodedPolicy(Policy):
         return self._levels[1].action_space
 
     def act(
-        self, observation: Any, *, code: Any = None, rng: np.random.Generator | None = None, mask: Any = None
+        self,
+        observation: object,
+        *,
+        code: ArrayLike | None = None,
+        rng: np.random.Generator | None = None,
+        mask: ArrayLike | None = None,
     ) -> Any:
         """The action under `code`: one code, or one for each observation of a batch."""
         if code is None:
@@ -160,21 +174,26 @@ class CodedPolicy(Policy):
         codes = self._checked(code, self._observations.batch_shape(observation))
         return self._levels[0].act((observation, codes), rng=rng, mask=mask)
 
-    def with_code(self, code: Any) -> Policy:
+    def with_code(self, code: ArrayLike) -> Policy:
         """An ordinary policy with that code built in."""
-        lowest, size, (shift, scale, clip) = self._levels[0], self._observations.size, self._actor.scaling
+        lowest = self._levels[0]
+        size = self._observations.size
+        shift, scale, clip = self._actor.scaling
         inputs = ObservationCodec(self.code_space).encode(self._checked(code, ()))[0]
-        parts, first = lowest.named_weights, self._actor.spec.layer_names[0]
+        parts = lowest.named_weights
+        first = self._actor.spec.layer_names[0]
         seen = np.clip((inputs - shift[size:]) * scale[size:], -clip, clip)
         parts[f"{first}/b"] = parts[f"{first}/b"] + seen @ parts[f"{first}/w"][size:]
         parts[f"{first}/w"] = parts[f"{first}/w"][:size]
         policy = Policy(self._observation_space, self._action_space, **architecture_of(lowest))
         policy = policy.with_weights(np.concatenate([part.ravel() for part in parts.values()]))
-        mean, std = lowest.observation_mean[:size], lowest.observation_std[:size]
+        mean = lowest.observation_mean[:size]
+        std = lowest.observation_std[:size]
         return policy.with_observation_stats(mean, std, clip=None if np.isinf(clip) else clip)
 
-    def _checked(self, code: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
-        space, codes = self.code_space, numeric("code", code)
+    def _checked(self, code: ArrayLike, batch_shape: tuple[int, ...]) -> np.ndarray:
+        space = self.code_space
+        codes = numeric("code", code)
         shape = batch_shape + (space.shape or ())
         fits = np.isin(codes, np.arange(space.n)) if isinstance(space, spaces.Discrete) else np.abs(codes) < 1e30
         if codes.shape not in (space.shape, shape) or not fits.all():
@@ -182,27 +201,23 @@ class CodedPolicy(Policy):
             raise ValueError(f"code must be in {space}{each}; got {reprlib.repr(code)}")
         return np.broadcast_to(codes, shape)
 
-    def query(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+    def query(self, *arguments: object, **options: object) -> NoReturn:
         """Refused: query `with_code(code)` or one of `levels`."""
         raise ValueError("this policy needs a code; query policy.with_code(code), or one of policy.levels")
 
-    def with_weights(self, weights: Any) -> "CodedPolicy":
+    def with_weights(self, weights: ArrayLike) -> "CodedPolicy":
         return CodedPolicy([self._levels[0].with_weights(weights), *self._levels[1:]], self.intervals)
 
-    def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "CodedPolicy":
+    def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> "CodedPolicy":
         lowest = self._levels[0].with_observation_stats(mean, std, clip=clip)
         return CodedPolicy([lowest, *self._levels[1:]], self.intervals)
 
     def _to_tree(self) -> Tree:
-        return {"levels": [policy_to_tree(level) for level in self._levels], "intervals": self.intervals}
+        return {"levels": [tree_of(level) for level in self._levels], "intervals": self.intervals}
+
+    def __reduce__(self) -> tuple[Callable[..., Policy], tuple[object, ...]]:
+        return CodedPolicy, (self._levels, self.intervals)
 
     def __repr__(self) -> str:
         codes = ", ".join(str(level.action_space) for level in self._levels[1:])
         return f"CodedPolicy({self._observation_space}, {self._action_space}, codes from {codes})"
-
-
-def coded_policy_from_tree(tree: Tree) -> CodedPolicy:
-    checks.integer("the number of levels", len(tree["levels"]), 2, MAX_LEVELS)
-    if any("levels" in level for level in tree["levels"]):
-        raise ValueError("a level has levels of its own")
-    return CodedPolicy([policy_from_tree(level) for level in tree["levels"]], tree["intervals"])

@@ -13,7 +13,8 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 class Gaussian:
     def __init__(self, mean: np.ndarray, log_std: np.ndarray) -> None:
-        self.mean, self.log_std = mean.astype(np.float64), np.broadcast_to(log_std.astype(np.float64), mean.shape)
+        self.mean = mean.astype(np.float64)
+        self.log_std = np.broadcast_to(log_std.astype(np.float64), mean.shape)
 
     def log_prob(self, samples: np.ndarray) -> np.ndarray:
         noise = (samples - self.mean) * np.exp(-self.log_std)
@@ -27,7 +28,8 @@ class Choices:
     """Independent categorical choices: choice i is among the scores edges[i]:edges[i + 1]."""
 
     def __init__(self, scores: np.ndarray, edges: np.ndarray, masks: np.ndarray) -> None:
-        self._firsts, counts = edges[:-1], np.diff(edges)
+        self._firsts = edges[:-1]
+        counts = np.diff(edges)
         logits = np.where(masks if masks.size else True, scores.astype(np.float64), -np.inf)
         self.log_probs = logits - np.logaddexp.reduceat(logits, self._firsts, axis=1).repeat(counts, axis=1)
 

@@ -27,13 +27,13 @@ def missing_expert(*_: np.ndarray) -> NoReturn:
 class Advisor:
     """A trained agent as an expert. Without a critic, its value is 0."""
 
-    policy: Any
+    policy: Any  # a Policy, whose module builds on this one
     actor: Actor
     critic: Critic | None
 
     def advise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = self.actor.extend(rows) if self.actor.extend else rows
-        acts = self.actor.act(rows, np.zeros((len(rows), 0), bool), None, self.actor.new_desk())
+        acts = self.actor.act(rows, np.zeros((len(rows), 0), bool), None, self.actor.new_workspace())
         return acts.actions, self.critic.q(rows, acts.samples) if self.critic else np.zeros(len(rows))
 
 
@@ -41,7 +41,7 @@ class Advisor:
 class Guide:
     """Appends to rows of observations the expert's action, from -1 to 1, and its value."""
 
-    expert: Advisor | Callable[[Any], Any]
+    expert: Advisor | Callable[[Any], object]
     observation_space: Space
     actions: ActionCodec
     head: Head
@@ -50,7 +50,8 @@ class Guide:
         if isinstance(self.expert, Advisor):
             actions, values = self.expert.advise(rows)
         else:
-            actions, values = np.empty((len(rows), self.actions.size)), np.empty(len(rows))
+            actions = np.empty((len(rows), self.actions.size))
+            values = np.empty(len(rows))
             for i, row in enumerate(rows):
                 actions[i], values[i] = self._read(self.expert(spaces.unflatten(self.observation_space, row.copy())))
         with np.errstate(over="ignore"):
@@ -59,10 +60,12 @@ class Guide:
             raise NonFiniteError("the expert returned a NaN or infinite action or value")
         return np.concatenate([rows, advice], axis=1, dtype=np.float32)
 
-    def _read(self, answer: Any) -> tuple[np.ndarray, float]:
+    def _read(self, answer: object) -> tuple[np.ndarray, float]:
         size = self.actions.size
-        is_pair = isinstance(answer, tuple) and len(answer) == 2 and np.size(answer[0]) == size
-        action, value = (numeric("the expert's answer", part) for part in (answer if is_pair else (answer, 0.0)))
+        pair = (answer, 0.0)
+        if isinstance(answer, tuple) and len(answer) == 2 and np.size(answer[0]) == size:
+            pair = answer
+        action, value = (numeric("the expert's answer", part) for part in pair)
         if action.size != size or value.size != 1:
             raise ValueError(
                 f"expert must return an action of shape {self.actions.shape}, or (action, value);"

@@ -2,19 +2,18 @@
 
 import math
 import reprlib
-from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl.envs.spaces import ObservationCodec
-from fastrl.networks.encoder import Encoder, check_convolutions
+from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 
 WHITE = 255.0
 
 
-def check_image_size(name: str, value: Any) -> tuple[int, int]:
+def check_image_size(name: str, value: object) -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(f"{name} must be (height, width), got {reprlib.repr(value)}")
     return checks.integer(f"the height in {name}", value[0], 1), checks.integer(f"the width in {name}", value[1], 1)
@@ -22,7 +21,8 @@ def check_image_size(name: str, value: Any) -> tuple[int, int]:
 
 def _overlaps(new: int, old: int) -> np.ndarray:
     """How much of each old pixel lies in each new one, in whole numbers that add up to `old` in every row."""
-    edges, old_edges = np.arange(new + 1)[:, None] * old, np.arange(old + 1) * new
+    edges = np.arange(new + 1)[:, None] * old
+    old_edges = np.arange(old + 1) * new
     shared = np.minimum(edges[1:], old_edges[1:]) - np.maximum(edges[:-1], old_edges[:-1])
     return shared.clip(0).astype(np.float64)
 
@@ -38,7 +38,7 @@ class Frames:
         codec = ObservationCodec(space)
         images = [
             leaf
-            for leaf in codec._leaves
+            for leaf in codec.leaves
             if isinstance(leaf.space, spaces.Box) and leaf.space.dtype == np.uint8 and len(leaf.shape) in (2, 3)
         ]
         if len(images) != 1:
@@ -46,10 +46,13 @@ class Frames:
                 "convolutions, image_size, frame_stack and join_after need observations with one image"
                 f" (a uint8 Box of 2 or 3 axes), but {space} has {len(images)}"
             )
-        shape, self._columns = images[0].shape, images[0].columns
+        shape = images[0].shape
+        self._columns = images[0].columns
         self._channels_first = len(shape) == 3 and shape[0] < shape[2]
         height, width, self._channels = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
-        self._original, self.size, self.count = (height, width), size or (height, width), count
+        self._original = (height, width)
+        self.size = size or (height, width)
+        self.count = count
         self.image = (*self.size, self._channels * count)
         self.pixels = math.prod(self.image)
         self.inputs = self.pixels + codec.size - math.prod(shape)
@@ -62,7 +65,8 @@ class Frames:
 
     def _frames(self, rows: np.ndarray) -> np.ndarray:
         """(rows, height, width, 1, channels)"""
-        pixels, (height, width) = rows[:, self._columns], self._original
+        pixels = rows[:, self._columns]
+        height, width = self._original
         if self._channels_first:
             planes = pixels.reshape(len(rows), self._channels, height, width)
         else:
@@ -87,10 +91,11 @@ class Frames:
 
 
 def image_parts(
-    space: Space, convolutions: Any, image_size: Any, frame_stack: Any, join_after: Any
+    space: Space, convolutions: str | Convolutions | None, image_size: object, frame_stack: object, join_after: object
 ) -> tuple[Frames | None, Encoder | None]:
     """What a policy's arguments ask for. There are no Frames where observations already are the network's inputs."""
-    count, depth = checks.integer("frame_stack", frame_stack, 1), checks.integer("join_after", join_after)
+    count = checks.integer("frame_stack", frame_stack, 1)
+    depth = checks.integer("join_after", join_after)
     if convolutions is None and image_size is None and count == 1 and depth == 0:
         return None, None
     layers = () if convolutions is None else check_convolutions("convolutions", convolutions)

@@ -31,7 +31,8 @@ class Players:
 def players_of(policy: Policy, count: int) -> Players | None:
     if count == 1:
         return None
-    actor, space = actor_of(policy), policy.observation_space
+    actor = actor_of(policy)
+    space = policy.observation_space
     if actor.spec.layer_norm or actor.extend:
         raise ValueError(
             "players cannot be combined with layer_norm or expert, which would show each the others' inputs"

@@ -2,13 +2,15 @@
 
 import copy
 import dataclasses
+import importlib
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
@@ -28,7 +30,7 @@ OUTPUT_GAIN = 0.01
 DEFAULT_RECURRENT_SIZE = 64
 
 
-def _vector(name: str, values: Any, size: int) -> np.ndarray:
+def _vector(name: str, values: ArrayLike, size: int) -> np.ndarray:
     array = numeric(name, values)
     if array.shape != (size,):
         raise ValueError(f"{name} has shape {array.shape}, expected ({size},)")
@@ -105,15 +107,17 @@ class Policy:
         )
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
-        weights = self._first_weights(spec, rng, OUTPUT_GAIN, log_std, orthogonal)
+        weights = self._first_weights(spec, rng, log_std, orthogonal)
         unscaled = InputScaling.identity(inputs)
         self._std = unscaled.scale
         self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
         if encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
 
-    def _first_weights(self, spec: NetworkSpec, *how: Any) -> np.ndarray:
-        return frozen(spec.initial_weights(*how), np.float32)
+    def _first_weights(
+        self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
+    ) -> np.ndarray:
+        return frozen(spec.initial_weights(rng, OUTPUT_GAIN, log_std, orthogonal), np.float32)
 
     @property
     def observation_space(self) -> Space:
@@ -145,44 +149,44 @@ class Policy:
     def observation_std(self) -> np.ndarray:
         return self._std.view()
 
-    def act(self, observation: Any, *, rng: np.random.Generator | None = None, mask: Any = None) -> Any:
+    def act(self, observation: object, *, rng: np.random.Generator | None = None, mask: ArrayLike | None = None) -> Any:
         """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`.
 
         `mask` is true for each allowed choice of a Discrete or MultiDiscrete space.
         """
         query = read_query(self, observation, rng, mask)
-        acts = self._actor.act(query.rows, query.masks, query.streams, self._actor.new_desk())
+        acts = self._actor.act(query.rows, query.masks, query.streams, self._actor.new_workspace())
         return self._actions.decode(acts.actions, query.batch_shape)
 
     def step(
         self,
-        observation: Any,
-        state: Any = None,
+        observation: object,
+        state: ArrayLike | None = None,
         *,
-        episode_start: Any = None,
+        episode_start: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[Any, np.ndarray]:
         """As `act`, for a policy that remembers: returns (action, the `state` for the next call).
 
         A state of None begins new episodes, as does `episode_start` for the rows that it flags.
         """
         query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
-        desk = self._actor.new_desk(rows=len(query.rows))
-        desk.memories[:] = query.memories
-        acts = self._actor.act(query.rows, query.masks, query.streams, desk)
-        return self._actions.decode(acts.actions, query.batch_shape), next_state(self._actor, query, desk.memories)
+        workspace = self._actor.new_workspace(rows=len(query.rows))
+        workspace.memories[:] = query.memories
+        acts = self._actor.act(query.rows, query.masks, query.streams, workspace)
+        return self._actions.decode(acts.actions, query.batch_shape), next_state(self._actor, query, workspace.memories)
 
     def query(
         self,
-        observation: Any,
+        observation: object,
         outputs: str | Sequence[str],
         *,
-        action: Any = None,
-        state: Any = None,
-        episode_start: Any = None,
+        action: ArrayLike | None = None,
+        state: ArrayLike | None = None,
+        episode_start: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
     ) -> dict[str, Any]:
         """The named outputs of one pass: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
 
@@ -192,11 +196,11 @@ class Policy:
         query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
         return answer(self._actor, self._actions, query, names, action)
 
-    def with_weights(self, weights: Any) -> "Policy":
+    def with_weights(self, weights: ArrayLike) -> "Policy":
         """A copy with another flat vector."""
         return self._changed(weights=_vector("weights", weights, self._actor.spec.size))
 
-    def with_observation_stats(self, mean: Any, std: Any, *, clip: float | None = 5.0) -> "Policy":
+    def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> "Policy":
         """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations.
 
         An image policy's come after resizing and stacking, and its pixels are always divided by 255.
@@ -215,7 +219,7 @@ class Policy:
         policy._std = spread
         return policy
 
-    def with_expert(self, expert: Any) -> "Policy":
+    def with_expert(self, expert: "Policy | Advisor | Callable[[Any], object]") -> "Policy":
         """A copy of a guided policy that consults `expert`: a policy, or a function from one observation to an
         action or to (action, value)."""
         if self._actor.extend is None:
@@ -230,16 +234,16 @@ class Policy:
 
     def save(self, path: FilePath) -> None:
         """Write a file for `fastrl.load_policy`."""
-        write_tree(path, "policy", {"policy": policy_to_tree(self)})
+        write_tree(path, "policy", {"policy": self._to_tree()})
 
     def __repr__(self) -> str:
         spec = self._actor.spec
         return f"Policy({self._observation_space}, {self._action_space}, hidden={spec.hidden}, {spec.size:,} weights)"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return policy_from_tree, (policy_to_tree(self),)
+    def __reduce__(self) -> tuple[Callable[..., "Policy"], tuple[object, ...]]:
+        return plain_policy_from_tree, (self._to_tree(),)
 
-    def __deepcopy__(self, _: Any) -> "Policy":
+    def __deepcopy__(self, _: object) -> "Policy":
         return self
 
     def _to_tree(self) -> Tree:
@@ -269,12 +273,18 @@ class _StoredPolicy(Policy):
         spaces = rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"])
         super().__init__(*spaces, **tree["architecture"])
 
-    def _first_weights(self, spec: NetworkSpec, *how: Any) -> np.ndarray:
+    def _first_weights(
+        self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
+    ) -> np.ndarray:
         return _vector("weights", vars(self).pop("_stored_weights"), spec.size)
 
 
 def read_query(
-    policy: Policy, observation: Any, rng: Any = None, mask: Any = None, recalled: Recalled | None = None
+    policy: Policy,
+    observation: object,
+    rng: np.random.Generator | None = None,
+    mask: ArrayLike | None = None,
+    recalled: Recalled | None = None,
 ) -> Query:
     """Without anything `recalled`, a policy that remembers is refused."""
     if rng is not None and not isinstance(rng, np.random.Generator):
@@ -311,7 +321,7 @@ def check_fits(policy: Policy, observation_space: Space, action_space: Space) ->
         warnings.warn(f"the policy acts in {own}, but the environment has the bounds of {action_space}", stacklevel=3)
 
 
-def policy_to_tree(policy: Policy) -> Tree:
+def tree_of(policy: Policy) -> Tree:
     return policy._to_tree()
 
 
@@ -321,17 +331,18 @@ def advisor_of(policy: Policy, critic: Tree | None) -> Advisor:
     return Advisor(policy, policy._actor, None if critic is None else Critic.from_tree(critic, policy._actor))
 
 
-def _advisor_to_tree(guide: Any) -> Tree | None:
+def _advisor_to_tree(guide: object) -> Tree | None:
     """A saved agent's advice is data and travels with the policy. A function must be given again."""
     if not (isinstance(guide, Guide) and isinstance(guide.expert, Advisor)):
         return None
     critic = guide.expert.critic
-    return {"policy": policy_to_tree(guide.expert.policy), "critic": critic and critic.to_tree()}
+    return {"policy": tree_of(guide.expert.policy), "critic": critic and critic.to_tree()}
 
 
 def architecture_of(policy: Policy) -> Tree:
     """The arguments that build a policy like this one."""
-    spec, frames = actor_of(policy).spec, actor_of(policy).frames
+    spec = actor_of(policy).spec
+    frames = actor_of(policy).frames
     encoder = spec.encoder
     return {
         "hidden": spec.hidden,
@@ -351,13 +362,23 @@ def architecture_of(policy: Policy) -> Tree:
     }
 
 
-def policy_from_tree(tree: Tree) -> Policy:
+def plain_policy_from_tree(tree: Tree) -> Policy:
+    """A policy without codes. `serialization.policy_from_tree` reads every kind."""
     if "levels" in tree:
-        from fastrl.policies.coded import coded_policy_from_tree  # Not above, since it builds on Policy.
-
-        return coded_policy_from_tree(tree)
+        raise ValueError("a level or an expert has levels of its own")
     policy: Policy = _StoredPolicy(tree)
-    mean, std, clip = tree["observation_mean"], tree["observation_std"], tree["observation_clip"]
+    mean = tree["observation_mean"]
+    std = tree["observation_std"]
+    clip = tree["observation_clip"]
     if expert := tree["expert"]:
-        policy = policy.with_expert(advisor_of(policy_from_tree(expert["policy"]), expert["critic"]))
+        policy = policy.with_expert(advisor_of(plain_policy_from_tree(expert["policy"]), expert["critic"]))
     return policy.with_observation_stats(mean, std, clip=clip)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Policies pickled by earlier versions look for their reader in this module."""
+        if name != "policy_from_tree":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("fastrl.policies.serialization").policy_from_tree

@@ -4,6 +4,7 @@ import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._ext import heads
@@ -30,8 +31,8 @@ class Query(NamedTuple):
 class Recalled(NamedTuple):
     """A caller's `state` and `episode_start`, unchecked."""
 
-    state: Any
-    episode_start: Any
+    state: ArrayLike | None
+    episode_start: ArrayLike | None
 
 
 def _state_rows(recalled: Recalled, batch_shape: tuple[int, ...], size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +74,7 @@ def next_state(actor: Actor, query: Query, memories: np.ndarray) -> np.ndarray:
     return np.concatenate([memories, stacks], axis=1, dtype=np.float32).reshape(*query.batch_shape, actor.state_size)
 
 
-def check_outputs(actor: Actor, outputs: Any, action_given: bool) -> list[str]:
+def check_outputs(actor: Actor, outputs: object, action_given: bool) -> list[str]:
     if not isinstance(outputs, str | list | tuple):
         raise TypeError(f"outputs must be a name or a list of names, got {reprlib.repr(outputs)}")
     names = [checks.choice("output", name, OUTPUTS) for name in ([outputs] if isinstance(outputs, str) else outputs)]
@@ -98,11 +99,16 @@ def samples_of(head: Head, actions: np.ndarray, nearest: bool = False) -> np.nda
     return samples
 
 
-def answer(actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: Any) -> dict[str, Any]:
-    head, count, shape = actor.head, len(query.rows), query.batch_shape
+def answer(
+    actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: ArrayLike | None
+) -> dict[str, Any]:
+    head = actor.head
+    count = len(query.rows)
+    shape = query.batch_shape
     given = None if action is None else samples_of(head, codec.encode(action, shape))
     trace = actor.spec.trace(actor.weights, actor.scaling, query.rows, 1, query.memories, hidden="hidden" in names)
-    acts, log_stds = new_acts(count, actor.action_size), actor.weights[actor.spec.size - actor.spec.log_stds :]
+    acts = new_acts(count, actor.action_size)
+    log_stds = actor.weights[actor.spec.size - actor.spec.log_stds :]
     streams = np.zeros(count, np.uint64) if query.streams is None else query.streams
     explores = query.streams is not None
     require_finite_output(heads.pick_rows(head, trace.outputs.copy(), log_stds, query.masks, explores, streams, *acts))

@@ -1,7 +1,6 @@
 """Runs a compiled environment inside the fused kernels, on threads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._base.treefile import Tree
 from fastrl._ext import rollout
 from fastrl._ext.env_calls import Episodes, Slot
-from fastrl._ext.rollout import Batch, Desk, Outcomes, Population
+from fastrl._ext.rollout import Batch, Outcomes, Population, Workspace
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
@@ -33,21 +32,26 @@ class CompiledEngine:
         self._returns = np.zeros(num_envs)
         self._memories = stored_memories({}, num_envs)
         self._started = False
-        self._stations: list[tuple[Slot, Desk]] = []
+        self._stations: list[tuple[Slot, Workspace]] = []
 
     def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
         """The next `steps` of every environment, and the logged info of the episodes that ended."""
-        behaviour, num_envs = behaviour or actor.sampling, len(self._returns)
+        behaviour = behaviour or actor.sampling
+        num_envs = len(self._returns)
         batch = new_batch(actor, steps, num_envs, np.float32)
         batch.memories[0] = resumed_memories(self._memories, actor)
         # On copies, so that a fault leaves the environments as they were.
         episodes = Episodes(*(array.copy() for array in self._episodes))
-        streams, returns = self._policy_streams.copy(), self._returns.copy()
+        streams = self._policy_streams.copy()
+        returns = self._returns.copy()
         if not self._started:
             Lockstep(self._runtime, episodes).advance(np.ones(num_envs, bool))
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
         self._run(behaviour.kernel, actor, arguments, "env", num_envs, steps)
-        self._episodes, self._policy_streams, self._returns, self._started = episodes, streams, returns, True
+        self._episodes = episodes
+        self._policy_streams = streams
+        self._returns = returns
+        self._started = True
         if actor.spec.recurrent:
             self._memories = batch.next_memories[-1] * ~(batch.terminated[-1] | batch.truncated[-1])[:, None]
         return batch, np.zeros((0, 0))
@@ -69,12 +73,14 @@ class CompiledEngine:
         self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
         return only_observed(outcomes, population)
 
-    def _run(self, kernel: Callable[..., Any], actor: Actor, arguments: Any, unit: str, jobs: int, steps: int) -> None:
+    def _run(
+        self, kernel: Callable[..., tuple[int, int]], actor: Actor, arguments: tuple, unit: str, jobs: int, steps: int
+    ) -> None:
         count = worthwhile_threads(
             self._threads, jobs, jobs * steps * (actor.spec.multiplications + self._runtime.step_cost)
         )
         while len(self._stations) < count:
-            self._stations.append((self._runtime.new_slot(), actor.new_desk(packs=True)))
+            self._stations.append((self._runtime.new_slot(), actor.new_workspace(packs=True)))
         shared = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
         results = run_on_threads(lambda thread: kernel(*shared, *self._stations[thread]), count)
         for thread, (status, index) in sorted(enumerate(results), key=lambda pair: pair[1][1]):
@@ -92,8 +98,10 @@ class CompiledEngine:
         memories = stored_memories(state, len(self._returns))
         state = checked_like(self.state_dict() | {"memories": 0}, state | {"memories": 0}, "the environments' state")
         self._episodes = Episodes(*(state[name] for name in Episodes._fields))
-        self._policy_streams, self._returns = state["policy_streams"], state["returns"]
-        self._memories, self._started = memories, state["started"]
+        self._policy_streams = state["policy_streams"]
+        self._returns = state["returns"]
+        self._memories = memories
+        self._started = state["started"]
         return True
 
     def close(self) -> None:

@@ -24,7 +24,9 @@ def record_at_least(
     engine: Engine, actor: Actor, steps: int, horizon: int, rng: np.random.Generator
 ) -> tuple[Batch, np.ndarray]:
     """Sampled episodes, end to end in one column of a fixed length, and their logged info."""
-    waves, infos, missing = [], [], steps
+    waves = []
+    infos = []
+    missing = steps
     while missing > 0:
         # Few enough to fit even if all reach the horizon, so that no step is thrown away.
         population = unperturbed(actor, seeds.streams(rng, math.ceil(missing / horizon), 2))
@@ -34,9 +36,8 @@ def record_at_least(
         infos.append(info[np.argsort(np.argsort(lengths, kind="stable"))] if info.size else info)
         missing -= int(lengths.sum())
     padding = [np.zeros((horizon - 1 + missing, *array.shape[1:]), array.dtype) for array in waves[0]]
-    return Batch(*(np.concatenate(parts)[:, None] for parts in zip(*waves, padding, strict=True))), np.concatenate(
-        infos
-    )
+    columns = [np.concatenate(parts)[:, None] for parts in zip(*waves, padding, strict=True)]
+    return Batch(*columns), np.concatenate(infos)
 
 
 def play_pairs(
@@ -46,14 +47,19 @@ def play_pairs(
 
     A wave's size follows from earlier results alone, so timing plays no part.
     """
-    drawn, played, infos, taken, count = [], [], [], 0, 0
+    drawn = []
+    played = []
+    infos = []
+    taken = 0
+    count = 0
     while count < pairs or taken < steps:
         wave = min(math.ceil((steps - taken) * count / taken), _MAX_WAVE_PAIRS) if count else pairs
         drawn.append(draw(wave))
         outcomes, info = engine.play(actor, drawn[-1], explore=False)
         played.append(outcomes)
         infos.append(info)
-        taken, count = taken + int(outcomes.lengths.sum()), count + wave
+        taken += int(outcomes.lengths.sum())
+        count += wave
     if len(drawn) == 1:
         return drawn[0], played[0], infos[0]
     own: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in drawn]) for name in PER_EPISODE}

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,7 +47,7 @@ def evaluate(
     seed: int = 0,
     deterministic: bool = True,
     max_episode_steps: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     engine: str = "auto",
     workers: int = 0,
     num_envs: int | None = None,
@@ -58,7 +57,8 @@ def evaluate(
 
     `max_episode_steps` cuts episodes short. Results do not depend on `num_envs`, `workers` or `threads`.
     """
-    actor, explore = actor_of(checked_policy(policy)), not checks.boolean("deterministic", deterministic)
+    actor = actor_of(checked_policy(policy))
+    explore = not checks.boolean("deterministic", deterministic)
     population = unperturbed(actor, episode_streams(seed, episodes))
     source = EnvSource(env, env_kwargs, engine, workers)
     outcomes = play_episodes(policy, source, population, explore, max_episode_steps, num_envs, threads)
@@ -73,7 +73,7 @@ def score_weights(
     episodes: int = 1,
     seed: int = 0,
     max_episode_steps: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     engine: str = "auto",
     workers: int = 0,
     num_envs: int | None = None,
@@ -83,7 +83,8 @@ def score_weights(
 
     All rows meet the same episodes, so pass a new `seed` in each generation of a search.
     """
-    size, matrix = len(checked_policy(policy).weights), numeric("weights", weights)
+    size = len(checked_policy(policy).weights)
+    matrix = numeric("weights", weights)
     if matrix.ndim != 2 or matrix.shape[1] != size or not len(matrix):
         raise ValueError(f"weights has shape {matrix.shape}, expected (rows, {size})")
     with np.errstate(over="ignore"):
@@ -96,7 +97,7 @@ def score_weights(
     return outcomes.returns.reshape(len(matrix), -1).mean(axis=1)
 
 
-def checked_policy(policy: Any) -> Policy:
+def checked_policy(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a fastrl.Policy, such as agent.policy; got {policy!r}")
     return policy
@@ -120,7 +121,8 @@ def play_episodes(
     limit = None if max_episode_steps is None else checks.integer("max_episode_steps", max_episode_steps, 1)
     if num_envs is None:
         num_envs = source.fixed_num_envs or min(len(population.offsets), max(_DEFAULT_NUM_ENVS, source.workers))
-    actor, num_envs = actor_of(policy), source.check_num_envs(num_envs)
+    actor = actor_of(policy)
+    num_envs = source.check_num_envs(num_envs)
     runner = open_engine(source, num_envs, 0, thread_count(threads), (), limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)

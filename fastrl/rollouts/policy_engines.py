@@ -12,7 +12,8 @@ from fastrl.rollouts.engines import Engine
 
 class PolicyEngines:
     def __init__(self, engines: list[Engine]) -> None:
-        self.each, self.spaces = engines, engines[0].spaces
+        self.each = engines
+        self.spaces = engines[0].spaces
 
     def collect(self, actors: Sequence[Actor], steps: int) -> list[tuple[Batch, np.ndarray]]:
         return [engine.collect(actor, steps) for engine, actor in zip(self.each, actors, strict=True)]
@@ -22,7 +23,8 @@ class PolicyEngines:
 
     def load_state_dict(self, state: Tree) -> bool:
         """Returns whether the running episodes go on where they were. On an error no engine's state changes."""
-        before, went_on = self.state_dict(), []
+        before = self.state_dict()
+        went_on = []
         try:
             for index, engine in enumerate(self.each):
                 went_on.append(engine.load_state_dict(state[str(index)]))

@@ -1,7 +1,5 @@
 """Makes and cuts up the populations that engines play, and their outcomes."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -37,20 +35,25 @@ def require_float_actions(noise: float, actions: Space) -> None:
         raise ValueError(f"action_noise_std needs a Box of floats for the actions, got {actions}")
 
 
-def members_of(population: Population, rows: Any) -> Population:
+def members_of(population: Population, rows: slice) -> Population:
     return population._replace(**{name: getattr(population, name)[rows] for name in PER_EPISODE})
 
 
 def from_vectors(vectors: np.ndarray, streams: np.ndarray) -> Population:
     """Each row of weights, for an equal run of the rows of `streams`."""
-    (rows, size), count = vectors.shape, len(streams)
-    offsets, ones = size * np.arange(rows).repeat(count // rows), np.ones(count, np.float32)
-    center, noise = frozen(np.zeros(size), np.float32), frozen(vectors, np.float32).ravel()
+    rows, size = vectors.shape
+    count = len(streams)
+    offsets = size * np.arange(rows).repeat(count // rows)
+    ones = np.ones(count, np.float32)
+    center = frozen(np.zeros(size), np.float32)
+    noise = frozen(vectors, np.float32).ravel()
     return Population(center, noise, offsets, ones, streams, np.zeros(count, bool))
 
 
 def unperturbed(actor: Actor, streams: np.ndarray) -> Population:
     """The actor's own weights, once for each row of `streams`."""
     count = len(streams)
-    offsets, sigmas, observed = np.zeros(count, np.int64), np.zeros(count, np.float32), np.zeros(count, bool)
+    offsets = np.zeros(count, np.int64)
+    sigmas = np.zeros(count, np.float32)
+    observed = np.zeros(count, bool)
     return Population(actor.weights, actor.weights, offsets, sigmas, streams, observed)

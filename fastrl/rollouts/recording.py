@@ -42,22 +42,28 @@ def _wave(
 ) -> Iterator[dict[str, np.ndarray]]:
     """An episode for each seed, side by side. Yields each step's rows of the environments that still play."""
     rows, masks = stepper.reset(reset_seeds)
-    active, codec, state = np.arange(stepper.num_envs) < len(reset_seeds), ActionCodec(stepper.action_space), None
+    active = np.arange(stepper.num_envs) < len(reset_seeds)
+    codec = ActionCodec(stepper.action_space)
+    state = None
     sent = np.zeros((stepper.num_envs, codec.size))
     for age in itertools.count(1):
-        envs, seen = np.flatnonzero(active), rows[active]
+        envs = np.flatnonzero(active)
+        seen = rows[active]
         mask = None if masks[active].all() else masks[active]
         actions, state = policy.step(_decoded(stepper.observation_space, seen), state, rng=rng, mask=mask)
         sent[active] = actions.reshape(len(envs), -1)
         sent[~active] = sent[envs[0]]  # A vector environment steps these too.
         step = stepper.step(sent, active)
-        terminated, truncated = step.terminated[active], step.truncated[active] | (age == limit)
+        terminated = step.terminated[active]
+        truncated = step.truncated[active] | (age == limit)
         ends = {"terminated": terminated, "truncated": truncated}
         yield {"envs": envs, "observations": seen, "actions": actions, "rewards": step.rewards[active], **ends}
         active[envs] = goes_on = ~(terminated | truncated)
         if not goes_on.any():
             return
-        rows, masks, state = step.observations, step.masks, state[goes_on]
+        rows = step.observations
+        masks = step.masks
+        state = state[goes_on]
 
 
 def record_demonstrations(
@@ -68,7 +74,7 @@ def record_demonstrations(
     seed: int = 0,
     deterministic: bool = True,
     max_episode_steps: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     engine: str = "auto",
     workers: int = 0,
 ) -> Demonstrations:
@@ -77,7 +83,8 @@ def record_demonstrations(
     Their extras are "rewards", "terminated" and "truncated". `max_episode_steps` cuts episodes short.
     """
     checked_policy(policy)
-    count, seed = checks.integer("episodes", episodes, 1), seeds.check_seed(seed)
+    count = checks.integer("episodes", episodes, 1)
+    seed = seeds.check_seed(seed)
     rng = None if checks.boolean("deterministic", deterministic) else seeds.generator(seed, "demonstrated actions")
     limit = ENDLESS_EPISODE_STEPS if max_episode_steps is None else max_episode_steps
     limit = checks.integer("max_episode_steps", limit, 1)
@@ -89,7 +96,8 @@ def record_demonstrations(
     reset_seeds = seeds.generator(seed, "demonstrations").integers(2**30, size=count)
     source = EnvSource(env, env_kwargs, engine, workers)
     width = source.check_num_envs(source.fixed_num_envs or min(count, _NUM_ENVS))
-    steps, rows = [], 0
+    steps = []
+    rows = 0
     stepper = CompiledStepper(source.compiled, width) if source.compiled else source.open(width)
     with contextlib.closing(stepper):
         check_fits(policy, *stepper.spaces)

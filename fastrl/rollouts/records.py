@@ -1,9 +1,9 @@
 """Makes, joins and walks along the batches of steps that engines record."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastrl._base import checks
 from fastrl._base.states import checked_like
@@ -15,15 +15,17 @@ from fastrl.policies.actor import Actor
 
 
 def new_batch(
-    actor: Actor, steps: int, num_envs: int, observation_dtype: Any, mask_size: int = 0, padded: bool = False
+    actor: Actor, steps: int, num_envs: int, observation_dtype: DTypeLike, mask_size: int = 0, padded: bool = False
 ) -> Batch:
     """To be filled completely or, if `padded`, in part: it then starts as zeros."""
-    inputs, memory, shape = actor.spec.inputs, actor.spec.memory_size, (steps, num_envs)
+    inputs = actor.spec.inputs
+    memory = actor.spec.memory_size
+    shape = (steps, num_envs)
     row_bytes = (
         2 * (inputs * np.dtype(observation_dtype).itemsize + mask_size + 4 * memory) + 4 * actor.action_size + 32
     )
     checks.fits_in_memory(f"a batch of {steps} steps from {num_envs} environments", steps * num_envs * row_bytes)
-    new: Any = np.zeros if padded else np.empty
+    new: Callable[..., np.ndarray] = np.zeros if padded else np.empty
     return Batch(
         observations=new((*shape, inputs), observation_dtype),
         samples=new((*shape, actor.action_size), np.float32),
@@ -50,10 +52,16 @@ def sequence_starts(batch: Batch) -> np.ndarray:
 
 
 def trace_batch(
-    spec: NetworkSpec, flat: np.ndarray, scaling: InputScaling, inputs: np.ndarray, batch: Batch, memories: Any = 0
+    spec: NetworkSpec,
+    flat: np.ndarray,
+    scaling: InputScaling,
+    inputs: np.ndarray,
+    batch: Batch,
+    memories: np.ndarray | int = 0,
 ) -> Trace:
     """A network's pass along the batch's columns, as (T, N) arrays. Episodes that go on start from `memories`."""
-    valid, (steps, lanes) = batch.valid.T, batch.valid.shape
+    valid = batch.valid.T
+    steps, lanes = batch.valid.shape
     before = np.zeros((lanes, steps, spec.memory_size), np.float32)
     before[:, 0] = memories * (batch.episode_steps[0] > 0)[:, None]
     follows = ~sequence_starts(batch).T[valid]

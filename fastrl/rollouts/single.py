@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -35,25 +35,25 @@ class Episode:
 
 
 class _Recorder(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, show: Callable[[np.ndarray], Any] | None) -> None:
+    def __init__(self, env: gymnasium.Env, show: Callable[[np.ndarray], object] | None) -> None:
         super().__init__(env)
         self._show = show
-        self.observations: list[Any] = []
-        self.actions: list[Any] = []
+        self.observations: list[object] = []
+        self.actions: list[object] = []
         self.rewards: list[float] = []
         self.terminated = False
 
-    def _see(self, observation: Any) -> None:
+    def _see(self, observation: object) -> None:
         self.observations.append(copy.deepcopy(observation))
         if self._show and (frame := self.env.render()) is not None:
             self._show(np.array(frame))
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: Any) -> tuple[object, dict]:
         result = self.env.reset(**arguments)
         self._see(result[0])
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict]:
         self.actions.append(copy.deepcopy(action))
         result = self.env.step(action)
         self._see(result[0])
@@ -70,14 +70,15 @@ def rollout(
     deterministic: bool = True,
     action_noise_std: float = 0.0,
     max_episode_steps: int | None = None,
-    render: bool | Callable[[np.ndarray], Any] = False,
-    env_kwargs: Mapping[str, Any] | None = None,
+    render: bool | Callable[[np.ndarray], object] = False,
+    env_kwargs: Mapping[str, object] | None = None,
 ) -> Episode:
     """Play and keep the first episode of `evaluate(policy, env, seed=seed, engine="gymnasium")`.
 
     `render=True` also keeps the pictures. A function is given each one instead, so that they need no memory.
     """
-    actor, explore = actor_of(checked_policy(policy)), not checks.boolean("deterministic", deterministic)
+    actor = actor_of(checked_policy(policy))
+    explore = not checks.boolean("deterministic", deterministic)
     noise = checks.real("action_noise_std", action_noise_std, 0)
     require_float_actions(noise, policy.action_space)
     population = unperturbed(actor, episode_streams(seed, 1))._replace(action_noise=noise)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -40,24 +40,37 @@ def _extended(step: Step, actor: Actor, before: np.ndarray) -> Step:
     """The step with the network's inputs for observations. `before` are those that it was taken on."""
     if actor.frames:
         successors = actor.frames.following(before, step.successors)
-        observations, restarted = successors.copy(), step.terminated | step.truncated | ~step.valid
+        observations = successors.copy()
+        restarted = step.terminated | step.truncated | ~step.valid
         observations[restarted] = actor.frames.first(step.observations[restarted])
         return step._replace(successors=successors, observations=observations)
     if actor.extend is None:
         return step
     successors = actor.extend(step.successors)
-    observations, restarted = successors.copy(), (step.observations != step.successors).any(axis=1)
+    observations = successors.copy()
+    restarted = (step.observations != step.successors).any(axis=1)
     if restarted.any():
         observations[restarted] = actor.extend(step.observations[restarted])
     return step._replace(successors=successors, observations=observations)
 
 
-def _record(batch: Batch, at: Any, envs: Any, acts: Acts, step: Step, **others: np.ndarray) -> None:
+def _record(
+    batch: Batch,
+    at: int | tuple[int, np.ndarray],
+    envs: np.ndarray | EllipsisType,
+    acts: Acts,
+    step: Step,
+    **others: np.ndarray,
+) -> None:
     """Write the rows `envs` of one step to batch[at]."""
-    batch.samples[at], batch.log_probs[at] = acts.samples[envs], acts.log_probs[envs]
-    batch.next_observations[at], batch.next_masks[at] = step.successors[envs], step.successor_masks[envs]
-    batch.rewards[at], batch.valid[at] = step.rewards[envs], step.valid[envs]
-    batch.terminated[at], batch.truncated[at] = step.terminated[envs], step.truncated[envs]
+    batch.samples[at] = acts.samples[envs]
+    batch.log_probs[at] = acts.log_probs[envs]
+    batch.next_observations[at] = step.successors[envs]
+    batch.next_masks[at] = step.successor_masks[envs]
+    batch.rewards[at] = step.rewards[envs]
+    batch.valid[at] = step.valid[envs]
+    batch.terminated[at] = step.terminated[envs]
+    batch.truncated[at] = step.truncated[envs]
     for name, rows in others.items():
         if rows.size:
             getattr(batch, name)[at] = rows[envs]
@@ -74,8 +87,12 @@ class SteppedEngine:
         first_env: int = 0,
     ) -> None:
         """With `first_env`, it runs a later part of a larger set of environments."""
-        self._source, self._num_envs, self._seed, self._info_keys = source, num_envs, seed, info_keys
-        self._max_episode_steps, self._first_env = max_episode_steps, first_env
+        self._source = source
+        self._num_envs = num_envs
+        self._seed = seed
+        self._info_keys = info_keys
+        self._max_episode_steps = max_episode_steps
+        self._first_env = first_env
         self._stepper: Stepper | None = None
         self._running: Tree | None = None
         self._starts = 0
@@ -85,7 +102,8 @@ class SteppedEngine:
     @contextlib.contextmanager
     def _open(self) -> Iterator[Stepper]:
         if self._stepper is None:
-            compiled, count = self._source.compiled, self._num_envs
+            compiled = self._source.compiled
+            count = self._num_envs
             self._stepper = CompiledStepper(compiled, count) if compiled else self._source.open(count, self._info_keys)
         try:
             yield self._stepper
@@ -96,7 +114,8 @@ class SteppedEngine:
             raise
 
     def _start_episodes(self, stepper: Stepper, actor: Actor) -> Tree:
-        first, count = self._first_env, self._num_envs
+        first = self._first_env
+        count = self._num_envs
         env_streams, streams = (
             seeds.streams(seeds.generator(self._seed, purpose, self._starts), first + count)[first:]
             for purpose in ("envs", "actions")
@@ -121,27 +140,32 @@ class SteppedEngine:
             if observations.shape[1] != actor.spec.inputs:
                 raise ValueError(f"the stored observations have {observations.shape[1]} of {actor.spec.inputs} inputs")
             batch = new_batch(actor, steps, self._num_envs, observations.dtype, masks.shape[1])
-            desk, info = actor.new_desk(rows=self._num_envs), [np.zeros((0, len(self._info_keys)))]
-            memories, remembers = desk.memories, actor.spec.recurrent is not None
+            workspace = actor.new_workspace(rows=self._num_envs)
+            info = [np.zeros((0, len(self._info_keys)))]
+            memories = workspace.memories
+            remembers = actor.spec.recurrent is not None
             memories[:] = resumed_memories(running["memories"], actor)
             for t in range(steps):
                 if remembers:
                     batch.memories[t] = memories
-                acts = behaviour.act(observations, masks, ages, running["streams"], desk)
+                acts = behaviour.act(observations, masks, ages, running["streams"], workspace)
                 step = _extended(stepper.step(acts.actions), actor, observations)
                 if behaviour.watch:
                     behaviour.watch(observations, acts, step.valid)
                 returns += step.rewards
-                batch.observations[t], batch.masks[t] = observations, masks
+                batch.observations[t] = observations
+                batch.masks[t] = masks
                 _record(batch, t, ..., acts, step, episode_steps=ages, episode_returns=returns)
                 ages += step.valid
                 if (ended := step.terminated | step.truncated).any():
-                    ages[ended], returns[ended] = 0, 0.0
+                    ages[ended] = 0
+                    returns[ended] = 0.0
                     info.append(step.info[ended])
                 if remembers:
                     batch.next_memories[t] = memories
                     memories[ages == 0] = 0
-                observations, masks = step.observations, step.masks
+                observations = step.observations
+                masks = step.masks
             self._running = {**running, "observations": observations, "masks": masks, "memories": memories}
         return batch, np.concatenate(info)
 
@@ -163,7 +187,8 @@ class SteppedEngine:
     def _play(
         self, actor: Actor, population: Population, explore: bool, batch: Batch | None
     ) -> tuple[Outcomes, np.ndarray]:
-        outcomes, population = new_outcomes(actor, population), with_noise_array(population)
+        outcomes = new_outcomes(actor, population)
+        population = with_noise_array(population)
         info = np.full((len(outcomes.returns), len(self._info_keys)), np.nan)
         self._running = None
         with self._open() as stepper:
@@ -194,28 +219,34 @@ class SteppedEngine:
         observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))
         if actor.needs_python:
             observations = _first_inputs(np.resize(observations[: len(members)], observations.shape), actor)
-        active, desk = np.arange(self._num_envs) < len(members), actor.new_desk(rows=self._num_envs)
+        active = np.arange(self._num_envs) < len(members)
+        workspace = actor.new_workspace(rows=self._num_envs)
         limit = self._max_episode_steps if batch is None else len(batch.valid)
         for age in range(1, min(limit or ENDLESS_EPISODE_STEPS, population.max_steps) + 1):
             if (watched := active & population.observed[seated]).any():
-                rows, seen = seated[watched], observations[watched]
+                rows = seated[watched]
+                seen = observations[watched]
                 deviation = seen - outcomes.means[rows]
                 outcomes.means[rows] += deviation / age
                 outcomes.squared_deviations[rows] += deviation * (seen - outcomes.means[rows])
-            memories = desk.memories.copy()
-            acts = actor.act(observations, masks, streams if explore else None, desk, packed)
+            memories = workspace.memories.copy()
+            acts = actor.act(observations, masks, streams if explore else None, workspace, packed)
             if population.action_noise:
                 shake_rows(actor.head, population.action_noise, streams, acts.actions)
-            step, playing = stepper.step(acts.actions, active), seated[active]
+            step = stepper.step(acts.actions, active)
+            playing = seated[active]
             if actor.frames:
                 step = _extended(step, actor, observations)
             outcomes.returns[playing] += step.rewards[active]
             outcomes.signs[playing] += np.sign(step.rewards[active] - population.survival_bonus).astype(np.int64)
-            outcomes.lengths[playing], info[playing] = age, step.info[active]
+            outcomes.lengths[playing] = age
+            info[playing] = step.info[active]
             if batch is not None:
-                at, before = (age - 1, playing), {"observations": observations, "masks": masks, "memories": memories}
-                _record(batch, at, active, acts, step, next_memories=desk.memories, **before)
-                batch.episode_steps[at], batch.episode_returns[at] = age - 1, outcomes.returns[playing]
+                at = (age - 1, playing)
+                before = {"observations": observations, "masks": masks, "memories": memories}
+                _record(batch, at, active, acts, step, next_memories=workspace.memories, **before)
+                batch.episode_steps[at] = age - 1
+                batch.episode_returns[at] = outcomes.returns[playing]
             active &= ~(step.terminated | step.truncated)
             if not active.any():
                 return
@@ -237,9 +268,11 @@ class SteppedEngine:
     def load_state_dict(self, state: Tree) -> bool:
         """Returns whether the running episodes go on where they were."""
         # The other engine only knows whether it has started.
-        starts, running = checks.integer("starts", state.get("starts", int(state["started"]))), None
+        starts = checks.integer("starts", state.get("starts", int(state["started"])))
+        running = None
         if "running" in state and isinstance(self._stepper, CompiledStepper):
-            count, inputs = self._num_envs, np.shape(state["running"]["observations"])[-1]
+            count = self._num_envs
+            inputs = np.shape(state["running"]["observations"])[-1]
             expected = {
                 "observations": np.zeros((count, inputs), np.float32),
                 "masks": np.zeros((count, MaskCodec(self.spaces[1]).size), bool),
@@ -253,10 +286,13 @@ class SteppedEngine:
             running["memories"] = stored_memories(state["running"], count)
             running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
             self._stepper.load_state_dict(state["stepper"])
-        self._starts, self._running = starts, running
+        self._starts = starts
+        self._running = running
         return running is not None or not state["started"]
 
     def close(self) -> None:
         if self._stepper and not self._source.compiled:  # A compiled one holds only its state, which stays.
-            stepper, self._stepper, self._running = self._stepper, None, None
+            stepper = self._stepper
+            self._stepper = None
+            self._running = None
             stepper.close()

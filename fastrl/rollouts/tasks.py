@@ -19,7 +19,8 @@ from fastrl.rollouts.records import joined, joined_info
 
 def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
     """The actor on observations alone: at a fixed latent, its last inputs are part of the first layer's bias."""
-    size, first = actor.spec.inputs - len(latent), actor.spec.layer_names[0]
+    size = actor.spec.inputs - len(latent)
+    first = actor.spec.layer_names[0]
     parts = actor.spec.named(actor.weights)
     parts[f"{first}/b"] = parts[f"{first}/b"] + latent @ parts[f"{first}/w"][size:]
     parts[f"{first}/w"] = parts[f"{first}/w"][:size]
@@ -41,7 +42,8 @@ class TaskEngines:
     """An engine for each task. Its observations are pairs of a task's observation and a latent."""
 
     def __init__(self, engines: Sequence[Engine], latent_size: int) -> None:
-        self._engines, self.task_spaces = engines, engines[0].spaces
+        self._engines = engines
+        self.task_spaces = engines[0].spaces
         for engine in engines:
             if layout(engine.spaces[0]) != layout(self.task_spaces[0]) or engine.spaces[1] != self.task_spaces[1]:
                 raise ValueError(f"the tasks must share their spaces, got {self.task_spaces} and {engine.spaces}")
@@ -50,7 +52,8 @@ class TaskEngines:
 
     def record(self, actor: Actor, latents: np.ndarray, streams: np.ndarray, horizon: int) -> tuple[Batch, np.ndarray]:
         """As an engine's, for (tasks, episodes, ...) latents and streams. The columns go task by task."""
-        batches, infos = [], []
+        batches = []
+        infos = []
         for engine, own_latents, own_streams in zip(self._engines, latents, streams, strict=True):
             members = [with_latent(actor, latent) for latent in own_latents]
             population = from_vectors(np.array([member.weights for member in members]), own_streams)

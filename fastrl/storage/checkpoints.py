@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree, opened, read_tree
-from fastrl.policies.policy import Policy, policy_from_tree, policy_to_tree
+from fastrl.policies.policy import Policy
+from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
 CHECKPOINT_NAME = "checkpoint.h5"

@@ -11,7 +11,8 @@ from fastrl._base import checks
 from fastrl._base.treefile import FilePath, Tree
 from fastrl.envs.registry import find_spec
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
-from fastrl.policies.policy import Policy, policy_to_tree
+from fastrl.policies.policy import Policy
+from fastrl.policies.serialization import policy_to_tree
 from fastrl.storage.checkpoints import interpreting
 
 

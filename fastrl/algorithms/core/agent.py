@@ -25,7 +25,8 @@ from fastrl.algorithms.core.schedules import Schedule, value_at
 from fastrl.algorithms.core.settings import Settings, arguments_of, as_data, check_names, holding_objects, presets_of
 from fastrl.arrays import RunningStats
 from fastrl.envs.source import EnvLike, EnvSource
-from fastrl.policies.policy import Policy, actor_of, check_fits, policy_from_tree, policy_to_tree
+from fastrl.policies.policy import Policy, actor_of, check_fits
+from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.rollouts.engines import open_engine
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.progress import Progress

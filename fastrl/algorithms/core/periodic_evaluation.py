@@ -14,7 +14,8 @@ from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
 from fastrl.algorithms.core.settings import Settings
 from fastrl.envs.source import EnvLike, EnvSource
-from fastrl.policies.policy import Policy, check_fits, policy_from_tree
+from fastrl.policies.policy import Policy, check_fits
+from fastrl.policies.serialization import policy_from_tree
 from fastrl.rollouts.evaluation import evaluate
 from fastrl.storage.history import Metrics
 

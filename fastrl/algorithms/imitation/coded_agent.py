@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from fastrl._base import seeds
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch, Desk
+from fastrl._ext.rollout import Batch, Workspace
 from fastrl.algorithms.architecture import MEMORY
 from fastrl.algorithms.core import warm_start
 from fastrl.algorithms.core.settings import without
@@ -20,7 +20,8 @@ from fastrl.algorithms.imitation.settings import RecognitionSettings
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, layout
 from fastrl.policies.actor import Acts
 from fastrl.policies.coded import CodedActor, CodedPolicy, Decision
-from fastrl.policies.policy import Policy, actor_of, architecture_of, policy_from_tree
+from fastrl.policies.policy import Policy, actor_of, architecture_of
+from fastrl.policies.serialization import policy_from_tree
 from fastrl.rollouts.stepped_engine import SteppedEngine
 from fastrl.rollouts.tasks import with_inputs, with_latent
 
@@ -105,11 +106,11 @@ class CodedAgent(GAIL[SettingsT]):
     def _play(self) -> tuple[Batch, np.ndarray, list[Decision]]:
         """A batch without codes, its logged info, and the (T, N) decisions of each higher level."""
         actor, made = cast(CodedActor, actor_of(self._policy)), []
-        desk = actor.new_desk()._replace(memories=self._state["codes"].copy())
+        workspace = actor.new_workspace()._replace(memories=self._state["codes"].copy())
 
-        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, _: Desk) -> Acts:
-            desk.memories[ages == 0] = 0
-            acts, decisions = actor.decide(rows, masks, streams, desk)
+        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, _: Workspace) -> Acts:
+            workspace.memories[ages == 0] = 0
+            acts, decisions = actor.decide(rows, masks, streams, workspace)
             made.append(decisions)
             return acts
 
@@ -117,7 +118,7 @@ class CodedAgent(GAIL[SettingsT]):
         batch, info = cast(SteppedEngine, self._engine).collect(
             bare, self._settings.rollout_steps, bare.sampling._replace(act=act)
         )
-        self._state["codes"] = desk.memories
+        self._state["codes"] = workspace.memories
         return batch, info, [Decision(*map(np.stack, zip(*level, strict=True))) for level in zip(*made, strict=True)]
 
     def _collect(self) -> tuple[Batch, np.ndarray]:

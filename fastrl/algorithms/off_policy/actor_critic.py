@@ -22,7 +22,8 @@ from fastrl.policies.critic import Critic, critic_spec, summary_spec
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import to_unit
 from fastrl.policies.players import Players, players_of
-from fastrl.policies.policy import Policy, Query, actor_of, advisor_of, policy_from_tree
+from fastrl.policies.policy import Policy, Query, actor_of, advisor_of
+from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.checkpoints import interpreting, read_checkpoint
 
 
@@ -161,7 +162,7 @@ class ActorCritic(OffPolicyAgent[SettingsT]):
     def _q(self, query: Query, actions: Any) -> np.ndarray:
         actor = actor_of(self._policy)
         if actions is None:
-            unit = actor.act(query.rows, query.masks, None, actor.new_desk()).samples
+            unit = actor.act(query.rows, query.masks, None, actor.new_workspace()).samples
         else:
             unit = self._unit_actions(query, actions)
         return self._critic().q(query.rows, unit).reshape(query.batch_shape)

@@ -11,7 +11,7 @@ from fastrl._base.buffers import frozen
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext import exploration as kernels
-from fastrl._ext.rollout import Desk
+from fastrl._ext.rollout import Workspace
 from fastrl.algorithms.off_policy.settings import OffPolicySettings
 from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.actor import Actor, Acts, Behaviour, new_acts, require_finite_output
@@ -78,9 +78,11 @@ class Exploration:
             float(habits.spread),
         )
 
-        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, desk: Desk) -> Acts:
+        def act(
+            rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, workspace: Workspace
+        ) -> Acts:
             acts = new_acts(len(rows), actor.action_size)
-            require_finite_output(kernels.explore_rows(explorer, rows, masks, ages, streams, desk, *acts))
+            require_finite_output(kernels.explore_rows(explorer, rows, masks, ages, streams, workspace, *acts))
             return acts
 
         return Behaviour(kernels.collect_explored, explorer, act)

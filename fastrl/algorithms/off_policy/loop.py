@@ -225,11 +225,11 @@ class OffPolicyAgent(Agent[SettingsT]):
         With `return_q` the result is (action, q), where q is the value of the policy's action without noise.
         """
         query, actor = self._query("act", observation, rng, mask), actor_of(self._policy)
-        desk, count = actor.new_desk(), len(query.rows)
-        acts = clean = actor.act(query.rows, query.masks, None, desk)
+        workspace, count = actor.new_workspace(), len(query.rows)
+        acts = clean = actor.act(query.rows, query.masks, None, workspace)
         if rng is not None:
             behaviour = self._exploration.behaviour(self._exploring_actor(), self._habits(False), fresh_rows=count)
-            acts = behaviour.act(query.rows, query.masks, np.zeros(count, np.int64), query.streams, desk)
+            acts = behaviour.act(query.rows, query.masks, np.zeros(count, np.int64), query.streams, workspace)
         action = self._actions.decode(acts.actions, query.batch_shape)
         if not checks.boolean("return_q", return_q):
             return action

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 from unittest import mock
 
 from fastrl._base.extras import import_extra
@@ -16,7 +16,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _joined: str | None = None
 
 
-def _import_ray() -> Any:
+def _import_ray() -> ModuleType:
     return import_extra("ray", "ray", "cluster")
 
 
@@ -48,7 +48,7 @@ def _require_listener(address: str) -> None:
         raise ValueError(f"no Ray cluster answers at {address}: {error}") from None
 
 
-def connect(cluster: Any) -> Any:
+def connect(cluster: object) -> ModuleType:
     """The ray module, connected until the process ends."""
     global _joined
     if not isinstance(cluster, str):

@@ -38,7 +38,8 @@ class Traffic:
 
 def seating(machines: Sequence[int], threaded: bool) -> tuple[int, int]:
     """How many tasks run at once on machines with these cores, and with how many threads each."""
-    cores, common = max(sum(machines), 1), math.gcd(*machines) or 1
+    cores = max(sum(machines), 1)
+    common = math.gcd(*machines) or 1
     most = max(cores // _ENOUGH_SEATS, 1) if threaded else 1
     threads = max(count for count in range(1, most + 1) if common % count == 0)
     return cores // threads, threads
@@ -100,13 +101,14 @@ class ClusterEngine:
         self,
         method: str,
         actor: Actor,
-        common: Sequence[Any],
-        shares: Sequence[Any],
+        common: Sequence[object],
+        shares: Sequence[tuple],
         threads: int,
         keepers: Sequence[Any] = (),
-    ) -> list[Any]:
+    ) -> list[tuple]:
         """The results of a Worker's method on the common arguments and each share's own."""
-        ray, messages = self._ray, [cloudpickle.dumps(share) for share in shares]
+        ray = self._ray
+        messages = [cloudpickle.dumps(share) for share in shares]
         broadcast = cloudpickle.dumps((dataclasses.replace(actor), *common))  # Without what the actor has cached.
         stored = ray.put(broadcast)
         runners = [keeper.work for keeper in keepers] or [self._task.options(num_cpus=threads)] * len(shares)
@@ -134,7 +136,7 @@ class ClusterEngine:
             raise failure
         return list(results)
 
-    def _deal_episodes(self, method: str, actor: Actor, population: Population, argument: Any) -> list[Any]:
+    def _deal_episodes(self, method: str, actor: Actor, population: Population, argument: int) -> list[tuple]:
         bare = population._replace(center=None, noise=None)  # type: ignore[arg-type]
         seats, threads = self._seating()
         shares = [(members_of(bare, rows),) for rows in _shrinking_shares(len(population.offsets), seats)]
@@ -158,7 +160,9 @@ class ClusterEngine:
             options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, "max_task_retries": RETRIES}
             keeper = self._ray.remote(**options)(worker.Keeper)
             self._keepers = [keeper.remote() for _ in shares]
-        whole, kept, self._kept_states = self._ledger.state_dict(), self._kept_states, None
+        whole = self._ledger.state_dict()
+        kept = self._kept_states
+        self._kept_states = None
         # A state that no keeper has makes all of them start new episodes.
         fresh = whole if travels else whole | {"fresh": True}
         before = kept or [_part_of(fresh, envs) for envs in shares]
@@ -180,5 +184,6 @@ class ClusterEngine:
         return went_on
 
     def close(self) -> None:
-        self._keepers, self._kept_states = [], None  # Ray ends an actor with its last handle.
+        self._keepers = []  # Ray ends an actor with its last handle.
+        self._kept_states = None
         self._ledger.close()

@@ -6,14 +6,13 @@ Messages are pickled here, since arrays from Ray's store are read-only, which Nu
 import functools
 import traceback
 import warnings
-from typing import Any
 
 import cloudpickle
 import numpy as np
 
 import fastrl
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Population
+from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.recipe import LocalEngine, Recipe
 
@@ -23,9 +22,10 @@ VERSIONS = f"fastrl {fastrl.__version__} with NumPy {np.__version__}"
 
 class Worker:
     def __init__(self, recipe: Recipe, threads: int) -> None:
-        self._recipe, self._threads = recipe, threads
+        self._recipe = recipe
+        self._threads = threads
         self._engines: dict[tuple[int, int], LocalEngine] = {}
-        self._noise: Any = None
+        self._noise: object = None
 
     def _engine(self, count: int, first_env: int = 0) -> LocalEngine:
         if (count, first_env) not in self._engines:
@@ -36,13 +36,15 @@ class Worker:
         self._noise = common.noise  # Holding a table keeps it in the machine's shared memory.
         return own._replace(center=common.center, noise=common.noise)
 
-    def play(self, actor: Actor, common: Population, explore: bool, own: Population) -> tuple[Any, np.ndarray]:
+    def play(self, actor: Actor, common: Population, explore: bool, own: Population) -> tuple[Outcomes, np.ndarray]:
         return self._engine(self._recipe.num_envs).play(actor, self._whole(common, own), explore)
 
-    def record(self, actor: Actor, common: Population, horizon: int, own: Population) -> tuple[Any, np.ndarray]:
+    def record(self, actor: Actor, common: Population, horizon: int, own: Population) -> tuple[Batch, np.ndarray]:
         return self._engine(self._recipe.num_envs).record(actor, self._whole(common, own), horizon)
 
-    def collect(self, actor: Actor, steps: int, first_env: int, count: int, state: Tree) -> tuple[Any, ...]:
+    def collect(
+        self, actor: Actor, steps: int, first_env: int, count: int, state: Tree
+    ) -> tuple[Batch, np.ndarray, Tree, bool]:
         """The batch, its info, the state after it, and whether the episodes went on from `state`."""
         engine = self._engine(count, first_env)
         # A Gymnasium environment's episodes exist only in the worker that has stepped them so far.
@@ -75,5 +77,5 @@ def work(identity: tuple[str, str, bytes], threads: int, method: str, common: by
 class Keeper:
     """A process of its own, for environments whose state cannot travel."""
 
-    def work(self, *arguments: Any) -> bytes:
-        return work(*arguments)
+    def work(self, identity: tuple[str, str, bytes], threads: int, method: str, common: bytes, own: bytes) -> bytes:
+        return work(identity, threads, method, common, own)
