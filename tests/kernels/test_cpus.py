@@ -1,4 +1,4 @@
-"""The kernels on CPUs other than this one. `NUMBA_CPU_NAME=generic pytest tests/kernels` runs all their tests so."""
+"""The kernels on CPUs other than this one. `NUMBA_CPU_NAME=generic pytest tests/_ext` runs all their tests so."""
 
 import os
 import platform

@@ -7,7 +7,7 @@ from hypothesis import given
 
 import fastrl
 from fastrl.policies.policy import actor_of
-from tests.kernels.test_forward import activations, generators, hidden_sizes, randomised, unbounded, widths
+from tests._ext.test_forward import activations, generators, hidden_sizes, randomised, unbounded, widths
 from tests.toy_envs import Sampler
 from tests.training.support import iterate, small_ppo
 

@@ -14,7 +14,7 @@ from fastrl._ext.streams import Random
 from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
-from tests.kernels.test_forward import activations, generators, hidden_sizes, randomised
+from tests._ext.test_forward import activations, generators, hidden_sizes, randomised
 from tests.references import kernels as reference
 from tests.toy_envs import Counter, Sampler
 
