@@ -18,6 +18,7 @@ from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
+from fastrl.rollouts.states import with_memories
 
 
 class CompiledEngine:
@@ -103,6 +104,9 @@ class CompiledEngine:
         self._memories = memories
         self._started = state["started"]
         return True
+
+    def set_memories(self, memories: np.ndarray) -> bool:
+        return self.load_state_dict(with_memories(self.state_dict(), memories))
 
     def close(self) -> None:
         self._stations.clear()

@@ -1,14 +1,47 @@
 """The ways to run environments. All fill the same batches and outcomes."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
+import numpy as np
+from gymnasium import Space
+
+from fastrl._base.treefile import Tree
+from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.envs.source import EnvSource
+from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.cluster.engine import ClusterEngine
-from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.rollouts.recipe import Recipe
-from fastrl.rollouts.stepped_engine import SteppedEngine
 
-Engine = CompiledEngine | SteppedEngine | ClusterEngine
+
+class Engine(Protocol):
+    """Runs environments under an actor. The array after each result is the logged info of the episodes that ended."""
+
+    @property
+    def spaces(self) -> tuple[Space, Space]:
+        """Of one environment's observations and actions."""
+
+    def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
+        """The next `steps` of every environment. Episodes run on from one call to the next."""
+
+    def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
+        """One whole episode for each member."""
+
+    def record(self, actor: Actor, population: Population, horizon: int) -> tuple[Batch, np.ndarray]:
+        """A sampled episode for each member, as a column padded or cut to `horizon`."""
+
+    def state_dict(self) -> Tree: ...
+
+    def load_state_dict(self, state: Tree) -> bool:
+        """Returns whether the running episodes go on where they were."""
+
+    def set_memories(self, memories: np.ndarray) -> bool:
+        """Replace the running episodes' recurrent states, a row each. Returns whether those episodes go on.
+
+        Gymnasium's do not, just as after `load_state_dict`.
+        """
+
+    def close(self) -> None: ...
 
 
 def open_engine(

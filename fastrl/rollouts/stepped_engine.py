@@ -21,6 +21,7 @@ from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
+from fastrl.rollouts.states import with_memories
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000
@@ -289,6 +290,9 @@ class SteppedEngine:
         self._starts = starts
         self._running = running
         return running is not None or not state["started"]
+
+    def set_memories(self, memories: np.ndarray) -> bool:
+        return self.load_state_dict(with_memories(self.state_dict(), memories))
 
     def close(self) -> None:
         if self._stepper and not self._source.compiled:  # A compiled one holds only its state, which stays.

@@ -20,6 +20,7 @@ from fastrl.rollouts.cluster.connection import connect
 from fastrl.rollouts.populations import members_of
 from fastrl.rollouts.recipe import Recipe
 from fastrl.rollouts.records import joined, joined_info
+from fastrl.rollouts.states import with_memories
 
 RETRIES = 5
 # Each task costs the coordinator time, so beyond this many at once they get more threads instead.
@@ -182,6 +183,9 @@ class ClusterEngine:
         went_on = self._ledger.load_state_dict(state)
         self._kept_states = None
         return went_on
+
+    def set_memories(self, memories: np.ndarray) -> bool:
+        return self.load_state_dict(with_memories(self.state_dict(), memories))
 
     def close(self) -> None:
         self._keepers = []  # Ray ends an actor with its last handle.
