@@ -18,7 +18,7 @@ from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
-from fastrl.rollouts.states import with_memories
+from fastrl.rollouts.states import NAME, checked_starts, with_memories
 
 
 class CompiledEngine:
@@ -92,17 +92,26 @@ class CompiledEngine:
         arrays |= {"memories": self._memories} if self._memories.size else {}
         return {"started": self._started, **{name: array.copy() for name, array in arrays.items()}}
 
-    def load_state_dict(self, state: Tree) -> bool:
-        """Returns whether the running episodes go on where they were."""
-        if "states" not in state:  # Saved by the other engine.
-            return not state["started"]
+    def check_state(self, state: Tree) -> None:
+        self._checked(state)
+
+    def _checked(self, state: Tree) -> Tree | None:
+        """A copy, or None for the state of the other engine."""
+        checked_starts(state)
+        if "states" not in state:
+            return None
         memories = stored_memories(state, len(self._returns))
-        state = checked_like(self.state_dict() | {"memories": 0}, state | {"memories": 0}, "the environments' state")
-        self._episodes = Episodes(*(state[name] for name in Episodes._fields))
-        self._policy_streams = state["policy_streams"]
-        self._returns = state["returns"]
-        self._memories = memories
-        self._started = state["started"]
+        return checked_like(self.state_dict() | {"memories": memories}, state | {"memories": memories}, NAME)
+
+    def load_state_dict(self, state: Tree) -> bool:
+        own = self._checked(state)
+        if own is None:
+            return not state["started"]
+        self._episodes = Episodes(*(own[name] for name in Episodes._fields))
+        self._policy_streams = own["policy_streams"]
+        self._returns = own["returns"]
+        self._memories = own["memories"]
+        self._started = own["started"]
         return True
 
     def set_memories(self, memories: np.ndarray) -> bool:

@@ -32,8 +32,11 @@ class Engine(Protocol):
 
     def state_dict(self) -> Tree: ...
 
+    def check_state(self, state: Tree) -> None:
+        """Raise the ValueError or TypeError that `load_state_dict` would."""
+
     def load_state_dict(self, state: Tree) -> bool:
-        """Returns whether the running episodes go on where they were."""
+        """Returns whether the running episodes go on where they were. On an error nothing changes."""
 
     def set_memories(self, memories: np.ndarray) -> bool:
         """Replace the running episodes' recurrent states, a row each. Returns whether those episodes go on.

@@ -8,6 +8,7 @@ from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
+from fastrl.rollouts.states import NAME, checked_tree
 
 
 class PolicyEngines:
@@ -23,15 +24,12 @@ class PolicyEngines:
 
     def load_state_dict(self, state: Tree) -> bool:
         """Returns whether the running episodes go on where they were. On an error no engine's state changes."""
-        before = self.state_dict()
-        went_on = []
-        try:
-            for index, engine in enumerate(self.each):
-                went_on.append(engine.load_state_dict(state[str(index)]))
-        except (KeyError, TypeError, ValueError):
-            for index, engine in enumerate(self.each[: len(went_on)]):
-                engine.load_state_dict(before[str(index)])
-            raise
+        names = [str(index) for index in range(len(self.each))]
+        if checked_tree(NAME, state).keys() != set(names):
+            raise ValueError(f"{NAME} must hold {names}, got {list(state)}")
+        for name, engine in zip(names, self.each, strict=True):
+            engine.check_state(state[name])
+        went_on = [engine.load_state_dict(state[name]) for name, engine in zip(names, self.each, strict=True)]
         return all(went_on)
 
     def close(self) -> None:

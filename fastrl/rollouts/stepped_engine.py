@@ -8,7 +8,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from fastrl._base import checks, seeds
+from fastrl._base import seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.heads import shake_rows
@@ -21,7 +21,7 @@ from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
-from fastrl.rollouts.states import with_memories
+from fastrl.rollouts.states import NAME, checked_starts, checked_tree, with_memories
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000
@@ -266,26 +266,35 @@ class SteppedEngine:
             state |= {"stepper": self._stepper.state_dict(), "running": copy.deepcopy(self._running)}
         return state
 
+    def check_state(self, state: Tree) -> None:
+        checked_starts(state)
+        self._checked_episodes(state)
+
+    def _checked_episodes(self, state: Tree) -> Tree | None:
+        """A copy of the running episodes, if `state` has any that can go on here."""
+        if "running" not in state or not isinstance(self._stepper, CompiledStepper):
+            return None
+        checked_like(self._stepper.state_dict(), state["stepper"], NAME)
+        stored = checked_tree("the running episodes", state["running"])
+        count = self._num_envs
+        inputs = np.shape(stored.get("observations", []))[-1:]
+        memories = stored_memories(stored, count)
+        expected = {
+            "observations": np.zeros((count, *inputs), np.float32),
+            "masks": np.zeros((count, MaskCodec(self.spaces[1]).size), bool),
+            "streams": np.zeros(count, np.uint64),
+            "ages": np.zeros(count, np.int64),
+            "returns": np.zeros(count),
+            "memories": memories,
+        }
+        running = checked_like(expected, stored | {"memories": memories}, "the running episodes")
+        running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
+        return running
+
     def load_state_dict(self, state: Tree) -> bool:
-        """Returns whether the running episodes go on where they were."""
-        # The other engine only knows whether it has started.
-        starts = checks.integer("starts", state.get("starts", int(state["started"])))
-        running = None
-        if "running" in state and isinstance(self._stepper, CompiledStepper):
-            count = self._num_envs
-            inputs = np.shape(state["running"]["observations"])[-1]
-            expected = {
-                "observations": np.zeros((count, inputs), np.float32),
-                "masks": np.zeros((count, MaskCodec(self.spaces[1]).size), bool),
-                "streams": np.zeros(count, np.uint64),
-                "ages": np.zeros(count, np.int64),
-                "returns": np.zeros(count),
-            }
-            running = checked_like(
-                expected | {"memories": 0}, state["running"] | {"memories": 0}, "the running episodes"
-            )
-            running["memories"] = stored_memories(state["running"], count)
-            running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
+        starts = checked_starts(state)
+        running = self._checked_episodes(state)
+        if running and isinstance(self._stepper, CompiledStepper):
             self._stepper.load_state_dict(state["stepper"])
         self._starts = starts
         self._running = running

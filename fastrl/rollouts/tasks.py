@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fastrl._base.buffers import frozen
+from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.envs.spaces import layout
@@ -15,6 +16,7 @@ from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
 from fastrl.rollouts.populations import from_vectors
 from fastrl.rollouts.records import joined, joined_info
+from fastrl.rollouts.states import NAME
 
 
 def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
@@ -70,6 +72,7 @@ class TaskEngines:
         return {}
 
     def load_state_dict(self, state: Tree) -> bool:
+        checked_like(self.state_dict(), state, NAME)
         return True
 
     def close(self) -> None:

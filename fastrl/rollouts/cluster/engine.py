@@ -179,6 +179,9 @@ class ClusterEngine:
     def state_dict(self) -> Tree:
         return self._ledger.state_dict()
 
+    def check_state(self, state: Tree) -> None:
+        self._ledger.check_state(state)
+
     def load_state_dict(self, state: Tree) -> bool:
         went_on = self._ledger.load_state_dict(state)
         self._kept_states = None

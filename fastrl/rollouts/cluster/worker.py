@@ -49,7 +49,8 @@ class Worker:
         engine = self._engine(count, first_env)
         # A Gymnasium environment's episodes exist only in the worker that has stepped them so far.
         holds_them = not self._recipe.source.compiled and engine.state_dict() == state
-        went_on = holds_them or engine.load_state_dict(state)
+        stored = {name: value for name, value in state.items() if name != "fresh"}
+        went_on = holds_them or engine.load_state_dict(stored)
         return *engine.collect(actor, steps), engine.state_dict(), went_on
 
 
