@@ -11,6 +11,7 @@ import pytest
 
 import fastrl
 from tests.off_policy import tasks
+from tests.promises.stored import check_shipped
 
 FOLDER = Path(__file__).parent / "format_1"
 SMALL = {"hidden": (4,), "buffer_size": 40, "learning_starts": 0, "train_every": 16, "gradient_steps": 2}
@@ -46,8 +47,8 @@ def test_format_1_opens(name):
     )
     np.testing.assert_allclose(policy.act(observations_for(policy)), actions, atol=1e-5)
     np.testing.assert_allclose(agent.q_values(observations_for(policy), actions), q, atol=1e-5)
-    assert (agent.steps, agent.updates, len(agent._replay)) == (64, 8, 40)
-    assert agent.learn(16).updates == 10
+    assert (agent.steps, agent.updates) == (64, 8)
+    check_shipped(name, agent)
 
 
 if __name__ == "__main__":

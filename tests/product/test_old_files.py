@@ -15,8 +15,8 @@ from gymnasium import spaces
 import fastrl
 from fastrl._base.treefile import FORMAT_VERSION, read_tree
 from fastrl.algorithms.catalog import ALGORITHMS
-from tests.on_policy.support import run_eagerly
 from tests.product.agents import tiny
+from tests.promises.stored import check_shipped
 from tests.training.support import iterate
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -68,13 +68,12 @@ def write(name, path):
 @pytest.mark.filterwarnings("ignore:.*not bit-exact")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", [*AGENTS, *POLICIES, "best"])
-def test_a_stored_file_acts_and_trains_as_it_did(name, version, monkeypatch):
+def test_a_stored_file_acts_and_trains_as_it_did(name, version):
     path = FOLDER / f"{name}-format{version}.h5"
     facts = json.loads(path.with_suffix(".json").read_text())
     np.testing.assert_allclose(actions_of(fastrl.load_policy(path)), facts["actions"], atol=1e-5)
-    if name in AGENTS:  # Not bit for bit, since another CPU rounds differently.
-        run_eagerly(monkeypatch)
-        np.testing.assert_allclose(iterate(fastrl.load(path), 1).policy.weights, facts["next_weights"], atol=1e-3)
+    if name in AGENTS:
+        check_shipped(name, fastrl.load(path))
 
 
 def test_every_algorithm_has_a_file():

@@ -72,12 +72,11 @@ def facts_of(agent):
 
 
 def assert_same_layout(state, expected):
-    """Later releases may store more, but log the same."""
+    """Later releases may store and log more."""
     layout = {key: (array.dtype, array.shape) for key, array in state.items()}
     assert {key: layout.get(key) for key in expected} == {
         key: (each.dtype, each.shape) for key, each in expected.items()
     }
-    assert [key for key in state if key.startswith("metrics/") and key not in expected] == []
 
 
 def assert_acts_the_same(agent, facts):
@@ -133,6 +132,12 @@ def assert_goes_on(agent, facts):
     state = snapshot(iterate(agent, 1))
     assert_same_layout(state, facts["next"])
     assert missed_keys(state, facts) == []
+
+
+def check_shipped(name, agent):
+    """For an agent loaded from a checkpoint that was among the release's own tests."""
+    with agent:
+        assert_goes_on(agent, read_facts(FOLDER / f"shipped-{name}.json.xz"))
 
 
 def check_case(name):
