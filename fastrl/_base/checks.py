@@ -8,15 +8,15 @@ import reprlib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 
+_REALS = (float, int, numbers.Real)  # The usual kinds first, since the abstract class is slow.
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
+def integer(name: str, value: object, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
     if type(value) is int and minimum <= value <= maximum:  # The usual case, without the slow abstract classes.
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -29,10 +29,10 @@ def integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -
 
 
 def real(
-    name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf, *, positive: bool = False
+    name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf, *, positive: bool = False
 ) -> float:
     """A finite number within inclusive bounds."""
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
     number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
     if not math.isfinite(number):
@@ -46,7 +46,7 @@ def real(
     return number
 
 
-def boolean(name: str, value: Any) -> bool:
+def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {reprlib.repr(value)}")
     return bool(value)
@@ -62,7 +62,7 @@ def suggestion(wrong: object, valid: Iterable[str]) -> str:
     return "expected one of " + ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
 
 
-def choice(name: str, value: Any, valid: Iterable[str]) -> str:
+def choice(name: str, value: object, valid: Iterable[str]) -> str:
     options = list(valid)
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"unknown {name} {reprlib.repr(value)}; {suggestion(value, options)}")

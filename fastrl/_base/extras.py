@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from importlib import metadata
-from typing import Any
+from types import ModuleType
 
 
 def how_to_install(extra: str) -> str:
@@ -15,7 +15,7 @@ def how_to_install(extra: str) -> str:
     return f'pip install "PATH[{extra}]", where PATH is your copy of fastrl'
 
 
-def import_extra(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """The module, or else an error that says how to get it."""
     try:
         return importlib.import_module(module)

@@ -1,14 +1,13 @@
 """Independent random streams, all derived from one seed."""
 
 import zlib
-from typing import Any
 
 import numpy as np
 
 from fastrl._base import checks
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: object) -> int:
     return checks.integer("seed", seed)
 
 

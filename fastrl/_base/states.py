@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 
-def checked_like(live: Any, stored: Any, name: str = "state") -> Any:
+def checked_like(live: Any, stored: object, name: str = "state") -> Any:
     """A copy of `stored`, provided that it has the keys, types and shapes of `live` and is finite."""
     if isinstance(live, dict):
         if not isinstance(stored, dict) or stored.keys() != live.keys():
@@ -19,6 +19,6 @@ def checked_like(live: Any, stored: Any, name: str = "state") -> Any:
         if not np.isfinite(stored).all():
             raise ValueError(f"{name} must be finite")
         return np.array(stored, order="C")
-    if type(stored) is not type(live) or (type(live) is int and not 0 <= stored < 2**128):
+    if type(stored) is not type(live) or (type(stored) is int and not 0 <= stored < 2**128):
         raise ValueError(f"{name} must be like {live!r}, got {stored!r:.60}")
     return stored

@@ -22,6 +22,7 @@ from fastrl._base.errors import FileFormatError
 
 Tree = dict[str, Any]
 FilePath = str | os.PathLike[str]
+_Keys = list[str | int]  # The way from a tree's root to one of its nodes.
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 2**24
@@ -32,7 +33,7 @@ _NUMERIC_KINDS = "biuf"
 
 def write_tree(path: FilePath, kind: str, tree: Tree) -> None:
     """Atomically write nested dicts and lists of arrays, numbers, text and None."""
-    arrays: list[tuple[list[str | int], np.ndarray]] = []
+    arrays: list[tuple[_Keys, np.ndarray]] = []
     values = _split_off_arrays(tree, [], arrays)
     index = [{"keys": keys, "crc32": _checksum(array)} for keys, array in arrays]
     manifest = json.dumps({"kind": kind, "values": values, "arrays": index}).encode()
@@ -78,7 +79,7 @@ def opened(path: FilePath) -> Iterator[h5py.File]:
             raise FileFormatError(f"cannot read {path}: it is cut off, damaged or not a fastrl file") from error
 
 
-def _split_off_arrays(node: Any, keys: list[str | int], arrays: list[Any]) -> Any:
+def _split_off_arrays(node: object, keys: _Keys, arrays: list[tuple[_Keys, np.ndarray]]) -> object:
     if isinstance(node, np.ndarray) and node.dtype.kind in _NUMERIC_KINDS:
         arrays.append((keys, np.asarray(node, order="C")))
         return None
@@ -93,7 +94,7 @@ def _split_off_arrays(node: Any, keys: list[str | int], arrays: list[Any]) -> An
     raise TypeError(f"cannot store {'/'.join(map(str, keys))}: {type(node).__name__} is not plain data")
 
 
-def _dataset_name(keys: list[str | int]) -> str:
+def _dataset_name(keys: _Keys) -> str:
     return "/".join(quote(str(key), safe="").replace(".", "%2E") or "%" for key in keys)
 
 
@@ -108,10 +109,10 @@ class _DeferredErrors:
         self._stream = stream
         self.error: OSError | None = None
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., object]:
         method = getattr(self._stream, name)
 
-        def guarded(*arguments: Any) -> Any:
+        def guarded(*arguments: object) -> object:
             try:
                 return 0 if self.error else method(*arguments)
             except OSError as error:

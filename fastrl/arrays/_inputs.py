@@ -4,9 +4,9 @@ import math
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastrl._base import checks
 from fastrl._base.errors import NonFiniteError
@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 MAX_AXES = 32
 
 
-def numeric(name: str, value: Any, shape: Shape | None = None) -> np.ndarray:
+def numeric(name: str, value: object, shape: Shape | None = None) -> np.ndarray:
     """An array of booleans, integers or floats. It may be the caller's own memory."""
     if type(value) is np.ndarray:
         array = value
@@ -36,14 +36,14 @@ def numeric(name: str, value: Any, shape: Shape | None = None) -> np.ndarray:
     return array
 
 
-def with_rows(name: str, value: Any, axes: int = 1) -> np.ndarray:
+def with_rows(name: str, value: object, axes: int = 1) -> np.ndarray:
     array = numeric(name, value)
     if array.ndim < axes:
         raise ValueError(f"{name} must have at least {axes} axes, got shape {array.shape}")
     return array
 
 
-def dense(array: np.ndarray, dtype: Any) -> np.ndarray:
+def dense(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Contiguous, aligned and in native byte order; copied only if need be."""
     array = np.asarray(array, dtype, order="C")
     return array if array.flags.aligned else array.copy()
@@ -74,7 +74,11 @@ def require_finite(name: str, array: np.ndarray, valid: np.ndarray | None = None
 
 
 def floats(
-    name: str, value: Any, shape: Shape | None = None, dtype: Any = None, valid: np.ndarray | None = None
+    name: str,
+    value: object,
+    shape: Shape | None = None,
+    dtype: DTypeLike | None = None,
+    valid: np.ndarray | None = None,
 ) -> np.ndarray:
     """Dense and finite, in `dtype` or else in `float_type`."""
     array = numeric(name, value, shape)
@@ -83,14 +87,14 @@ def floats(
     return array
 
 
-def non_negative(name: str, value: Any, shape: Shape | None = None) -> np.ndarray:
+def non_negative(name: str, value: object, shape: Shape | None = None) -> np.ndarray:
     array = floats(name, value, shape, np.float64)
     if array.size and array.min() < 0:
         raise ValueError(f"{name} must not be negative, got {first_of(array, array < 0)}")
     return array
 
 
-def flags(name: str, value: Any, shape: Shape | None = None) -> np.ndarray:
+def flags(name: str, value: object, shape: Shape | None = None) -> np.ndarray:
     """Dense booleans, from booleans or from zeros and ones."""
     array = numeric(name, value, shape)
     result = dense(array, np.bool_)
@@ -99,12 +103,12 @@ def flags(name: str, value: Any, shape: Shape | None = None) -> np.ndarray:
     return result
 
 
-def mask(name: str, value: Any, shape: Shape) -> np.ndarray:
+def mask(name: str, value: object, shape: Shape) -> np.ndarray:
     """Flags that are all set when `value` is None."""
     return np.ones(shape, np.bool_) if value is None else flags(name, value, shape)
 
 
-def integers(name: str, value: Any, low: int = 0, high: int = 2**62, ndim: int | None = None) -> np.ndarray:
+def integers(name: str, value: object, low: int = 0, high: int = 2**62, ndim: int | None = None) -> np.ndarray:
     """int64 within inclusive bounds. A copy, so that no other thread can change it after the check."""
     array = numeric(name, value).copy()
     if array.dtype.kind not in "iu" and array.size:
@@ -116,7 +120,7 @@ def integers(name: str, value: Any, low: int = 0, high: int = 2**62, ndim: int |
     return dense(array, np.int64)
 
 
-def lengths_of(value: Any, steps: int) -> np.ndarray:
+def lengths_of(value: object, steps: int) -> np.ndarray:
     """Path lengths that add up to `steps`."""
     lengths = integers("lengths", value, ndim=1)
     # The float sum cannot wrap around, and the integer sum cannot round.
@@ -125,7 +129,7 @@ def lengths_of(value: Any, steps: int) -> np.ndarray:
     return lengths
 
 
-def shape_of(name: str, value: Any, minimum: int = 0) -> Shape:
+def shape_of(name: str, value: object, minimum: int = 0) -> Shape:
     sizes = (value,) if isinstance(value, numbers.Integral) else value
     if not isinstance(sizes, Sequence) or isinstance(sizes, str) or len(sizes) > MAX_AXES:
         raise TypeError(f"{name} must be an integer or a tuple of integers, got {reprlib.repr(value)}")
@@ -140,17 +144,17 @@ def leading_shape(name: str, array: np.ndarray, item_shape: Shape) -> Shape:
     return array.shape[:split]
 
 
-def zeros(what: str, shape: Shape, dtype: Any) -> np.ndarray:
+def zeros(what: str, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """An array whose size the user chose."""
     checks.fits_in_memory(what, math.prod(shape) * np.dtype(dtype).itemsize)
     return np.zeros(shape, dtype)
 
 
-def generator(rng: Any) -> np.random.Generator:
+def generator(rng: object) -> np.random.Generator:
     if not isinstance(rng, np.random.Generator):
         raise TypeError(f"rng must be a numpy.random.Generator, got {reprlib.repr(rng)}")
     return rng
 
 
-def seeded(seed: Any) -> np.random.Generator:
+def seeded(seed: object) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(checks.integer("seed", seed)))

@@ -11,7 +11,7 @@ from fastrl._base import checks
 State = dict[str, Any]
 
 
-def require_keys(name: str, mapping: Any, keys: Collection[str]) -> None:
+def require_keys(name: str, mapping: object, keys: Collection[str]) -> None:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"{name} must be a dict, got {reprlib.repr(mapping)}")
     for key in mapping:

@@ -69,7 +69,8 @@ class ActionRangeNormalizer:
 
     def __call__(self, actions: ArrayLike) -> np.ndarray:
         actions = _actions(actions, self._low.shape)
-        low, high = self._low / 2, self._high / 2
+        low = self._low / 2
+        high = self._high / 2
         return np.clip(_ratio(actions - (low + high), high - low), -1, 1).astype(actions.dtype)
 
     def unnormalize(self, actions: ArrayLike) -> np.ndarray:
@@ -102,7 +103,8 @@ def _paired(**pair: np.ndarray) -> list[np.ndarray]:
 
 
 def _bounds(low: ArrayLike, high: ArrayLike) -> tuple[np.ndarray, np.ndarray, type[np.floating]]:
-    low, high = _inputs.floats("low", low), _inputs.floats("high", high)
+    low = _inputs.floats("low", low)
+    high = _inputs.floats("high", high)
     dtype = _inputs.float_type(low, high)
     low, high = _paired(low=low, high=high)
     if not low.size:
@@ -122,7 +124,8 @@ def _bin_shares(spec: str, size: int) -> np.ndarray:
         count = int(detail) if kind == "uniform" else 0
         points = [float(point) for point in detail.split(",")] if kind == "custom" else []
     except ValueError:
-        count, points = 0, []
+        count = 0
+        points = []
     checks.fits_in_memory(f"spec {spec!r:.40}", 32 * size * max(count, len(points)))
     if count >= 2:
         return np.linspace(0, 1, count)

@@ -49,7 +49,7 @@ def subselect(paths: Sequence[Mapping[str, Any]], key: str, indices: Sequence[Ar
     ]
 
 
-def _selected(name: str, entry: Any, steps: ArrayLike) -> Any:
+def _selected(name: str, entry: object, steps: ArrayLike) -> object:
     if isinstance(entry, Mapping):
         return {key: _selected(f"{name}[{key!r}]", value, steps) for key, value in entry.items()}
     array = _inputs.with_rows(name, entry)

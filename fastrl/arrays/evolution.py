@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -66,7 +65,7 @@ class NoiseTable:
         with np.errstate(over="ignore"):
             return _inputs.floats("the weighted sum", total, dtype=np.float32)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return functools.partial(NoiseTable, seed=self._seed), (self.size,)
 
     def __repr__(self) -> str:

@@ -13,7 +13,8 @@ __all__ = ["closest_factors", "probabilistic_round"]
 
 def probabilistic_round(rng: np.random.Generator, x: ArrayLike) -> np.ndarray:
     """int64 values, rounded up with probability x - floor(x), so that their mean is x."""
-    rng, x = _inputs.generator(rng), _inputs.numeric("x", x)
+    rng = _inputs.generator(rng)
+    x = _inputs.numeric("x", x)
     real = _inputs.floats("x", x, dtype=np.float64)
     if (too_large := np.abs(real) >= 2.0**63).any():
         raise ValueError(f"x must fit int64, got {_inputs.first_of(x, too_large)}")

@@ -40,7 +40,8 @@ class _Noise:
     def load_state_dict(self, state: State) -> None:
         require_keys("state", state, ("offsets", "rng"))
         offsets = _inputs.floats("state's offsets", state["offsets"], self._offsets.shape, np.float64)
-        self._offsets, self._rng = offsets.copy(), restored_generator(state["rng"])
+        self._rng = restored_generator(state["rng"])
+        self._offsets = offsets.copy()
 
 
 class GaussianNoise(_Noise):

@@ -61,7 +61,8 @@ def pad_paths(flat: ArrayLike, lengths: ArrayLike, *, length: int | None = None)
 
 def unpad_paths(padded: ArrayLike, valid: ArrayLike) -> np.ndarray:
     """The real steps end to end. `valid` is a (paths, time) mask, or each path's length."""
-    padded, valid = _inputs.with_rows("padded", padded, 2), _inputs.numeric("valid", valid)
+    padded = _inputs.with_rows("padded", padded, 2)
+    valid = _inputs.numeric("valid", valid)
     if valid.ndim != 1:
         chosen = np.flatnonzero(_inputs.flags("valid", valid, padded.shape[:2]))
         return padded.reshape(valid.size, *padded.shape[2:]).take(chosen, axis=0)
@@ -77,7 +78,8 @@ def history_windows(x: ArrayLike, past: int, *, stride: int = 1, ends: ArrayLike
 
     `x` is (T,), (T, D) or (T, N, D). Steps from before the start, or before a flag in `ends`, are zeros.
     """
-    past, stride = checks.integer("past", past, 0, 2**31), checks.integer("stride", stride, 1)
+    past = checks.integer("past", past, 0, 2**31)
+    stride = checks.integer("stride", stride, 1)
     x = _inputs.with_rows("x", x)
     x = x[:, None] if x.ndim == 1 else x
     leading = x.shape[:-1]

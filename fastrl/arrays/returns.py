@@ -38,7 +38,8 @@ def gae(
         {"terminated": terminated, "truncated": truncated},
         valid,
     )
-    advantages, returns = np.empty_like(rewards), np.empty_like(rewards)
+    advantages = np.empty_like(rewards)
+    returns = np.empty_like(rewards)
     carried = np.zeros(rewards.shape[1])
     kernels.gae(
         rewards,

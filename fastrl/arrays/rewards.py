@@ -101,7 +101,9 @@ class RewardHandler:
                 total += given.get(name, self._scale(stream, self._merges + 1)) * values
             merged = total.astype(np.float32).reshape(rewards.shape)
         _inputs.require_finite("the merged float32 rewards", merged)
-        self._merges, self._moments, self._given_scales = self._merges + 1, moments, given
+        self._merges += 1
+        self._moments = moments
+        self._given_scales = given
         return merged
 
     @property
@@ -125,7 +127,8 @@ class RewardHandler:
             require_keys(f"state's moments of {name}", entry, ("mean", "variance"))
             mean = checks.real(f"state's mean of {name}", entry["mean"])
             moments[name] = mean, checks.real(f"state's variance of {name}", entry["variance"], 0)
-        self._merges, self._moments = checks.integer("state's merges", state["merges"]), moments
+        self._merges = checks.integer("state's merges", state["merges"])
+        self._moments = moments
 
     def _scale(self, stream: RewardStream, merges: int) -> float:
         progress = min(merges / self._max_epochs, 1)

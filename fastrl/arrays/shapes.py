@@ -43,7 +43,8 @@ def flatten_leading(x: ArrayLike) -> np.ndarray:
 
 def tile_concatenate(sequences: ArrayLike, codes: ArrayLike) -> np.ndarray:
     """Append (B, C) codes to each step of (B, T, D) sequences."""
-    sequences, codes = _inputs.numeric("sequences", sequences), _inputs.numeric("codes", codes)
+    sequences = _inputs.numeric("sequences", sequences)
+    codes = _inputs.numeric("codes", codes)
     if sequences.ndim != 3 or codes.ndim != 2 or len(sequences) != len(codes):
         raise ValueError(
             f"sequences must be (B, T, D) and codes (B, C), got shapes {sequences.shape} and {codes.shape}"

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -69,7 +69,8 @@ class RunningStats:
             rows = rows[valid.reshape(-1)]
         if not len(rows):
             return
-        mean, squared_deviations = np.zeros((1, self._width)), np.zeros((1, self._width))
+        mean = np.zeros((1, self._width))
+        squared_deviations = np.zeros((1, self._width))
         reductions.moments(rows, mean[0], squared_deviations[0])
         try:
             self._merge("batch", np.array([len(rows)], np.float64), mean, squared_deviations)
@@ -91,7 +92,9 @@ class RunningStats:
         counts = _inputs.non_negative("counts", counts)
         if counts.ndim != 1:
             raise ValueError(f"counts must have shape (K,), got {counts.shape}")
-        shape, flat, used = (len(counts), *self._shape), (len(counts), self._width), counts > 0
+        shape = (len(counts), *self._shape)
+        flat = (len(counts), self._width)
+        used = counts > 0
         means = _inputs.floats("means", means, shape, np.float64, used)
         deviations = _inputs.floats("squared_deviations", squared_deviations, shape, np.float64, used)
         _inputs.non_negative("squared_deviations", deviations[used])
@@ -129,7 +132,8 @@ class RunningStats:
     def _merge(self, name: str, counts: np.ndarray, means: np.ndarray, deviations: np.ndarray) -> None:
         with _merging:
             count, mean, squared_deviations = self._moments
-            mean, squared_deviations = mean.copy(), squared_deviations.copy()
+            mean = mean.copy()
+            squared_deviations = squared_deviations.copy()
             count, finite = reductions.merge_moments(count, mean, squared_deviations, counts, means, deviations)
             if not finite:
                 raise NonFiniteError(f"{name} is too large: the variance must stay finite in float64")
@@ -155,13 +159,16 @@ class RewardScaler:
     ) -> np.ndarray:
         """Learn from (T, N) or (N,) steps, then scale them. Rows that are not `valid` give 0."""
         rewards = _inputs.numeric("rewards", rewards)
-        shape, num_envs = rewards.shape, len(self._returns)
+        shape = rewards.shape
+        num_envs = len(self._returns)
         if rewards.ndim not in (1, 2) or shape[-1] != num_envs:
             raise ValueError(f"rewards must have shape (T, {num_envs}) or ({num_envs},), got {shape}")
         ends = _inputs.flags("terminated", terminated, shape) | _inputs.flags("truncated", truncated, shape)
         valid = _inputs.mask("valid", valid, shape)
         rewards = _inputs.floats("rewards", rewards, valid=valid)
-        carried, seen, grid = self._returns.copy(), np.empty(rewards.size), (-1, num_envs)
+        carried = self._returns.copy()
+        seen = np.empty(rewards.size)
+        grid = (-1, num_envs)
         count = returns.running_returns(
             rewards.reshape(grid), ends.reshape(grid), valid.reshape(grid), self._gamma, carried, seen
         )
@@ -196,7 +203,7 @@ def _variance(moments: _Moments) -> np.ndarray:
     return moments.squared_deviations / moments.weight if moments.weight else np.ones_like(moments.mean)
 
 
-def _clip_limit(clip: Any) -> float:
+def _clip_limit(clip: object) -> float:
     if clip is None or (isinstance(clip, float) and clip == math.inf):
         return math.inf
     return checks.real("clip", clip, positive=True)

@@ -1,14 +1,13 @@
 """From a config file, and what was typed beside it, to the arguments of an agent."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from fastrl._base.errors import FileFormatError
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.algorithms.core.settings import arguments_of
-from fastrl.cli.options import SettingType
+from fastrl.cli.options import Arguments, SettingType
 from fastrl.runs.config import Config, config_file, read_config
 from fastrl.storage.environments import merged
 
@@ -30,7 +29,7 @@ def checked_config(path: Path, algorithm: str | None = None) -> Config:
     return config
 
 
-def agent_arguments(config: Config, typed: dict[str, Any], env_flag: str = "") -> dict[str, Any]:
+def agent_arguments(config: Config, typed: Arguments, env_flag: str = "") -> Arguments:
     """What was typed wins. Whatever would import a module must be typed."""
     for name in config.not_stored:
         if name not in typed:

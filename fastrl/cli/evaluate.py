@@ -44,7 +44,7 @@ def across_seeds(means: Sequence[float]) -> str:
     )
 
 
-def _as_json(scores: Scores) -> dict[str, Any]:
+def _as_json(scores: Scores) -> dict[str, object]:
     results = list(scores.values())
     returns, lengths = (np.concatenate([getattr(each, name) for each in results]) for name in ("returns", "lengths"))
     pooled = Evaluation(returns, lengths, results[0].engine)

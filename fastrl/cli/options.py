@@ -6,14 +6,20 @@ import json
 import reprlib
 import types
 import typing
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from fastrl._base import checks
 from fastrl.algorithms.core.settings import arguments_of
 from fastrl.envs.source import ENGINES
+from fastrl.envs.spaces import Options
 from fastrl.runs.config import parse_env_kwargs
+
+# Keyword arguments by name, as flags and config files give them.
+Arguments = dict[str, Any]
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 class NamedCommands(click.Group):
@@ -21,7 +27,9 @@ class NamedCommands(click.Group):
 
     noun = "command"
 
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
         if not args[0].startswith("-") and not ctx.resilient_parsing:
             args = [checks.choice(self.noun, args[0].lower(), self.commands), *args[1:]]
         return super().resolve_command(ctx, args)
@@ -35,11 +43,11 @@ def _whole_number(text: str) -> int:
     return int(float(text))
 
 
-def _whole_if_possible(value: Any) -> Any:
+def _whole_if_possible(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _list_from(text: str, item: Any) -> tuple[Any, ...]:
+def _list_from(text: str, item: type) -> tuple[object, ...]:
     with contextlib.suppress(ValueError, RecursionError):
         if item is not int and isinstance(items := json.loads(text), list | dict):
             return tuple(items) if isinstance(items, list) else (items,)
@@ -52,13 +60,13 @@ def _list_from(text: str, item: Any) -> tuple[Any, ...]:
 class SettingType(click.ParamType):
     """Reads a flag's text, or a config file's value, as the first type in an annotation that fits."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: object) -> None:
         is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-        self.kinds = typing.get_args(annotation) if is_union else (annotation,)
+        self.kinds: tuple[Any, ...] = typing.get_args(annotation) if is_union else (annotation,)
         names = {int: "integer", float: "number", tuple: "list", bool: "boolean"}
         self.name = names.get(typing.get_origin(self.kinds[0]) or self.kinds[0], "text")
 
-    def _from_toml(self, value: Any) -> Any:
+    def _from_toml(self, value: object) -> object:
         """People write 1e6 for a count, and 64 for a list of one."""
         if self.name == "list" and typing.get_args(self.kinds[0])[0] is int:
             return tuple(map(_whole_if_possible, value if isinstance(value, list | tuple) else [value]))
@@ -66,7 +74,7 @@ class SettingType(click.ParamType):
             return tuple(value) if isinstance(value, list) else (value,)
         return _whole_if_possible(value) if self.name == "integer" else value
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
         if not isinstance(value, str):
             return self._from_toml(value)
         if value.lower() == "none" and types.NoneType in self.kinds:
@@ -87,8 +95,9 @@ class SettingType(click.ParamType):
         return {"integer": "a whole number", "boolean": "true or false"}.get(self.name, "a number")
 
 
-def _setting_option(field: dataclasses.Field[Any]) -> click.Option:
-    flag, default = field.name.replace("_", "-"), field.default
+def _setting_option(field: dataclasses.Field[object]) -> click.Option:
+    flag = field.name.replace("_", "-")
+    default = field.default
     shown = (",".join(map(str, default)) or '""') if isinstance(default, tuple) else str(default).lower()
     about = f"{field.metadata['help']}  [default: {shown}]"
     if field.type is bool:
@@ -96,17 +105,17 @@ def _setting_option(field: dataclasses.Field[Any]) -> click.Option:
     return click.Option([f"--{flag}"], type=SettingType(field.type), help=about)
 
 
-def setting_options(settings_class: Any) -> list[click.Option]:
+def setting_options(settings_class: type) -> list[click.Option]:
     return [_setting_option(field) for field in arguments_of(settings_class)]
 
 
-def typed_values(context: click.Context, values: dict[str, Any]) -> dict[str, Any]:
+def typed_values(context: click.Context, values: Arguments) -> Arguments:
     """Those that the user gave, so that presets apply to the rest."""
     typed = click.core.ParameterSource.COMMANDLINE
     return {name: value for name, value in values.items() if context.get_parameter_source(name) is typed}
 
 
-def _read_env_kwargs(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+def _read_env_kwargs(_: click.Context, __: click.Parameter, text: str | None) -> Options | None:
     try:
         return None if text is None else parse_env_kwargs(text)
     except ValueError as error:
@@ -127,7 +136,7 @@ deterministic_option = click.option(
 max_episode_steps_option = click.option("--max-episode-steps", type=int, help="Cut episodes at this length.")
 
 
-def env_options(command: Any) -> Any:
+def env_options(command: _Command) -> _Command:
     for option in (
         click.option("--workers", type=int, help="Processes for an environment that is not compiled."),
         click.option("--engine", metavar="|".join(ENGINES), help="gymnasium forces the original environment."),

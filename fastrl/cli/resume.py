@@ -9,14 +9,14 @@ import click
 from fastrl.algorithms.catalog import ALGORITHMS, load
 from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.config_arguments import agent_arguments, checked_config
-from fastrl.cli.options import SettingType, cluster_option, env_option, env_options, quiet_option
+from fastrl.cli.options import Arguments, SettingType, cluster_option, env_option, env_options, quiet_option
 from fastrl.cli.running import run_one, run_seeds
 from fastrl.runs.config import CONFIG_NAME
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
 
 
-def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> Agent[Any]:
+def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> Agent:
     agent = load(run, **changes)
     if tensorboard is not None:
         agent._settings = dataclasses.replace(agent.settings, tensorboard=tensorboard)
@@ -27,7 +27,7 @@ def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **cha
     return agent
 
 
-def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, changes: dict[str, Any]) -> None:
+def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, changes: Arguments) -> None:
     config = checked_config(run)
     if config.seeds is None:
         if any(run.glob("checkpoints/step-*.h5")):
@@ -37,7 +37,7 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
         raise ValueError(f"--out does not apply to several seeds; copy the folder {run}, and resume the copy")
     arguments = agent_arguments(config, changes, env_flag="--env ")
 
-    def agent_for(seed: int) -> Agent[Any]:
+    def agent_for(seed: int) -> Agent:
         if (seed_folder(run, seed) / CHECKPOINT_NAME).exists():
             # The config has the length that an earlier resume may have given to only some of the seeds.
             return _loaded(seed_folder(run, seed), at_least=arguments.get("total_steps", 0), **changes)

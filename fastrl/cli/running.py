@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 from tqdm import tqdm
@@ -31,7 +30,8 @@ class _AboveTheBar(logging.Handler):
 @contextlib.contextmanager
 def _compilations_shown() -> Iterator[None]:
     """Explains why a first run stands still for a while."""
-    level, handler = jit.log.level, _AboveTheBar()
+    level = jit.log.level
+    handler = _AboveTheBar()
     jit.log.setLevel(logging.INFO)
     jit.log.addHandler(handler)
     try:
@@ -42,7 +42,7 @@ def _compilations_shown() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _resume_offered(folder: Path, agent: Agent[Any]) -> Iterator[None]:
+def _resume_offered(folder: Path, agent: Agent) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -51,7 +51,7 @@ def _resume_offered(folder: Path, agent: Agent[Any]) -> Iterator[None]:
         raise
 
 
-def _learn_and_score(agent: Agent[Any], out: Path, quiet: bool, episodes: int | None) -> float | None:
+def _learn_and_score(agent: Agent, out: Path, quiet: bool, episodes: int | None) -> float | None:
     with agent, contextlib.nullcontext() if quiet else _compilations_shown():
         agent.learn(out=out, progress=not quiet)
     click.echo(f"saved {out / CHECKPOINT_NAME} after {agent.steps:,} steps")
@@ -65,12 +65,12 @@ def _learn_and_score(agent: Agent[Any], out: Path, quiet: bool, episodes: int | 
     return mean_of(scores)
 
 
-def run_one(agent: Agent[Any], out: Path, quiet: bool, eval_episodes: int | None = None) -> None:
+def run_one(agent: Agent, out: Path, quiet: bool, eval_episodes: int | None = None) -> None:
     with _resume_offered(out, agent):
         _learn_and_score(agent, out, quiet, eval_episodes)
 
 
-def _shared_config(agent: Agent[Any], seeds: Sequence[int]) -> Config:
+def _shared_config(agent: Agent, seeds: Sequence[int]) -> Config:
     """The config of all the seeds, of which `agent` is one."""
     config = config_of(agent._description())
     settings = {name: value for name, value in config.settings.items() if name != "seed"}
@@ -78,7 +78,7 @@ def _shared_config(agent: Agent[Any], seeds: Sequence[int]) -> Config:
 
 
 def run_seeds(
-    agent_for: Callable[[int], Agent[Any]],
+    agent_for: Callable[[int], Agent],
     seeds: Sequence[int],
     out: Path,
     quiet: bool,

@@ -6,6 +6,9 @@ from typing import Any
 import click
 
 from fastrl._base import checks
+from fastrl._base.treefile import Tree
+from fastrl.cli.options import Arguments
+from fastrl.envs.spaces import Options
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree
@@ -41,10 +44,10 @@ def saved_policies(
     task: int | None = None,
     code: str | None = None,
     env: str | None = None,
-    env_kwargs: dict[str, Any] | None = None,
+    env_kwargs: Options | None = None,
     engine: str | None = None,
     workers: int | None = None,
-) -> dict[int | None, tuple[Policy, dict[str, Any]]]:
+) -> dict[int | None, tuple[Policy, Arguments]]:
     """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
     if seeds := seeds_in(path):
         raise ValueError(f"{path} holds several seeds; choose one, such as {next(iter(seeds.values()))}")
@@ -52,7 +55,7 @@ def saved_policies(
         raise ValueError("give either --task or --code")
     tree = read_checkpoint(path, ["policy", "environment", *(["tasks"] if code is None else [])])
     with interpreting(path):
-        entries: dict[int | None, Any] = dict(enumerate(tree.get("tasks") or ())) or {None: tree}
+        entries: dict[int | None, Tree] = dict(enumerate(tree.get("tasks") or ())) or {None: tree}
         stored = {key: (policy_from_tree(each["policy"]), each.get("environment")) for key, each in entries.items()}
     if task is not None and None in stored:
         raise ValueError(f"--task is for a run with several tasks, and {path} has none")
@@ -69,7 +72,7 @@ def saved_policies(
     }
 
 
-def saved_policy(path: Path, **choices: Any) -> tuple[Policy, dict[str, Any]]:
+def saved_policy(path: Path, **choices: Any) -> tuple[Policy, Arguments]:
     """For a command that plays only one."""
     only, *others = saved_policies(path, **choices).values()
     if others:

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -58,7 +57,7 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
             os.removedirs(folder)  # Only if nothing was written.
 
 
-def _add_command(algorithm: type[Agent[Any]]) -> None:
+def _add_command(algorithm: type[Agent]) -> None:
     @train.command(algorithm.name, help=algorithm.__doc__)
     @click.argument("env", required=False)
     @click.option("--config", type=Path, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
@@ -70,9 +69,10 @@ def _add_command(algorithm: type[Agent[Any]]) -> None:
     @quiet_option
     @click.pass_context
     def command(
-        context: click.Context, config: Path | None, out: Path | None, seeds: str | None, quiet: bool, **rest: Any
+        context: click.Context, config: Path | None, out: Path | None, seeds: str | None, quiet: bool, **rest: object
     ) -> None:
-        typed, stored = typed_values(context, rest), checked_config(config, algorithm.name) if config else Config()
+        typed = typed_values(context, rest)
+        stored = checked_config(config, algorithm.name) if config else Config()
         if seeds is not None and "seed" in typed:
             raise ValueError("give either --seed or --seeds")
         chosen = check_seeds("--seeds", seeds) if seeds is not None else None if "seed" in typed else stored.seeds

@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from fastrl._base import checks
 from fastrl._base.extras import how_to_install
-from fastrl.cli.options import deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
+from fastrl.cli.options import Arguments, deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
 from fastrl.cli.saved_policies import code_option, saved_policy, task_option
 from fastrl.envs.source import EnvSource
+from fastrl.envs.spaces import Options
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.single import rollout
 from fastrl.runs.display import Thinned, prepare_mujoco, without_display
@@ -27,7 +28,7 @@ MAX_FILMED_STEPS = 1000
 
 
 @contextlib.contextmanager
-def _drawing(env_id: str, env_kwargs: dict[str, Any]) -> Iterator[gymnasium.Env]:
+def _drawing(env_id: str, env_kwargs: Options) -> Iterator[gymnasium.Env]:
     source = EnvSource(env_id, {key: value for key, value in env_kwargs.items() if key != "render_mode"}, "gymnasium")
     try:
         with warnings.catch_warnings():
@@ -76,7 +77,7 @@ def video(
     deterministic: bool,
     max_episode_steps: int | None,
     fps: float | None,
-    **choices: Any,
+    **choices: object,
 ) -> None:
     """Film the policy of a run folder or file. Needs no display."""
     out = out or (path / "video.gif" if path.is_dir() else path.with_suffix(".gif"))
@@ -84,6 +85,6 @@ def video(
     with without_display():
         policy, arguments = saved_policy(path, **choices)
         with _drawing(arguments["env"], arguments["env_kwargs"] or {}) as env:
-            options: dict[str, Any] = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
+            options: Arguments = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
             _film(policy, env, out, range(seed, seed + episodes), fps, **options)
     click.echo(f"saved {out}")

@@ -43,7 +43,7 @@ class EnvDefinition(abc.ABC):
     max_episode_steps: int
 
     @abc.abstractmethod
-    def _program(self) -> Program: ...
+    def program(self) -> Program: ...
 
     def __post_init__(self) -> None:
         state = numeric("initial_state", self.initial_state)
@@ -84,5 +84,5 @@ class CompiledEnv(EnvDefinition):
                 raise TypeError(f"{name} must be a plain function, got {function!r}")
         super().__post_init__()
 
-    def _program(self) -> Program:
+    def program(self) -> Program:
         return NumbaProgram(self.reset, self.step)

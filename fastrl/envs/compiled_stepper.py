@@ -35,7 +35,8 @@ class CompiledStepper(Stepper):
         successors = self._episodes.observations.copy()
         if (ended := terminated | truncated).any():
             self._lockstep.advance(ended)
-        observations, masks = self._episodes.observations.copy(), self._open_masks()
+        observations = self._episodes.observations.copy()
+        masks = self._open_masks()
         return Step(successors, rewards, terminated, truncated, valid, observations, self._blank_info(), masks, masks)
 
     def state_dict(self) -> Tree:

@@ -1,7 +1,6 @@
 """Compiled environments behind Gymnasium's interfaces."""
 
 import copy
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,8 +11,8 @@ from fastrl._base import seeds
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.runtime import Runtime
-from fastrl.envs.spaces import ActionCodec
-from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
+from fastrl.envs.spaces import Action, ActionCodec, Info, Options
+from fastrl.envs.vector_arguments import Seeds, split_reset_mask, spread_seeds
 
 
 class CompiledVectorEnv(VectorEnv):
@@ -24,6 +23,7 @@ class CompiledVectorEnv(VectorEnv):
         self._episodes = runtime.new_episodes(seeds.streams(np.random.default_rng(), num_envs))
         self._lockstep = Lockstep(runtime, self._episodes, threads)
         self._actions = ActionCodec(env.action_space)
+        self._batch_shape = (num_envs, *env.observation_space.shape)
         self._ended = np.zeros(num_envs, bool)
         self._started = np.zeros(num_envs, bool)
         self.num_envs = num_envs
@@ -34,7 +34,7 @@ class CompiledVectorEnv(VectorEnv):
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seeds = None, options: Options | None = None) -> tuple[np.ndarray, Info]:
         mask, others = split_reset_mask(options, len(self._ended))
         if others:
             raise ValueError(f"a compiled environment has no reset option {min(others)!r}; use engine='gymnasium'")
@@ -46,7 +46,7 @@ class CompiledVectorEnv(VectorEnv):
         self._started |= mask
         return self._observations(), {}
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: Action) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         # count_nonzero is far cheaper to call than all() and any(), which shows with few environments.
         if np.count_nonzero(self._started) < self.num_envs:
             raise gymnasium.error.ResetNeeded("call reset() before step()")
@@ -57,11 +57,12 @@ class CompiledVectorEnv(VectorEnv):
         rows = self._actions.encode(actions, self._ended.shape, used=~self._ended)
         rewards, terminated, truncated = self._lockstep.advance(self._ended, rows)
         ended = terminated | truncated
-        info: dict[str, Any] = {}
+        info: Info = {}
         if self.autoreset_mode != AutoresetMode.SAME_STEP:
             self._ended = ended
         elif np.count_nonzero(ended):
-            last, finals = self._observations(), np.empty(len(ended), object)
+            last = self._observations()
+            finals = np.empty(len(ended), object)
             for env in ended.nonzero()[0]:
                 finals[env] = last[env]
             info = {"final_obs": finals, "_final_obs": ended, "final_info": {}, "_final_info": ended.copy()}
@@ -69,8 +70,7 @@ class CompiledVectorEnv(VectorEnv):
         return self._observations(), rewards, terminated, truncated, info
 
     def _observations(self) -> np.ndarray:
-        space: Any = self.observation_space
-        return self._episodes.observations.astype(space.dtype).reshape(space.shape)
+        return self._episodes.observations.astype(self.observation_space.dtype).reshape(self._batch_shape)
 
 
 class CompiledSingleEnv(gymnasium.Env):
@@ -81,10 +81,10 @@ class CompiledSingleEnv(gymnasium.Env):
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         return self._vector.reset(seed=seed, options=options)[0][0], {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Action) -> tuple[np.ndarray, float, bool, bool, Info]:
         observations, rewards, terminated, truncated, _ = self._vector.step([action])
         return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), {}

@@ -10,11 +10,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from fastrl.envs.vector_arguments import split_reset_mask, spread_seeds
+from fastrl.envs.spaces import Action, Info, Observation, Options
+from fastrl.envs.vector_arguments import Seeds, split_reset_mask, spread_seeds
 from fastrl.envs.workers import Workers, shares
 
 
-def scalar(name: str, value: Any) -> Any:
+def scalar(name: str, value: object) -> float:
     """A reward or end flag that may have come as an array of one element."""
     if isinstance(value, float | int):
         return value
@@ -27,10 +28,11 @@ def scalar(name: str, value: Any) -> Any:
 class Tidied(gymnasium.Wrapper):
     """Makes rewards plain floats, and copies observations, which a same-step reset may overwrite."""
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Action) -> tuple[Observation, float, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            observation, info = copy.deepcopy(observation), dict(info)
+            observation = copy.deepcopy(observation)
+            info = dict(info)
         return observation, float(scalar("reward", reward)), bool(terminated), bool(truncated), info
 
 
@@ -46,30 +48,31 @@ class _Share:
 
     def __init__(self, make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> None:
         self.envs = local_vector(make, count, mode)
-        self.set_attr, self.close = self.envs.set_attr, self.envs.close
+        self.set_attr = self.envs.set_attr
+        self.close = self.envs.close
 
-    def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    def call(self, name: str, arguments: tuple[object, ...], keywords: Options) -> tuple[object, ...]:
         return self.envs.call(name, *arguments, **keywords)
 
-    def describe(self) -> tuple[Any, ...]:
+    def describe(self) -> tuple[object, ...]:
         envs = self.envs
         return envs.single_observation_space, envs.single_action_space, envs.metadata, envs.render_mode
 
-    def reset(self, seeds: list[int | None], options: dict[str, Any] | None) -> tuple[list[Any], dict]:
+    def reset(self, seeds: list[int | None], options: Options | None) -> tuple[list[Observation], Info]:
         observations, info = self.envs.reset(seed=seeds, options=options)
         return list(iterate(self.envs.observation_space, observations)), info
 
-    def step(self, actions: list[Any]) -> tuple[Any, ...]:
+    def step(self, actions: list[Action]) -> tuple[object, ...]:
         observations, *rest = self.envs.step(stacked(self.envs.single_action_space, actions))
         return list(iterate(self.envs.observation_space, observations)), *rest
 
 
-def stacked(space: gymnasium.Space, items: Sequence[Any]) -> Any:
+def stacked(space: gymnasium.Space, items: Sequence[Observation | Action]) -> Observation | Action:
     empty: Any = create_empty_array(space, len(items))
     return concatenate(space, items, empty)
 
 
-def _merge_info(merged: dict[str, Any], part: dict[str, Any], share: slice, num_envs: int) -> None:
+def _merge_info(merged: Info, part: Info, share: slice, num_envs: int) -> None:
     for key, value in part.items():
         if isinstance(value, dict):
             _merge_info(merged.setdefault(key, {}), value, share, num_envs)
@@ -83,10 +86,10 @@ def _merge_info(merged: dict[str, Any], part: dict[str, Any], share: slice, num_
 class WorkerVectorEnv(VectorEnv):
     """Several environments in each of a few processes."""
 
-    def __init__(self, make: Callable[[], Any], num_envs: int, mode: AutoresetMode, workers: int) -> None:
+    def __init__(self, make: Callable[[], gymnasium.Env], num_envs: int, mode: AutoresetMode, workers: int) -> None:
         self._shares = shares(num_envs, workers)
         self._workers = Workers([functools.partial(_Share, make, s.stop - s.start, mode) for s in self._shares])
-        self._latest: list[Any] = [None] * num_envs
+        self._latest: list[Observation] = [None] * num_envs
         self.num_envs = num_envs
         self.autoreset_mode = mode
         (description,) = self._workers.call("describe", {0: ()})
@@ -94,7 +97,7 @@ class WorkerVectorEnv(VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seeds = None, options: Options | None = None) -> tuple[Observation, Info]:
         seeds = spread_seeds(seed, self.num_envs)
         mask, others = split_reset_mask(options, self.num_envs)
         requests = {
@@ -104,7 +107,7 @@ class WorkerVectorEnv(VectorEnv):
         }
         return self._join(list(requests), self._workers.call("reset", requests))
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
         each = list(iterate(self.action_space, actions))
         if len(each) != self.num_envs:
             raise ValueError(f"actions has {len(each)} entries, expected {self.num_envs}")
@@ -114,28 +117,28 @@ class WorkerVectorEnv(VectorEnv):
         rewards, terminated, truncated = (np.concatenate([reply[i] for reply in replies]) for i in (1, 2, 3))
         return observations, rewards, terminated, truncated, info
 
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *arguments: object, **keywords: object) -> tuple[Any, ...]:
         """Each environment's attribute, or the result of its method."""
         replies = self._workers.call("call", dict.fromkeys(range(len(self._shares)), (name, arguments, keywords)))
         return tuple(value for reply in replies for value in reply)
 
     get_attr = call
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Give each environment its entry of a list or tuple, or else the one value."""
         each = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(each) != self.num_envs:
             raise ValueError(f"values has {len(each)} entries, expected {self.num_envs}")
         self._workers.call("set_attr", {worker: (name, each[share]) for worker, share in enumerate(self._shares)})
 
-    def render(self) -> tuple[Any, ...]:
+    def render(self) -> tuple[np.ndarray, ...]:
         return self.call("render")
 
-    def close_extras(self, **_: Any) -> None:
+    def close_extras(self, **_: object) -> None:
         self._workers.close()
 
-    def _join(self, workers: list[int], replies: list[Any]) -> tuple[Any, dict[str, Any]]:
-        info: dict[str, Any] = {}
+    def _join(self, workers: list[int], replies: list[tuple]) -> tuple[Observation, Info]:
+        info: Info = {}
         for worker, reply in zip(workers, replies, strict=True):
             self._latest[self._shares[worker]] = reply[0]
             _merge_info(info, reply[-1], self._shares[worker], self.num_envs)

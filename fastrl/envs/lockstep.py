@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from concurrent.futures import Future
-from typing import Any
 
 import numpy as np
 
@@ -17,29 +16,33 @@ from fastrl.envs.runtime import Runtime
 
 
 @functools.cache
-def _yield_address() -> Any:
+def _yield_address() -> int:
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class Lockstep:
     def __init__(self, runtime: Runtime, episodes: Episodes, threads: int = 1) -> None:
-        self._runtime, self._episodes, self._threads = runtime, episodes, threads
+        self._runtime = runtime
+        self._episodes = episodes
+        self._threads = threads
         count = len(episodes.steps)
         resets, steps, terminated, truncated = (np.zeros(count, bool) for _ in range(4))
-        board, actions = aligned_zeros((FAILED + 1,), np.int64), np.zeros((count, runtime.action_size))
+        board = aligned_zeros((FAILED + 1,), np.int64)
+        actions = np.zeros((count, runtime.action_size))
         board[NEXT] = count
         self._turn = Turn(resets, steps, actions, np.zeros(count), terminated, truncated, board, _yield_address())
         self._slots = [runtime.new_slot() for _ in range(worthwhile_threads(threads, count, count * runtime.step_cost))]
         self._helpers: dict[int, Future[tuple[int, int]]] = {}
         self._process = os.getpid()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Lockstep, (self._runtime, self._episodes, self._threads)
 
     def advance(self, resets: np.ndarray, actions: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Reset the marked environments and, given actions, step the others: (rewards, both end flags)."""
-        turn, runtime = self._turn, self._runtime
+        turn = self._turn
+        runtime = self._runtime
         turn.resets[:] = resets
         if actions is None:
             turn.steps[:] = False
@@ -51,8 +54,9 @@ class Lockstep:
         fault = take_part(runtime.task, self._episodes, turn, self._slots[0], True)
         if turn.board[FAILED]:
             faults = {0: fault} | {index: helper.result() for index, helper in self._helpers.items()}
-            turn.board[FAILED], self._helpers = 0, {}
-            (status, env), index = min(((f, i) for i, f in faults.items() if f[0] != RUNNING), key=lambda x: x[0][1])
+            turn.board[FAILED] = 0
+            self._helpers = {}
+            env, index, status = min((env, i, status) for i, (status, env) in faults.items() if status != RUNNING)
             runtime.raise_fault(status, f"env {env}", self._slots[index])
         for slot in self._slots:
             runtime.report(slot)
@@ -60,7 +64,8 @@ class Lockstep:
 
     def _call_helpers(self) -> None:
         if self._process != os.getpid():  # A forked child has none of the threads.
-            self._process, self._helpers = os.getpid(), {}
+            self._process = os.getpid()
+            self._helpers = {}
         for index in range(1, len(self._slots)):
             if index not in self._helpers or self._helpers[index].done():
                 arguments = self._runtime.task, self._episodes, self._turn, self._slots[index], False

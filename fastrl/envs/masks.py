@@ -1,7 +1,6 @@
 """Action masks: a flag for each choice of a Discrete space, or of each entry of a MultiDiscrete one in turn."""
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -21,7 +20,7 @@ class MaskCodec:
         self._starts = np.cumsum(counts) - counts
         self.size = int(counts.sum())
 
-    def rows(self, name: str, mask: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
+    def rows(self, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
         """One mask for each row, or one for all. A MultiDiscrete mask may also be a tuple of one for each entry."""
         if isinstance(self._space, spaces.MultiDiscrete) and isinstance(mask, tuple) and mask and np.ndim(mask[0]):
             mask = np.concatenate([numeric(name, part) for part in mask], axis=-1)
@@ -43,7 +42,7 @@ class MaskCodec:
         if (blocked := self.blocked(rows)).any():
             raise ValueError(f"{name} forbids every action in row {blocked.argmax()}; at least one must be allowed")
 
-    def checked(self, name: str, mask: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
+    def checked(self, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
         if not self.size:
             raise ValueError(f"{name} needs a Discrete or MultiDiscrete action space, got {self._space}")
         rows = self.rows(name, mask, batch_shape)

@@ -10,7 +10,10 @@ from fastrl._base import checks
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
 
-ARENA, SPEED, REACH, START_SPREAD = 3.0, 0.1, 0.2, 0.1
+ARENA = 3.0
+SPEED = 0.1
+REACH = 0.2
+START_SPREAD = 0.1
 
 
 def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:

@@ -3,8 +3,7 @@
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
@@ -16,13 +15,14 @@ from fastrl.envs.compiled_vector import CompiledSingleEnv
 from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.mujoco.twin import mujoco_twin
 from fastrl.envs.multi_goal import multi_goal
+from fastrl.envs.spaces import Options
 
 
 @dataclasses.dataclass(frozen=True)
 class _CompiledEntry:
     factory: Callable[..., CompiledEnv]
 
-    def __call__(self, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env:
+    def __call__(self, render_mode: str | None = None, **kwargs: object) -> gymnasium.Env:
         if render_mode is not None:
             raise ValueError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
         return CompiledSingleEnv(self.factory(**kwargs))
@@ -64,7 +64,7 @@ def is_registered_compiled(spec: EnvSpec) -> bool:
     return isinstance(spec.entry_point, _CompiledEntry)
 
 
-def compiled_twin(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> EnvDefinition | None:
+def compiled_twin(spec: EnvSpec, env_kwargs: Options) -> EnvDefinition | None:
     """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one. May raise NoTwinError."""
     kwargs = {**spec.kwargs, **env_kwargs}
     kwargs.pop("disable_env_checker", None)

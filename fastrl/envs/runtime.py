@@ -1,7 +1,6 @@
 """Gives an environment its code and memory, and turns its faults into exceptions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ class Runtime:
 
     def __init__(self, env: EnvDefinition, max_episode_steps: int | None = None) -> None:
         self.env = env
-        self._program = env._program()
+        self._program = env.program()
         self.step_cost = self._program.step_cost
         self.state_size = len(env.initial_state)
         self.action_size = math.prod(env.action_space.shape or ())
@@ -30,7 +29,7 @@ class Runtime:
             int(min(env.max_episode_steps, max_episode_steps or env.max_episode_steps)),
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Runtime, (self.env, self.task.max_episode_steps)  # An address means nothing elsewhere.
 
     def new_slot(self) -> Slot:
@@ -48,7 +47,8 @@ class Runtime:
         """Room for one environment per stream. They are yet to be reset."""
         count = len(streams)
         checks.fits_in_memory(f"num_envs={count}", 8 * count * (self.state_size + self.observation_size))
-        states, observations = (np.zeros((count, self.state_size)), np.zeros((count, self.observation_size), "f"))
+        states = np.zeros((count, self.state_size))
+        observations = np.zeros((count, self.observation_size), "f")
         return Episodes(states, observations, streams, np.zeros(count, np.int64))
 
     def report(self, slot: Slot) -> None:

@@ -18,16 +18,18 @@ from fastrl.envs.compiled import CompiledEnv, EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
+from fastrl.envs.spaces import Options
 from fastrl.envs.steppers import ListStepper, Stepper, VectorStepper, WorkerStepper
 
-EnvLike = str | CompiledEnv | gymnasium.Env | VectorEnv | Callable[[], Any]
+_EnvObject = CompiledEnv | gymnasium.Env | VectorEnv
+EnvLike = str | _EnvObject | Callable[[], _EnvObject]
 ENGINES = ("auto", "compiled", "gymnasium")
 MAX_ENVS = 2**24
 MAX_WORKERS = 1024
 _AUTORESET_MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
 
-def _make_registered(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
+def _make_registered(spec: EnvSpec, kwargs: Options) -> gymnasium.Env:
     try:
         # Gymnasium's checker would reject, with bare assertions, what the steppers accept or explain.
         return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
@@ -39,7 +41,7 @@ def _make_registered(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
         raise TypeError(f"env_kwargs do not fit {spec.id}: {error.__cause__ or error}") from error
 
 
-def _make_single(factory: Callable[[], Any]) -> gymnasium.Env:
+def _make_single(factory: Callable[[], object]) -> gymnasium.Env:
     env = factory()
     if not isinstance(env, gymnasium.Env):
         raise TypeError(f"env is a factory that must return a gymnasium.Env, got {env!r}")
@@ -67,7 +69,7 @@ class EnvSource:
         self._owned = False
         if isinstance(env, str):
             self._from_id(env, engine)
-        elif isinstance(env, CompiledEnv | gymnasium.Env | VectorEnv):
+        elif isinstance(env, _EnvObject):
             self._from_object(env)
         elif callable(env):
             self._from_factory(env)
@@ -92,7 +94,8 @@ class EnvSource:
 
     def _from_id(self, env_id: str, engine: str) -> None:
         spec = registry.find_spec(env_id)
-        self.id, self.module = spec.id, env_id.rpartition(":")[0]
+        self.id = spec.id
+        self.module = env_id.rpartition(":")[0]
         try:
             if engine != "gymnasium" or registry.is_registered_compiled(spec):
                 self.compiled = registry.compiled_twin(spec, self.kwargs)
@@ -103,7 +106,7 @@ class EnvSource:
         if not (self.compiled and registry.is_registered_compiled(spec)):
             self._factory = functools.partial(_make_registered, copy.copy(spec), self.kwargs)
 
-    def _from_object(self, env: Any) -> None:
+    def _from_object(self, env: _EnvObject) -> None:
         if isinstance(env, CompiledEnv):
             self.compiled = env
         elif self.workers:
@@ -111,7 +114,7 @@ class EnvSource:
         else:
             self._instance = env
 
-    def _from_factory(self, factory: Callable[[], Any]) -> None:
+    def _from_factory(self, factory: Callable[[], object]) -> None:
         made = None if self.workers else factory()
         if isinstance(made, CompiledEnv | VectorEnv):
             self._from_object(made)
@@ -119,6 +122,11 @@ class EnvSource:
             self._factory = functools.partial(_make_single, factory)
             self._instance = None if self.workers else _make_single(lambda: made)
         self._owned = True
+
+    @property
+    def instance(self) -> gymnasium.Env | VectorEnv | None:
+        """The user's object, or the first one that their factory made, until a stepper takes that."""
+        return self._instance
 
     @property
     def name(self) -> str:
@@ -137,7 +145,7 @@ class EnvSource:
         source._instance = None
         return source
 
-    def check_num_envs(self, num_envs: Any) -> int:
+    def check_num_envs(self, num_envs: object) -> int:
         count = checks.integer("num_envs", num_envs, 1, MAX_ENVS)
         if self.fixed_num_envs not in (None, count):
             raise ValueError(
@@ -149,7 +157,8 @@ class EnvSource:
     def _next_env(self) -> gymnasium.Env:
         if self._factory is None:
             return self._instance
-        first, self._instance = self._instance, None
+        first = self._instance
+        self._instance = None
         return self._factory() if first is None else first
 
     @contextlib.contextmanager

@@ -2,13 +2,20 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
+from fastrl._base.treefile import Tree
+
+# As Gymnasium passes them: a number, an array, or a dict or tuple of those. Only the space says which.
+Observation = Any
+Action = Any
+Info = dict[str, Any]
+Options = dict[str, Any]  # Keyword arguments of an environment, or of its `reset`.
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
@@ -23,7 +30,7 @@ def choices_of(space: Space) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)  # type: ignore[attr-defined]
 
 
-def numeric(name: str, value: Any) -> np.ndarray:
+def numeric(name: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -36,7 +43,7 @@ def numeric(name: str, value: Any) -> np.ndarray:
 class _Leaf:
     """One array within an observation, and its columns in the flat row."""
 
-    def __init__(self, space: Space, keys: tuple[Any, ...], start: int) -> None:
+    def __init__(self, space: Space, keys: tuple[Hashable, ...], start: int) -> None:
         self.keys = keys
         self.name = "observation" + "".join(f"[{key!r}]" for key in keys)
         self.space = space
@@ -49,7 +56,7 @@ class _Leaf:
             size = sum(self.counts.tolist())
         self.columns = slice(start, start + size)
 
-    def pick(self, observation: Any) -> np.ndarray:
+    def pick(self, observation: Observation) -> np.ndarray:
         try:
             for key in self.keys:
                 observation = observation[key]
@@ -57,7 +64,7 @@ class _Leaf:
             raise ValueError(f"{self.name} is missing") from None
         return numeric(self.name, observation)
 
-    def write(self, observation: Any, batch_shape: tuple[int, ...], rows: np.ndarray) -> None:
+    def write(self, observation: Observation, batch_shape: tuple[int, ...], rows: np.ndarray) -> None:
         values = self.pick(observation)
         if values.shape != batch_shape + self.shape:
             raise ValueError(f"{self.name} has shape {values.shape}, expected {batch_shape + self.shape}")
@@ -89,7 +96,7 @@ class ObservationCodec:
             raise ValueError(f"the observation space {space} is empty")
         self.dtype = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self.leaves) else np.float32
 
-    def _add(self, space: Space, keys: tuple[Any, ...]) -> None:
+    def _add(self, space: Space, keys: tuple[Hashable, ...]) -> None:
         if isinstance(space, spaces.Dict | spaces.Tuple):
             parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
             for key, part in parts:
@@ -100,7 +107,7 @@ class ObservationCodec:
         else:
             raise TypeError(f"observations must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}")
 
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+    def batch_shape(self, observation: Observation) -> tuple[int, ...]:
         """() for one observation, and the leading axes for a batch."""
         leaf = self.leaves[0]
         shape = leaf.pick(observation).shape
@@ -109,13 +116,13 @@ class ObservationCodec:
             raise ValueError(f"{leaf.name} has shape {shape}, expected {leaf.shape} or a batch of those")
         return shape[:leading]
 
-    def encode(self, observation: Any, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
+    def encode(self, observation: Observation, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
         """A new (rows, size) array."""
         rows = np.zeros((math.prod(batch_shape), self.size), self.dtype)
         self.write(observation, rows, batch_shape)
         return rows
 
-    def write(self, observation: Any, zeroed_rows: np.ndarray, batch_shape: tuple[int, ...] = ()) -> None:
+    def write(self, observation: Observation, zeroed_rows: np.ndarray, batch_shape: tuple[int, ...] = ()) -> None:
         for leaf in self.leaves:
             leaf.write(observation, batch_shape, zeroed_rows)
 
@@ -137,12 +144,14 @@ class ActionCodec:
             counts, firsts = choices_of(space)
             self._limits = firsts.astype(np.float64)[None], (firsts + counts - 1.0)[None]
 
-    def decode(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Any:
+    def decode(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Action:
         actions = (np.rint(rows) if self._rounds else rows).astype(self.space.dtype)
         actions = actions.reshape(batch_shape + self.shape)
         return actions[()] if isinstance(self.space, spaces.Discrete) else actions
 
-    def encode(self, actions: Any, batch_shape: tuple[int, ...], used: Any = slice(None)) -> np.ndarray:
+    def encode(
+        self, actions: Action, batch_shape: tuple[int, ...], used: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
         """Rows for a compiled environment, of which the `used` ones are checked."""
         array = numeric("actions", actions)
         if array.shape != batch_shape + self.shape:
@@ -158,7 +167,7 @@ class ActionCodec:
         return rows
 
 
-def describe_space(space: Space) -> dict[str, Any]:
+def describe_space(space: Space) -> Tree:
     """A space as plain data."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "parts": [[key, describe_space(part)] for key, part in space.spaces.items()]}
@@ -174,11 +183,11 @@ def describe_space(space: Space) -> dict[str, Any]:
     return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
 
 
-def _key(stored: Any) -> Any:
+def _key(stored: object) -> Any:
     return tuple(map(_key, stored)) if isinstance(stored, list) else stored  # Files hold tuples as lists.
 
 
-def rebuild_space(data: Mapping[str, Any]) -> Space:
+def rebuild_space(data: Tree) -> Space:
     match data["type"]:
         case "Dict":
             return spaces.Dict([(_key(key), rebuild_space(part)) for key, part in data["parts"]])
@@ -198,7 +207,7 @@ def rebuild_space(data: Mapping[str, Any]) -> Space:
     raise ValueError(f"unknown kind of space {reprlib.repr(data['type'])}")
 
 
-def layout(space: Space) -> Any:
+def layout(space: Space) -> object:
     """What a network depends on: equal for spaces that differ only in their bounds or float width."""
     if isinstance(space, spaces.Dict):
         return [(key, layout(part)) for key, part in space.spaces.items()]

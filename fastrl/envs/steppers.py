@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy.typing import DTypeLike
 
 from fastrl._base.errors import NonFiniteError
 from fastrl.envs.gymnasium_vector import Tidied, scalar
 from fastrl.envs.masks import MASK_KEY, MaskCodec
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
+from fastrl.envs.spaces import Action, ActionCodec, Info, Observation, ObservationCodec, numeric
 from fastrl.envs.workers import Workers, shares
 
 _MASK_NAME = f"info[{MASK_KEY!r}]"
@@ -35,7 +36,8 @@ class Step(NamedTuple):
 class Stepper(abc.ABC):
     def __init__(self, num_envs: int, spaces: Sequence[gymnasium.Space], info_keys: Sequence[str]) -> None:
         self.num_envs = num_envs
-        self.spaces = self.observation_space, self.action_space = spaces
+        self.spaces = spaces
+        self.observation_space, self.action_space = spaces
         self.info_keys = info_keys
         self._observations = ObservationCodec(self.observation_space)
         self._actions = ActionCodec(self.action_space)
@@ -82,7 +84,7 @@ class Stepper(abc.ABC):
     def _open_masks(self) -> np.ndarray:
         return np.ones((self.num_envs, self._masks.size), bool)
 
-    def _read_mask(self, info: Any, row: np.ndarray) -> None:
+    def _read_mask(self, info: Info, row: np.ndarray) -> None:
         if self._masks.size:
             row[:] = self._masks.rows(_MASK_NAME, info[MASK_KEY], ())[0] if MASK_KEY in info else True
 
@@ -97,7 +99,7 @@ def _require_finite(field: str, values: np.ndarray) -> None:
         raise NonFiniteError(f"env {env} returned a NaN or infinite {field}: {values[env]}")
 
 
-def _common_spaces(pairs: Sequence[Any]) -> Any:
+def _common_spaces(pairs: Sequence[Sequence[gymnasium.Space]]) -> Sequence[gymnasium.Space]:
     for pair in pairs:
         if tuple(pair) != tuple(pairs[0]):
             raise ValueError(f"the environments must share their spaces, got {pairs[0]} and {pair}")
@@ -112,7 +114,8 @@ class ListStepper(Stepper):
             raise ValueError("env is a factory that returns the same object each time; it must make a new one")
         spaces = _common_spaces([(env.observation_space, env.action_space) for env in envs])
         super().__init__(len(envs), spaces, info_keys)
-        self._envs, self._owned = envs, owned
+        self._envs = envs
+        self._owned = owned
 
     @classmethod
     def made(cls, make: Callable[[], gymnasium.Env], count: int, info_keys: Sequence[str]) -> "ListStepper":
@@ -123,7 +126,8 @@ class ListStepper(Stepper):
             env.close()
 
     def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        rows, masks = self._blank_rows(), self._open_masks()
+        rows = self._blank_rows()
+        masks = self._open_masks()
         for i, seed in enumerate(seeds):
             observation, details = self._envs[i].reset(seed=seed)
             self._observations.write(observation, rows[i : i + 1])
@@ -132,19 +136,26 @@ class ListStepper(Stepper):
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
         count = self.num_envs
-        successors, rewards, info = self._blank_rows(), np.zeros(count), self._blank_info()
-        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        decoded, successor_masks, restarts = self._actions.decode(actions, (count,)), self._open_masks(), []
+        successors = self._blank_rows()
+        rewards = np.zeros(count)
+        info = self._blank_info()
+        terminated = np.zeros(count, bool)
+        truncated = np.zeros(count, bool)
+        decoded = self._actions.decode(actions, (count,))
+        successor_masks = self._open_masks()
+        restarts = []
         for i in range(count) if active is None else np.flatnonzero(active).tolist():
             observation, reward, ended, cut, details = self._envs[i].step(decoded[i])
             self._observations.write(observation, successors[i : i + 1])
             self._read_mask(details, successor_masks[i])
             rewards[i] = scalar("reward", reward)
             if ended or cut:
-                terminated[i], truncated[i] = bool(ended), bool(cut)
+                terminated[i] = bool(ended)
+                truncated[i] = bool(cut)
                 info[i] = [scalar(f"info[{key!r}]", details.get(key, np.nan)) for key in self.info_keys]
                 restarts.append(i)
-        observations, masks = successors.copy(), successor_masks.copy()
+        observations = successors.copy()
+        masks = successor_masks.copy()
         for i in restarts if active is None else ():
             observation, details = self._envs[i].reset()
             observations[i] = self._observations.encode(observation)[0]
@@ -156,7 +167,9 @@ class ListStepper(Stepper):
 class WorkerStepper(Stepper):
     """A ListStepper in each worker process."""
 
-    def __init__(self, make: Callable[[], Any], num_envs: int, info_keys: Sequence[str], workers: int) -> None:
+    def __init__(
+        self, make: Callable[[], gymnasium.Env], num_envs: int, info_keys: Sequence[str], workers: int
+    ) -> None:
         self._shares = dict(enumerate(shares(num_envs, workers)))
         counts = [share.stop - share.start for share in self._shares.values()]
         self._workers = Workers([functools.partial(ListStepper.made, make, n, info_keys) for n in counts])
@@ -181,7 +194,8 @@ class VectorStepper(Stepper):
 
     def __init__(self, envs: VectorEnv, info_keys: Sequence[str], owned: bool) -> None:
         super().__init__(envs.num_envs, (envs.single_observation_space, envs.single_action_space), info_keys)
-        self._envs, self._owned = envs, owned
+        self._envs = envs
+        self._owned = owned
         # Before Gymnasium 1.4, vector environments of one class share their metadata.
         mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -193,10 +207,10 @@ class VectorStepper(Stepper):
         if self._owned:
             self._envs.close()
 
-    def _rows(self, observations: Any) -> np.ndarray:
+    def _rows(self, observations: Observation) -> np.ndarray:
         return self._observations.encode(observations, (self.num_envs,))
 
-    def _column(self, name: str, values: Any, dtype: Any) -> np.ndarray:
+    def _column(self, name: str, values: object, dtype: DTypeLike) -> np.ndarray:
         array = numeric(name, values)
         if array.shape not in ((self.num_envs,), (self.num_envs, 1)):
             raise ValueError(f"{name} has shape {array.shape}, expected ({self.num_envs},)")
@@ -207,18 +221,19 @@ class VectorStepper(Stepper):
         raw, details = self._envs.reset(seed=seeds[0])  # Not every VectorEnv takes a list.
         return self._rows(raw), self._masks_in(details)
 
-    def _masks_in(self, details: dict[str, Any]) -> np.ndarray:
+    def _masks_in(self, details: Info) -> np.ndarray:
         masks = self._open_masks()
         if MASK_KEY in details:
             for i in np.flatnonzero(details.get(f"_{MASK_KEY}", np.ones(self.num_envs))):
                 self._read_mask({MASK_KEY: details[MASK_KEY][i]}, masks[i])
         return masks
 
-    def _step_tidily(self, actions: Any) -> tuple[Any, ...]:
+    def _step_tidily(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
         if self._tidied is None:
             return self._envs.step(actions)
         inner: Any = self._envs.unwrapped
-        originals, inner.envs = inner.envs, self._tidied
+        originals = inner.envs
+        inner.envs = self._tidied
         try:
             return self._envs.step(actions)
         finally:
@@ -231,13 +246,18 @@ class VectorStepper(Stepper):
         valid = ~self._resetting if active is None else active.copy()
         terminated, truncated = (self._column("an end flag", flags, bool) for flags in (terminated, truncated))
         ended = terminated | truncated
-        observations, masks = self._rows(raw), self._masks_in(details)
-        successors, successor_masks, info = observations.copy(), masks.copy(), self._blank_info()
+        observations = self._rows(raw)
+        masks = self._masks_in(details)
+        successors = observations.copy()
+        successor_masks = masks.copy()
+        info = self._blank_info()
         if self._mode == AutoresetMode.NEXT_STEP:
-            self._resetting, masks[ended] = ended, True
+            self._resetting = ended
+            masks[ended] = True
         elif self._mode == AutoresetMode.DISABLED and ended.any():
             raw, starts = self._envs.reset(options={"reset_mask": ended.copy()})
-            observations[ended], masks[ended] = self._rows(raw)[ended], self._masks_in(starts)[ended]
+            observations[ended] = self._rows(raw)[ended]
+            masks[ended] = self._masks_in(starts)[ended]
         elif ended.any():
             if "final_obs" not in details:
                 raise ValueError("env uses same-step autoreset, but an episode ended without info['final_obs']")

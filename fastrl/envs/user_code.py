@@ -4,10 +4,12 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import cast
 
 import numba
 import numpy as np
+from numba.core.ccallback import CFunc
+from numba.core.dispatcher import Dispatcher
 from numba.core.errors import NumbaError
 
 from fastrl._base.errors import EnvError
@@ -17,12 +19,12 @@ from fastrl._ext.streams import Random
 _CONTRACT = "reset(state, obs, rng) and step(state, action, obs, rng) -> (reward, terminated)"
 
 
-def python_function(function: Any) -> Any:
+def python_function(function: object) -> types.FunctionType:
     """The function itself, or the one behind a Numba dispatcher."""
-    return getattr(function, "py_func", function)
+    return cast(types.FunctionType, getattr(function, "py_func", function))
 
 
-def _is_helper(value: Any) -> bool:
+def _is_helper(value: object) -> bool:
     plain = python_function(value)
     return isinstance(plain, types.FunctionType) and str(plain.__module__).split(".")[0] not in ("numba", "numpy")
 
@@ -32,12 +34,12 @@ def _names_used(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
-def _globals_used(function: types.FunctionType) -> dict[str, Any]:
+def _globals_used(function: types.FunctionType) -> dict[str, object]:
     scope = function.__globals__
     return {name: scope[name] for name in sorted(_names_used(function.__code__) & scope.keys())}
 
 
-def _fingerprint(value: Any, names: set[str], outer: tuple[Any, ...] = ()) -> Any:
+def _fingerprint(value: object, names: set[str], outer: tuple[object, ...] = ()) -> Hashable:
     """All that Numba would freeze into the compiled code, given the attribute `names` that the caller reads."""
     if any(value is each for each in outer):
         return None
@@ -56,13 +58,13 @@ def _fingerprint(value: Any, names: set[str], outer: tuple[Any, ...] = ()) -> An
     return type(value), (value if isinstance(value, Hashable) else id(value))
 
 
-def _jit(function: Any, done: dict[Any, Any]) -> Any:
+def _jit(given: object, done: dict[object, Dispatcher]) -> Dispatcher:
     """Compile a function with bounds checks, and with it the user's helper functions that it calls."""
-    function = python_function(function)
+    function = python_function(given)
     if function in done:
         return done[function]
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         return _jit(value, done) if _is_helper(value) else value
 
     scope = dict(function.__globals__)
@@ -78,24 +80,25 @@ def _jit(function: Any, done: dict[Any, Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_for(fingerprint: Hashable) -> list[Any]:
+def _compiled_for(fingerprint: Hashable) -> list[CFunc]:
     """Room for the one result that all functions with this fingerprint share."""
     return []
 
 
-def compile_call(reset: Callable[..., Any], step: Callable[..., Any]) -> Any:
+def compile_call(reset: Callable[..., object], step: Callable[..., object]) -> CFunc:
     """The C function of `env_calls`. It is compiled anew whenever a helper or a value that it reads has changed."""
-    reset, step = python_function(reset), python_function(step)
+    reset = python_function(reset)
+    step = python_function(step)
     compiled = _compiled_for(_fingerprint((reset, step), set()))
     if not compiled:
         compiled.append(_compile(reset, step))
     return compiled[0]
 
 
-def _compile(reset: Callable[..., Any], step: Callable[..., Any]) -> Any:
+def _compile(reset: Callable[..., object], step: Callable[..., object]) -> CFunc:
     # Users' functions can read any file's globals, which no disk cache could watch.
     built_in = reset.__module__ == step.__module__ and str(step.__module__).startswith("fastrl.envs.")
-    done: dict[Any, Any] = {}
+    done: dict[object, Dispatcher] = {}
     try:
         call = env_calls.build_call(_jit(reset, done), _jit(step, done), step if built_in else None)
     except (NumbaError, TypeError) as error:
@@ -113,7 +116,7 @@ class NumbaProgram:
 
     step_cost = 2000
 
-    def __init__(self, reset: Callable[..., Any], step: Callable[..., Any]) -> None:
+    def __init__(self, reset: Callable[..., object], step: Callable[..., object]) -> None:
         self._functions = {"reset": python_function(reset), "step": python_function(step)}
         self._call = compile_call(reset, step)
         self.address: int = self._call.address

@@ -1,10 +1,15 @@
 """The arguments of VectorEnv.reset, as Gymnasium defines them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fastrl._base.seeds import check_seed
+from fastrl.envs.spaces import Options
+
+# One seed that counts up, or one for each environment.
+Seeds = int | Sequence[int | None] | np.ndarray | None
 
 
 def spread_seeds(seed: Any, num_envs: int) -> list[int | None]:
@@ -17,7 +22,7 @@ def spread_seeds(seed: Any, num_envs: int) -> list[int | None]:
     return [None if each is None else check_seed(each) for each in seed]
 
 
-def split_reset_mask(options: dict[str, Any] | None, num_envs: int) -> tuple[np.ndarray, dict[str, Any]]:
+def split_reset_mask(options: Options | None, num_envs: int) -> tuple[np.ndarray, Options]:
     """Which environments to reset, and the remaining options."""
     others = dict(options or {})
     mask = np.array(others.pop("reset_mask", np.ones(num_envs, bool)))

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -35,7 +36,8 @@ def _serve(pipe: Connection) -> None:
             try:
                 name, arguments = cloudpickle.loads(request)
                 if target is None:
-                    target, result = arguments[0](), None
+                    target = arguments[0]()
+                    result = None
                 else:
                     member = getattr(target, name)
                     result = member(*arguments) if callable(member) else member
@@ -47,7 +49,7 @@ def _serve(pipe: Connection) -> None:
         target.close()
 
 
-def _shut_down(pipes: list[Connection], processes: list[Any]) -> None:
+def _shut_down(pipes: list[Connection], processes: list[BaseProcess]) -> None:
     for pipe in pipes:
         pipe.close()
     deadline = time.monotonic() + _SECONDS_TO_CLOSE
@@ -60,11 +62,11 @@ def _shut_down(pipes: list[Connection], processes: list[Any]) -> None:
 class Workers:
     """One process for each builder. Any failure closes them all."""
 
-    def __init__(self, builders: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, builders: Sequence[Callable[[], object]]) -> None:
         # Never fork: TensorFlow's and our own threads would not survive it.
         context = multiprocessing.get_context("spawn")
         self._pipes: list[Connection] = []
-        self._processes: list[Any] = []
+        self._processes: list[BaseProcess] = []
         self.close = Finalize(self, _shut_down, (self._pipes, self._processes), exitpriority=10)
         for _ in builders:
             ours, theirs = context.Pipe()
@@ -77,7 +79,7 @@ class Workers:
         self.call("", {worker: (builder,) for worker, builder in enumerate(builders)})
         self._starting = False
 
-    def call(self, name: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+    def call(self, name: str, arguments: Mapping[int, tuple[object, ...]]) -> list[Any]:
         """Call a method, or read an attribute, in the workers that `arguments` has as keys."""
         if not self.close.still_active():
             raise EnvError("the worker processes have been closed")
@@ -86,7 +88,7 @@ class Workers:
                 request = cloudpickle.dumps((name, values))
                 with contextlib.suppress(ConnectionError):  # Reported when its reply is missed.
                     self._pipes[worker].send_bytes(request)
-            results: dict[int, Any] = {}
+            results: dict[int, object] = {}
             while waiting := [worker for worker in arguments if worker not in results]:
                 # The time-out notices a dead worker whose own children still hold its pipe open.
                 ready = wait([self._pipes[worker] for worker in waiting], timeout=1.0)
@@ -98,8 +100,9 @@ class Workers:
             self.close()
             raise
 
-    def _receive(self, worker: int) -> Any:
-        pipe, process = self._pipes[worker], self._processes[worker]
+    def _receive(self, worker: int) -> object:
+        pipe = self._pipes[worker]
+        process = self._processes[worker]
         with contextlib.suppress(EOFError, ConnectionError):
             if pipe.poll():
                 failure, result = cloudpickle.loads(pipe.recv_bytes())

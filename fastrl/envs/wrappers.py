@@ -1,10 +1,11 @@
 """Finding a wrapper in a stack of them."""
 
 import reprlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import gymnasium
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers import NormalizeObservation, vector
 
 __all__ = ["find_normalizer", "find_wrapper"]
 
@@ -17,7 +18,7 @@ def find_wrapper(env: gymnasium.Env | VectorEnv, kind: type[_Wrapper]) -> _Wrapp
         raise TypeError(f"env must be a Gymnasium Env or VectorEnv, got {reprlib.repr(env)}")
     if not isinstance(kind, type):
         raise TypeError(f"kind must be a wrapper class, got {reprlib.repr(kind)}")
-    layer: Any = env
+    layer: object = env
     while not isinstance(layer, kind):
         if not isinstance(layer, gymnasium.Wrapper | VectorWrapper):
             return None
@@ -25,8 +26,6 @@ def find_wrapper(env: gymnasium.Env | VectorEnv, kind: type[_Wrapper]) -> _Wrapp
     return layer
 
 
-def find_normalizer(env: gymnasium.Env | VectorEnv) -> Any:
+def find_normalizer(env: gymnasium.Env | VectorEnv) -> NormalizeObservation | vector.NormalizeObservation | None:
     """Gymnasium's NormalizeObservation wrapper around `env`, plain or vectorised, else None."""
-    from gymnasium.wrappers import NormalizeObservation, vector
-
     return find_wrapper(env, NormalizeObservation) or find_wrapper(env, vector.NormalizeObservation)

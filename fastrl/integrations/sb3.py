@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -11,12 +12,14 @@ from fastrl._base import checks
 from fastrl._base.extras import how_to_install
 from fastrl.arrays import TransitionBuffer
 from fastrl.envs.source import EnvLike, make_vec
+from fastrl.envs.spaces import Info, Observation
 from fastrl.envs.wrappers import find_wrapper
 
 try:
     import torch
     from stable_baselines3.common import buffers, type_aliases
-    from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+    from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"fastrl.integrations.sb3 needs {error.name}, from the sb3 extra: {how_to_install('sb3')}", name=error.name
@@ -50,7 +53,7 @@ class _Adapter(VecEnv):
         self._envs = envs
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
-    def reset(self) -> Any:
+    def reset(self) -> Observation:
         options = self._options[0]
         if any(other is not options and repr(other) != repr(options) for other in self._options):
             raise ValueError(f"reset options must be the same for every environment, got {self._options}")
@@ -63,9 +66,10 @@ class _Adapter(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
         observations, rewards, terminated, truncated, info = self._envs.step(self._actions)
-        final_observations, final_info = info.pop("final_obs", ()), info.pop("final_info", {})
+        final_observations = info.pop("final_obs", ())
+        final_info = info.pop("final_info", {})
         ended = terminated | truncated
         infos = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         if any(not key.startswith("_") for key in info):
@@ -83,32 +87,32 @@ class _Adapter(VecEnv):
     def close(self) -> None:
         self._envs.close()
 
-    def get_images(self) -> Sequence[Any]:
+    def get_images(self) -> Sequence[object]:
         return self._envs.render() or ()
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name in ("render_mode", "spec"):
             return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
         return [env.get_wrapper_attr(attr_name) for env in self._env_objects(attr_name, indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         for env in self._env_objects(attr_name, indices):
             env.set_wrapper_attr(attr_name, value)
 
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
         return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         envs = getattr(self._envs, "envs", None)
         return [bool(envs and find_wrapper(envs[i], wrapper_class)) for i in self._get_indices(indices)]
 
-    def _env_objects(self, name: str, indices: Any) -> list[Any]:
+    def _env_objects(self, name: str, indices: VecEnvIndices) -> list[gymnasium.Env]:
         if not hasattr(self._envs, "envs"):
             raise AttributeError(f"cannot reach {name!r}: that needs engine='gymnasium' and workers=0")
         return [self._envs.envs[index] for index in self._get_indices(indices)]
 
 
-def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:
+def _info_of(env: int, info: Info) -> Info:
     """One environment's share of a vector info, in which `_key` flags those that have `key`."""
     return {
         key: _info_of(env, value) if isinstance(value, dict) else value[env]
@@ -128,7 +132,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer_size: int,
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        device: Any = "auto",
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
@@ -150,7 +154,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._keys: dict[str, str | None] = {f"obs.{key}": key for key in observation_space}
             states = {f"obs.{key}": (self.obs_shape[key], part.dtype) for key, part in observation_space.items()}
         else:
-            self._keys, states = {"obs": None}, {"obs": (self.obs_shape, observation_space.dtype)}
+            self._keys = {"obs": None}
+            states = {"obs": (self.obs_shape, observation_space.dtype)}
         self._transitions = TransitionBuffer(
             steps_per_env * n_envs,
             {**states, "action": (self.action_dim, self._maybe_cast_dtype(action_space.dtype))},
@@ -164,7 +169,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._shapes = {name: (n_envs, *field.shape) for name, field in self._transitions.fields.items()}
 
     def add(
-        self, obs: Any, next_obs: Any, action: np.ndarray, reward: Any, done: Any, infos: list[dict[str, Any]]
+        self,
+        obs: Observation,
+        next_obs: Observation,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[Info],
     ) -> None:
         step = {"action": action.reshape(self._shapes["action"]), "reward": reward}
         for name, key in self._keys.items():
@@ -177,7 +188,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.pos: int = (self.pos + 1) % self.buffer_size
         self.full: bool = self.full or self.pos == 0
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
+    def sample(
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> type_aliases.ReplayBufferSamples | type_aliases.DictReplayBufferSamples:
         batch = self._transitions.sample(batch_size)
         discounts = batch["discount"][:, None]
         is_dict = isinstance(self.observation_space, spaces.Dict)
@@ -194,11 +207,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         super().reset()
         self._transitions.clear()
 
-    def _observations(self, batch: dict[str, np.ndarray], prefix: str, env: Any) -> Any:
+    def _observations(
+        self, batch: dict[str, np.ndarray], prefix: str, env: VecNormalize | None
+    ) -> torch.Tensor | dict[str, torch.Tensor]:
         if "obs" in self._keys:
             return self._tensor(self._normalize_obs(batch[prefix + "obs"], env))
         parts = self._normalize_obs({key: batch[prefix + name] for name, key in self._keys.items()}, env)
         return {key: self._tensor(part) for key, part in parts.items()}
 
-    def _tensor(self, array: np.ndarray) -> Any:
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)  # Samples are fresh, so this need not copy.

@@ -7,7 +7,7 @@ import json
 import re
 import reprlib
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from fastrl._base.atomic import replacing
 from fastrl._base.errors import FileFormatError
 from fastrl._base.treefile import FilePath, Tree
 from fastrl.envs.source import ENGINES, MAX_WORKERS
+from fastrl.envs.spaces import Options
 from fastrl.runs.seed_folders import check_seeds
 from fastrl.storage.environments import stored_env_kwargs
 
@@ -42,24 +43,24 @@ class Config:
     preset: bool | None = None
     seeds: tuple[int, ...] | None = None
     not_stored: tuple[str, ...] = ()  # Arguments that were Python objects.
-    env_kwargs: dict[str, Any] | None = None
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    env_kwargs: Options | None = None
+    settings: Tree = dataclasses.field(default_factory=dict)
 
 
 _KEYS = ("format_version", *(field.name for field in dataclasses.fields(Config)))
 
 
-def _fits_toml(value: Any, sequences: Collection[type] = (list,), depth: int = 0) -> bool:
+def _fits_toml(value: object, sequences: Collection[type] = (list,), depth: int = 0) -> bool:
     if depth > MAX_DEPTH:
         return False
     if type(value) is dict:
         return all(type(key) is str and _fits_toml(item, sequences, depth + 1) for key, item in value.items())
-    if type(value) in sequences:
+    if isinstance(value, list | tuple) and type(value) in sequences:
         return all(_fits_toml(item, sequences, depth + 1) for item in value)
     return isinstance(value, bool | int | float | str)
 
 
-def parse_env_kwargs(text: str) -> dict[str, Any]:
+def parse_env_kwargs(text: str) -> Options:
     """From JSON or a Python literal. Nothing is run."""
     for read in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -68,7 +69,7 @@ def parse_env_kwargs(text: str) -> dict[str, Any]:
     raise ValueError(f"""expected a JSON object such as '{{"g": 9.81}}', got {reprlib.repr(text)}""")
 
 
-def _can_write(env_kwargs: dict[str, Any] | None) -> bool:
+def _can_write(env_kwargs: Options | None) -> bool:
     if env_kwargs is None or len(text := repr(env_kwargs)) > MAX_CONFIG_BYTES // 16:  # TOML takes far more room.
         return False
     with contextlib.suppress(ValueError):
@@ -78,7 +79,8 @@ def _can_write(env_kwargs: dict[str, Any] | None) -> bool:
 
 def config_of(checkpoint: Tree) -> Config:
     """The config of the agent whose checkpoint this is. Its settings are resolved, so it needs no preset."""
-    stored, not_stored = checkpoint["environment"], set(checkpoint["not_stored"])
+    stored = checkpoint["environment"]
+    not_stored = set(checkpoint["not_stored"])
     config = Config(algorithm=checkpoint["algorithm"], preset=False)
     if stored:
         config = dataclasses.replace(config, engine=stored["engine"], workers=stored["workers"])
@@ -86,14 +88,15 @@ def config_of(checkpoint: Tree) -> Config:
         env = f"{stored['module']}:{stored['id']}" if stored["module"] else stored["id"]
         kwargs = stored_env_kwargs(stored)
         if not _can_write(kwargs):
-            kwargs, not_stored = None, not_stored | {"env_kwargs"}
+            kwargs = None
+            not_stored = not_stored | {"env_kwargs"}
         config = dataclasses.replace(config, env=env, env_kwargs=kwargs)
     else:
         not_stored.add("env")
     return dataclasses.replace(config, not_stored=tuple(sorted(not_stored)), settings=checkpoint["settings"])
 
 
-def _setting_as_toml(value: Any) -> Any:
+def _setting_as_toml(value: object) -> object:
     """TOML has no null, so a value that holds one is written as on the command line."""
     if value is None:
         return "none"
@@ -101,11 +104,11 @@ def _setting_as_toml(value: Any) -> Any:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    table = {"format_version": CONFIG_VERSION}
+    table: Tree = {"format_version": CONFIG_VERSION}
     table |= {key: value for key, value in vars(config).items() if value not in (None, ())}
-    table["settings"] = {name: _setting_as_toml(value) for name, value in config.settings.items()}  # type: ignore[assignment]
+    table["settings"] = {name: _setting_as_toml(value) for name, value in config.settings.items()}
     if config.env_kwargs and not _fits_toml(config.env_kwargs):
-        table["env_kwargs"] = repr(config.env_kwargs)  # type: ignore[assignment]
+        table["env_kwargs"] = repr(config.env_kwargs)
     text = "# Repeat this run with: fastrl train --config config.toml\n" + tomli_w.dumps(table)
     with replacing(folder / CONFIG_NAME) as stream:
         stream.write(text.encode(errors="backslashreplace"))
@@ -201,30 +204,31 @@ def _flattened(table: Tree) -> Tree:
     return flat
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be text in quotes, got {reprlib.repr(value)}")
     return value.strip()
 
 
-def _texts(name: str, value: Any) -> tuple[str, ...]:
+def _texts(name: str, value: object) -> tuple[str, ...]:
     return tuple(_text(name, each) for each in (value if isinstance(value, list) else [value]))
 
 
-def _unquoted(value: Any) -> Any:
+def _unquoted(value: object) -> object:
     """A whole number or a truth value that was written in quotes."""
-    is_word = isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,8}|true|false", value.lower())
-    return json.loads(value.lower()) if is_word else value
+    if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,8}|true|false", value.lower()):
+        return json.loads(value.lower())
+    return value
 
 
-def _env_kwargs(name: str, value: Any) -> dict[str, Any]:
+def _env_kwargs(name: str, value: object) -> Options:
     try:
         return value if isinstance(value, dict) else parse_env_kwargs(str(value))
     except ValueError:
         raise TypeError(f"{name} must be a table, begun by [{name}]; got {reprlib.repr(value)}") from None
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[[str, object], Any]] = {
     "algorithm": lambda name, value: _text(name, value).lower(),
     "env": _text,
     "engine": lambda name, value: checks.choice(name, value, ENGINES),

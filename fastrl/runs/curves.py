@@ -100,7 +100,8 @@ def series_of(steps: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> S
     steps, x, y = np.array([steps, x, y])[:, known[np.argsort(steps[known], kind="stable")]]
     if smooth == 1:
         return Series(steps, x, y)
-    sums, ends = np.concatenate([[0], np.cumsum(y)]), np.arange(1, len(y) + 1)
+    sums = np.concatenate([[0], np.cumsum(y)])
+    ends = np.arange(1, len(y) + 1)
     starts = np.maximum(ends - min(smooth, len(y)), 0)
     return Series(steps, x, (sums[ends] - sums[starts]) / (ends - starts))
 
@@ -110,7 +111,8 @@ def curve_of(name: str, seeds: Sequence[Series], band: str) -> Curve:
     if len(seeds) == 1:
         return Curve(seeds[0].x, seeds[0].y, seeds[0].y, seeds[0].y, 1)
     ends = [each.steps[-1] for each in seeds]
-    start, end = min(max(each.steps[0] for each in seeds), min(ends)), min(ends)
+    start = min(max(each.steps[0] for each in seeds), min(ends))
+    end = min(ends)
     if end < 0.8 * max(ends):
         message = f"{name} is drawn up to step {end:,.0f} of {max(ends):,.0f}, where its shortest seed ends"
         warnings.warn(f"{message}; --separate draws all", stacklevel=2)
@@ -119,6 +121,7 @@ def curve_of(name: str, seeds: Sequence[Series], band: str) -> Curve:
     # Seeds are matched by steps whatever x is: their seconds may not even overlap, since only the first compiles.
     x = np.mean([np.interp(grid, each.steps, each.x) for each in seeds], axis=0)
     values = np.array([np.interp(grid, each.steps, each.y) for each in seeds])
-    mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
+    mean = values.mean(axis=0)
+    spread = values.std(axis=0, ddof=1)
     low, high = (mean - spread, mean + spread) if band == "std" else (values.min(axis=0), values.max(axis=0))
     return Curve(x, mean, low, high, len(seeds))

@@ -28,15 +28,19 @@ def without_display() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def prepare_mujoco(env: Any) -> None:
+def prepare_mujoco(env: gymnasium.Env) -> None:
     """Draws once, since MuJoCo's own failures do not say what is missing. Other environments need nothing."""
-    if not hasattr(simulator := env.unwrapped, "mujoco_renderer"):
+    simulator: Any = env.unwrapped
+    if not hasattr(simulator, "mujoco_renderer"):
         return
     if type(simulator).__module__.startswith("gymnasium."):  # Whose observations are never pictures.
+        # Three times as fast without a graphics card.
         quality = simulator.model.vis.quality
-        quality.shadowsize, quality.offsamples = 1024, 0  # Three times as fast without a graphics card.
+        quality.shadowsize = 1024
+        quality.offsamples = 0
     env.reset(seed=0)
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # A half-made context fails again as it is freed.
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda _: None  # A half-made context fails again as it is freed.
     try:
         with warnings.catch_warnings(action="ignore"):
             simulator.render()

@@ -36,9 +36,12 @@ class RunFolder:
     """Holds a folder for one run. It must be new, empty, or an earlier stage of this same run."""
 
     def __init__(self, path: FilePath, checkpoint_now: Callable[[], Tree], history: History) -> None:
-        self._path, self._checkpoint_now, self._history = Path(path), checkpoint_now, history
+        self._path = Path(path)
+        self._checkpoint_now = checkpoint_now
+        self._history = history
         checkpoint = checkpoint_now()
-        self._settings, self._environment = checkpoint["settings"], checkpoint["environment"]
+        self._settings = checkpoint["settings"]
+        self._environment = checkpoint["environment"]
         if self._settings["tensorboard"]:
             require_tensorboard()
         if not (self._path / _LOCK_NAME).exists():
@@ -79,8 +82,8 @@ class RunFolder:
             raise ValueError(f"the folder {self._path} is not empty; choose another one")
         stored = read_tree(file, ["agent"], ["algorithm", "settings", "environment", "history"])
         with interpreting(file):
-            earlier = History._from_tree(stored["history"])
-            same_run = _have_one_origin(checkpoint, stored) and self._history._continues(earlier)
+            earlier = History.from_tree(stored["history"])
+            same_run = _have_one_origin(checkpoint, stored) and self._history.continues(earlier)
         if not same_run:
             raise ValueError(
                 f"the folder {self._path} holds another run, a later stage of this one, or one with other env_kwargs;"
@@ -89,7 +92,8 @@ class RunFolder:
 
     def record_iteration(self, best: Tree | None) -> None:
         """Log the history's last row, and write whichever files are due."""
-        before, self._steps = self._steps, self._history[-1]["steps"]
+        before = self._steps
+        self._steps = self._history[-1]["steps"]
         for log in self._logs:
             log.append_latest()
         if best and best["steps"] > before:
@@ -110,7 +114,8 @@ class RunFolder:
         if numbered:  # First, so that a run that is killed in between comes to this step again.
             numbered_checkpoints.save_numbered(self._path, checkpoint, self._settings["keep_checkpoints"])
         write_tree(self._path / CHECKPOINT_NAME, "agent", checkpoint)
-        self._saved_at, self._saved_steps = time.monotonic(), checkpoint["counters"]["steps"]
+        self._saved_at = time.monotonic()
+        self._saved_steps = checkpoint["counters"]["steps"]
 
     def _write_best(self, best: Tree | None) -> None:
         if best:

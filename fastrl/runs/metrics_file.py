@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,11 +21,11 @@ MAX_LINE_LENGTH = 2**20
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 
 
-def _is_nan(cell: Any) -> bool:
+def _is_nan(cell: object) -> bool:
     return isinstance(cell, float) and math.isnan(cell)
 
 
-def _csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+def _csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     lines = []
     for row in rows:
         # The writer quotes only the line breaks of its own terminator, so it keeps the default that has both.
@@ -39,7 +38,8 @@ class CsvLog:
     """Starts from the history, which drops any rows that an interrupted run logged after its last checkpoint."""
 
     def __init__(self, folder: Path, history: History) -> None:
-        self._file, self._history = folder / METRICS_NAME, history
+        self._file = folder / METRICS_NAME
+        self._history = history
         self._rewrite()
 
     def _rewrite(self) -> None:
@@ -92,7 +92,8 @@ def _read_columns(text: io.TextIOWrapper, names: Sequence[str]) -> tuple[dict[st
         return {name: np.zeros(0) for name in names}, []
     places = {cell.strip(): place for place, cell in enumerate(header) if cell.strip()}
     wanted = {name: places.get(name.strip()) for name in names}
-    columns, width = {name: array.array("d") for name in wanted}, max(places.values()) + 1
+    columns = {name: array.array("d") for name in wanted}
+    width = max(places.values()) + 1
     for row in rows:
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
             line = reader.line_num

@@ -10,7 +10,8 @@ _NAME = re.compile(r"step-(0|[1-9][0-9]*)\.h5")
 
 
 def save_numbered(run: Path, checkpoint: Tree, keep: int | None) -> None:
-    folder, steps = run / FOLDER_NAME, checkpoint["counters"]["steps"]
+    folder = run / FOLDER_NAME
+    steps = checkpoint["counters"]["steps"]
     write_tree(folder / f"step-{steps}.h5", "agent", checkpoint)
     if keep is None:
         return

@@ -4,11 +4,16 @@ import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fastrl._base.atomic import replacing
 from fastrl._base.extras import import_extra
 from fastrl.runs.curves import BANDS, Curve
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 MAX_CURVES = 40
 MAX_PANELS = 12
@@ -29,8 +34,9 @@ def _shown(text: str, width: int) -> str:
     return textwrap.fill(printable, width, max_lines=3, placeholder=" ...")
 
 
-def _draw(axes: Any, curve: Curve, number: int) -> Any:
-    colour, alone = f"C{number % 10}", len(curve.x) == 1
+def _draw(axes: "Axes", curve: Curve, number: int) -> "Line2D":
+    colour = f"C{number % 10}"
+    alone = len(curve.x) == 1
     if curve.runs > 1 and alone:
         axes.vlines(curve.x, curve.low, curve.high, color=colour, alpha=0.4)
     elif curve.runs > 1:
@@ -38,7 +44,9 @@ def _draw(axes: Any, curve: Curve, number: int) -> Any:
     return axes.plot(curve.x, curve.mean, color=colour, linestyle=_DASHES[number // 10], marker="o" if alone else "")[0]
 
 
-def _figure(panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str) -> Any:
+def _figure(
+    panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str
+) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
@@ -47,7 +55,7 @@ def _figure(panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x:
     columns = min(len(texts), 3, max(1, 90 // (8 + max(map(len, texts.values())))))
     rows = sum(text.count("\n") + 1 for text in texts.values()) / columns
     figure = Figure(figsize=(8, 1.6 + 2.8 * len(panels) + 0.22 * rows), dpi=130, layout="constrained")
-    lines: dict[int, Any] = {}
+    lines: dict[int, Line2D] = {}
     for axes, metric in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
         lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
         axes.set_ylabel(_shown(metric, 35))
@@ -58,7 +66,8 @@ def _figure(panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x:
     if title:
         figure.suptitle(_shown(title, 80))
     heading = f"Across seeds: {BANDS[band]}" if max(seeds.values()) > 1 else None
-    handles, blanks = [lines[number] for number in texts], [" "] * len(texts)
+    handles = [lines[number] for number in texts]
+    blanks = [" "] * len(texts)
     legend = figure.legend(handles, blanks, loc="outside lower center", ncols=columns, frameon=False, title=heading)
     for entry, text in zip(legend.get_texts(), texts.values(), strict=True):
         entry.set_text(text)  # Afterwards, since some versions drop a label that begins with an underscore.

@@ -3,17 +3,20 @@
 import math
 import sys
 import time
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from tqdm import tqdm
 
 from fastrl.storage.history import Metrics
 
+if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
+
 _SECONDS_BETWEEN_LINES = (10.0, 600.0)
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
 
-def _notebook_display() -> Any:
+def _notebook_display() -> "DisplayHandle | None":
     """A place in the cell's output that can be rewritten, if this is a notebook."""
     if "IPython" not in sys.modules or not hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         return None
@@ -28,11 +31,13 @@ def _score(value: float) -> str:
 
 class Progress:
     def __init__(self, title: str, start: int, target: int) -> None:
-        self._title, self._target = title, target
+        self._title = title
+        self._target = target
         self._first: tuple[float, float] | None = None
         self._began = self._shown_at = time.monotonic()
         self._unshown = self._evaluation = ""
-        self._bar, self._cell = None, _notebook_display()
+        self._bar = None
+        self._cell = _notebook_display()
         if self._cell:
             self._cell.display({"text/plain": title}, raw=True)
             return
@@ -47,7 +52,8 @@ class Progress:
     def update(self, metrics: Metrics) -> None:
         if not math.isnan(metrics.get("eval_return", math.nan)):
             self._evaluation = f", eval {_score(metrics['eval_return'])}"
-        steps, speed = metrics["steps"], metrics["steps_per_second"]
+        steps = metrics["steps"]
+        speed = metrics["steps_per_second"]
         figures = f"return {_score(metrics['episode_return'])}{self._evaluation}, {speed:,.0f} steps/s"
         if self._bar is not None:
             self._bar.total = max(self._target, steps)
@@ -71,7 +77,8 @@ class Progress:
             self._cell.update({"text/plain": f"{self._title}\n{self._unshown}"}, raw=True)
         else:
             print(self._unshown, file=sys.stderr, flush=True)
-        self._unshown, self._shown_at = "", time.monotonic()
+        self._unshown = ""
+        self._shown_at = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:

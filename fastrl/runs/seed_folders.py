@@ -3,7 +3,6 @@
 import re
 import reprlib
 from pathlib import Path
-from typing import Any
 
 from fastrl._base import checks
 
@@ -12,15 +11,20 @@ _FOLDER = re.compile(r"seed-(0|[1-9][0-9]*)")
 _RANGE = re.compile(r"([0-9]{1,19})(?:-([0-9]{1,19}))?")
 
 
-def check_seeds(name: str, value: Any) -> tuple[int, ...]:
-    """From a list, or from text such as 0,1,2 or 0-4."""
-    parts = re.split(r"[,\s]+", value.strip("[], ")) if isinstance(value, str) else []
-    ranges = [match for part in parts if (match := _RANGE.fullmatch(part))]
+def _seeds_in_text(text: str) -> list[int]:
+    """Empty if it is not a list of numbers and ranges."""
+    matches = [_RANGE.fullmatch(part) for part in re.split(r"[,\s]+", text.strip("[], "))]
+    spans = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in matches if match]
     # One number alone could be a seed or a count of seeds.
-    if ranges and len(ranges) == len(parts) and not value.isdigit():
-        spans = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in ranges]
-        if all(spans):
-            value = [seed for span in spans[: MAX_SEEDS + 1] for seed in span[: MAX_SEEDS + 1]]
+    if text.isdigit() or not all(matches) or not all(spans):
+        return []
+    return [seed for span in spans[: MAX_SEEDS + 1] for seed in span[: MAX_SEEDS + 1]]
+
+
+def check_seeds(name: str, value: object) -> tuple[int, ...]:
+    """From a list, or from text such as 0,1,2 or 0-4."""
+    if isinstance(value, str):
+        value = _seeds_in_text(value) or value
     if not isinstance(value, list) or not value:
         raise ValueError(f"{name} must be a list such as 0,1,2 or a range such as 0-4, got {reprlib.repr(value)}")
     if len(value) > MAX_SEEDS:

@@ -21,7 +21,10 @@ class _Encoder:
     """Runs imageio's copy of ffmpeg in a scratch folder. Its own writer would not notice a failure."""
 
     def __init__(self, program: str, scratch: Path, suffix: str, fps: float) -> None:
-        self._program, self._scratch, self._suffix, self._fps = program, scratch, suffix, fps
+        self._program = program
+        self._scratch = scratch
+        self._suffix = suffix
+        self._fps = fps
         self._shape: tuple[int, ...] = ()
         self._process: Any = None
 

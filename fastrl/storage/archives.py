@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import h5py
 import numpy as np
@@ -45,7 +45,8 @@ class Archive(abc.ABC):
     """Arrays by name."""
 
     def __init__(self, file_size: int) -> None:
-        self._file_size, self._spent = file_size, 0
+        self._file_size = file_size
+        self._spent = 0
 
     @abc.abstractmethod
     def names(self) -> list[str]:
@@ -113,7 +114,8 @@ class NpzArchive(Archive):
     def __init__(self, file: zipfile.ZipFile, file_size: int) -> None:
         super().__init__(file_size)
         _few_enough(len(file.infolist()), MAX_ENTRIES)
-        self._file, self._members = file, {each.filename.removesuffix(".npy"): each for each in file.infolist()}
+        self._file = file
+        self._members = {each.filename.removesuffix(".npy"): each for each in file.infolist()}
 
     def names(self) -> list[str]:
         return list(self._members)
@@ -169,9 +171,9 @@ class Hdf5Archive(Archive):
         super().__init__(file_size)
         _few_enough(len(file), max_top_entries)
         self.file = file
-        self._nodes: dict[str, Any] = {}
+        self._nodes: dict[str, h5py.HLObject] = {}
 
-    def _node(self, name: str) -> Any:
+    def _node(self, name: str) -> h5py.HLObject:
         if name not in self._nodes:
             if len(self._nodes) > 64:  # Open arrays take memory.
                 self._nodes.clear()

@@ -11,14 +11,15 @@ from fastrl._base import checks
 from fastrl._base.treefile import FilePath, Tree
 from fastrl.envs.registry import find_spec
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
+from fastrl.envs.spaces import Options
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_to_tree
 from fastrl.storage.checkpoints import interpreting
 
 
-def _tagged(value: Any) -> Any:
+def _tagged(value: object) -> object:
     """Plain data in a form that keeps tuples apart from lists."""
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return [type(value).__name__, [_tagged(item) for item in value]]
     if type(value) is dict:
         return ["dict", [[_tagged(key), _tagged(item)] for key, item in value.items()]]
@@ -28,7 +29,7 @@ def _tagged(value: Any) -> Any:
     raise TypeError(f"{value!r} is not plain data")
 
 
-def _untagged(value: Any) -> Any:
+def _untagged(value: object) -> Any:
     if not isinstance(value, list):
         return value
     kind, items = value
@@ -37,7 +38,7 @@ def _untagged(value: Any) -> Any:
     return {"list": list, "tuple": tuple}[kind](_untagged(item) for item in items)
 
 
-def _described(source: EnvSource, env_id: str | None, module: str, kwargs: dict[str, Any]) -> Tree:
+def _described(source: EnvSource, env_id: str | None, module: str, kwargs: Options) -> Tree:
     try:
         tagged = _tagged(kwargs)
     except TypeError:
@@ -49,20 +50,22 @@ def describe_env(source: EnvSource) -> Tree:
     return _described(source, source.id, source.module, source.kwargs)
 
 
-def describe_task(policy: Policy, env: EnvLike, kwargs: dict[str, Any], run: EnvSource) -> Tree:
+def describe_task(policy: Policy, env: EnvLike, kwargs: Options, run: EnvSource) -> Tree:
     """One task's policy, with its environment if an id names it."""
     named = _described(run, find_spec(env).id, env.rpartition(":")[0], kwargs) if isinstance(env, str) else None
     return {"policy": policy_to_tree(policy), "environment": named}
 
 
-def stored_env_kwargs(stored: Tree) -> Any:
+def stored_env_kwargs(stored: Tree) -> Options | None:
     """None if they were not plain data."""
     return _untagged(stored["kwargs"])
 
 
-def merged(stored: Any, given: Any) -> Any:
+def merged(stored: Options | None, given: Mapping[str, object] | None) -> Mapping[str, object] | None:
     """Arguments that are given join the stored ones, so that a video's size does not change the task."""
-    return stored if given is None else {**stored, **given} if stored and isinstance(given, Mapping) else given
+    if stored and isinstance(given, Mapping):
+        return {**stored, **given}
+    return stored if given is None else given
 
 
 def is_same_task(first: Tree | None, second: Tree | None) -> bool:
@@ -75,12 +78,18 @@ def is_same_task(first: Tree | None, second: Tree | None) -> bool:
 
 
 def env_arguments(
-    path: FilePath, stored: Tree | None, env: EnvLike | None, env_kwargs: Any, engine: Any, workers: Any
+    path: FilePath,
+    stored: Tree | None,
+    env: EnvLike | None,
+    env_kwargs: Mapping[str, object] | None,
+    engine: str | None,
+    workers: int | None,
 ) -> dict[str, Any]:
     """The stored environment, with what the caller passed in its place. Imports nothing that it names."""
     with interpreting(path):
         stored = stored or {"id": None, "module": "", "kwargs": None, "engine": "auto", "workers": 0}
-        env_id, kwargs = stored["id"], stored_env_kwargs(stored)
+        env_id = stored["id"]
+        kwargs = stored_env_kwargs(stored)
         if not (
             isinstance(env_id, str | None) and isinstance(stored["module"], str) and isinstance(kwargs, dict | None)
         ):

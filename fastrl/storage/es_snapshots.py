@@ -1,17 +1,16 @@
 """Policies saved by OpenAI's evolution-strategies-starter and Uber's deep-neuroevolution."""
 
-from typing import Any
-
 import h5py
 import numpy as np
 from gymnasium import spaces
 
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import plain_datasets
+from fastrl._base.treefile import Tree, plain_datasets
 from fastrl.policies.policy import Policy
 from fastrl.storage.inert_pickle import Record, array_of, decode
 
-_METADATA, _GROUP = "args_and_kwargs", "MujocoPolicy"
+_METADATA = "args_and_kwargs"
+_GROUP = "MujocoPolicy"
 _BOXES = ("gym.spaces.box.Box", "gymnasium.spaces.box.Box")
 _ARGUMENTS = ("ob_space", "ac_space", "ac_bins", "ac_noise_std", "nonlin_type", "hidden_dims", "connection_type")
 
@@ -21,11 +20,12 @@ def is_snapshot(file: h5py.File) -> bool:
 
 
 def _box(record: Record) -> spaces.Box:
-    low, high = array_of(record.state["low"]), array_of(record.state["high"])
+    low = array_of(record.state["low"])
+    high = array_of(record.state["high"])
     return spaces.Box(low, high, low.shape, low.dtype)
 
 
-def _arguments(file: h5py.File) -> dict[str, Any]:
+def _arguments(file: h5py.File) -> Tree:
     attribute = file.attrs.get_id(_METADATA)
     if attribute.shape != () or attribute.dtype.kind != "V" or attribute.dtype.hasobject:
         raise FileFormatError(f"its attribute {_METADATA} is not a block of bytes")
@@ -47,7 +47,8 @@ def read_snapshot(file: h5py.File) -> Policy:
 
     try:
         given = _arguments(file)
-        names, hidden = [given[key] for key in ("ac_bins", "nonlin_type", "connection_type")], given["hidden_dims"]
+        names = [given[key] for key in ("ac_bins", "nonlin_type", "connection_type")]
+        hidden = given["hidden_dims"]
         if not all(type(name) is str for name in names) or not all(type(size) is int for size in hidden):
             raise FileFormatError("its metadata does not describe a network")
         head, activation, connections = names
@@ -66,7 +67,8 @@ def read_snapshot(file: h5py.File) -> Policy:
         weights = [stored(name, part.shape) for name, part in policy.named_weights.items()]
         mean, std = (stored(name, policy.observation_mean.shape) for name in ("ob_mean", "ob_std"))
         if np.isnan(mean).all() and np.isnan(std).all():  # As they are before the first generation.
-            mean, std = np.zeros_like(mean), np.ones_like(std)
+            mean = np.zeros_like(mean)
+            std = np.ones_like(std)
         return policy.with_weights(np.concatenate(weights)).with_observation_stats(mean, std, clip=5.0)
     except FileFormatError:
         raise

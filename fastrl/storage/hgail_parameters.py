@@ -22,7 +22,7 @@ class _Rebuilder:
     def __init__(self) -> None:
         self._values = self._bytes = 0
 
-    def __call__(self, node: Any, depth: int = 0) -> Any:
+    def __call__(self, node: object, depth: int = 0) -> object:
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH or self._bytes > MAX_PARAMETER_BYTES:
             raise FileFormatError(

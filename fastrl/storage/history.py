@@ -2,7 +2,7 @@
 
 import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 
@@ -22,29 +22,36 @@ class History(Sequence[Metrics]):
     def __len__(self) -> int:
         return len(self._values) // len(self._names) if self._names else 0
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Metrics: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Metrics]: ...
+
+    def __getitem__(self, index: int | slice) -> Metrics | list[Metrics]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
         position = range(len(self))[index]
-        if isinstance(position, range):
-            return [self[i] for i in position]
         width = len(self._names)
         pairs = zip(self._names, self._values[position * width : (position + 1) * width], strict=True)
         return {name: int(value) if name in _COUNTS else value for name, value in pairs}
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, History):
-            return len(self) == len(other) and self._continues(other)
+            return len(self) == len(other) and self.continues(other)
         return list(self) == other
 
     def __repr__(self) -> str:
         return f"History({len(self)} iterations, the last {self[-1]})" if self else "History()"
 
-    def _append(self, metrics: Mapping[str, float]) -> None:
+    def append(self, metrics: Mapping[str, float]) -> None:
         if added := [name for name in metrics if name not in self._names]:
             table = np.pad(self._table(), ((0, 0), (0, len(added))), constant_values=np.nan)
-            self._names, self._values = self._names + added, array.array("d", table.tobytes())
+            self._names = self._names + added
+            self._values = array.array("d", table.tobytes())
         self._values.extend([metrics.get(name, np.nan) for name in self._names])
 
-    def _continues(self, earlier: "History") -> bool:
+    def continues(self, earlier: "History") -> bool:
         """Whether `earlier` is how this history began. Timings make that unique to one run."""
         width = len(earlier._names)
         start = self._table()[: len(earlier), :width]
@@ -53,15 +60,17 @@ class History(Sequence[Metrics]):
     def _table(self) -> np.ndarray:
         return np.array(self._values).reshape(len(self), len(self._names))
 
-    def _to_tree(self) -> Tree:
+    def to_tree(self) -> Tree:
         return {"names": list(self._names), "table": self._table()}
 
     @classmethod
-    def _from_tree(cls, tree: Tree) -> "History":
-        names, table = [str(name) for name in tree["names"]], np.asarray(tree["table"], np.float64)
+    def from_tree(cls, tree: Tree) -> "History":
+        names = [str(name) for name in tree["names"]]
+        table = np.asarray(tree["table"], np.float64)
         counts = [name in _COUNTS for name in names]
         if table.ndim != 2 or table.shape[1] != len(names) or not np.isfinite(table[:, counts]).all():
             raise ValueError(f"the history's table of shape {table.shape} does not match its {len(names)} names")
         history = cls()
-        history._names, history._values = names, array.array("d", table.tobytes())
+        history._names = names
+        history._values = array.array("d", table.tobytes())
         return history

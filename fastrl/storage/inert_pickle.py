@@ -14,7 +14,9 @@ from fastrl._base.errors import FileFormatError
 MAX_PICKLE_BYTES = 2**20
 MAX_INSTRUCTIONS = 2**20
 
-_RECONSTRUCT, _SCALAR, _FROM_BUFFER = "multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer"
+_RECONSTRUCT = "multiarray._reconstruct"
+_SCALAR = "multiarray.scalar"
+_FROM_BUFFER = "numeric._frombuffer"
 _ARRAY_NAMES = {_RECONSTRUCT, _SCALAR, _FROM_BUFFER, "numpy.ndarray", "numpy.dtype", "_codecs.encode"}
 # Spaces carry their random generator, which nobody needs.
 _GENERATOR_PACKAGES = ("numpy.random.", "gym.utils.", "gymnasium.utils.")
@@ -51,13 +53,14 @@ def decode(data: bytes, classes: Collection[str], max_bytes: int = MAX_PICKLE_BY
         raise FileFormatError(f"its pickled metadata is over the limit of {max_bytes:,} bytes")
     stack: list[Any] = []
     marks: list[int] = []
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
 
     def take(count: int | None) -> list[Any]:
         start = marks.pop() if count is None else len(stack) - count
         if start < 0:
             raise ValueError("the pickle takes more than it gave")
-        items, stack[start:] = stack[start:], []
+        items = stack[start:]
+        stack[start:] = []
         return items
 
     for count, (instruction, argument, _) in enumerate(pickletools.genops(data)):
@@ -100,7 +103,7 @@ def decode(data: bytes, classes: Collection[str], max_bytes: int = MAX_PICKLE_BY
     return stack[-1]
 
 
-def _bytes_of(value: Any) -> bytes:
+def _bytes_of(value: object) -> bytes:
     if isinstance(value, Record) and value.name == "_codecs.encode":  # Protocol 2 has no bytes.
         return value.arguments[0].encode("latin-1")
     if not isinstance(value, bytes | bytearray):
@@ -116,7 +119,9 @@ def array_of(record: Record) -> np.ndarray:
         data, dtype, shape, order = record.arguments
         fortran = order == "F"
     elif record.name == _SCALAR:
-        (dtype, data), shape, fortran = record.arguments, (), False
+        (dtype, data) = record.arguments
+        shape = ()
+        fortran = False
     else:
         raise FileFormatError(f"its pickled metadata has a {record.name} where an array belongs")
     code = dtype.state[1] + dtype.arguments[0]

@@ -42,7 +42,7 @@ def contents(folder):
     with open(folder / "metrics.csv", newline="") as stream:
         logged = without_timings(csv.DictReader(stream))
     files = sorted(path.relative_to(folder) for path in folder.rglob("*"))
-    return tree | {"history": without_timings(History._from_tree(tree["history"])), "logged": logged, "files": files}
+    return tree | {"history": without_timings(History.from_tree(tree["history"])), "logged": logged, "files": files}
 
 
 def test_a_run_that_is_killed_and_runs_out_of_disk_ends_as_an_unbroken_one(name, tmp_path):

@@ -241,7 +241,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                             metrics |= evaluation.run(self._playable())
                             self._keep_if_best(metrics["eval_return"], eval_env is not None)
                     finally:  # A failed evaluation costs no training.
-                        self._history._append(metrics)
+                        self._history.append(metrics)
                         whole = True
                         if folder:
                             folder.record_iteration(self._best)
@@ -330,7 +330,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """All that training changes, as a tree of arrays and plain values."""
         return {
             "policy": policy_to_tree(self._policy),
-            "history": self._history._to_tree(),
+            "history": self._history.to_tree(),
             "counters": self._counters(),
             "learner": checked_like(self._state, self._state),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
@@ -346,7 +346,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """Take over the state of an agent with the same settings. On an error nothing changes."""
         before = {name: part.state_dict() for name, part in self._parts.items()}
         try:
-            policy, history = policy_from_tree(state["policy"]), History._from_tree(state["history"])
+            policy, history = policy_from_tree(state["policy"]), History.from_tree(state["history"])
             warm_start.require_same_architecture(policy, self._policy)
             check_fits(policy, *self._engine.spaces)
             counters = checked_like(self._counters(), state["counters"], "counters")

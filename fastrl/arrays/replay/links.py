@@ -1,7 +1,5 @@
 """What a `TransitionBuffer` keeps beside its rows: rewards, links to successors, and final states."""
 
-from typing import Any
-
 import numpy as np
 
 from fastrl._base import checks
@@ -20,12 +18,21 @@ class Links:
     """Owns the arrays that the `Chains` kernel works on. Without a `state`, the ring must be empty."""
 
     def __init__(
-        self, whole: Schema, following: Schema, rows: np.ndarray, num_envs: int, added: int = 0, state: Any = None
+        self,
+        whole: Schema,
+        following: Schema,
+        rows: np.ndarray,
+        num_envs: int,
+        added: int = 0,
+        state: State | None = None,
     ) -> None:
-        self._following, self._rows = following, rows
-        self._links, self._rewards = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.float32)
+        self._following = following
+        self._rows = rows
+        self._links = np.zeros(len(rows), np.int32)
+        self._rewards = np.zeros(len(rows), np.float32)
         self._tails = np.zeros(num_envs, np.int64)
-        self._finals, self._final_terminated = following.new_rows(0), np.zeros(0, np.bool_)
+        self._finals = following.new_rows(0)
+        self._final_terminated = np.zeros(0, np.bool_)
         if state is not None:
             self._restore(state, added)
         self.chains = Chains(whole.layout, following.layout, rows, self._links, self._rewards, self._tails, added)
@@ -37,10 +44,13 @@ class Links:
         slots = min(used + used // 4 + len(self._tails) + 1, len(self._rows) + 1)
         size = self._rows.nbytes + slots * self._following.row_bytes
         checks.fits_in_memory("the buffer with its final states", size)
-        finals, terminated = self._following.new_rows(slots), np.zeros(slots, np.bool_)
-        finals[:used], terminated[:used] = self._finals, self._final_terminated
+        finals = self._following.new_rows(slots)
+        terminated = np.zeros(slots, np.bool_)
+        finals[:used] = self._finals
+        terminated[:used] = self._final_terminated
         free_slots = np.arange(slots - 1, -1, -1, dtype=np.int32)
-        self._finals, self._final_terminated = finals, terminated
+        self._finals = finals
+        self._final_terminated = terminated
         self.chains.use_finals(finals, terminated, free_slots, slots - used)
 
     def end_episodes(self) -> None:
@@ -48,11 +58,13 @@ class Links:
 
     def outcomes(self, indices: np.ndarray, shape: _inputs.Shape, n_step: int, gamma: float) -> Batch:
         """The next state, reward and discount of the window that starts at each index."""
-        reward, discount = np.empty(shape, np.float32), np.empty(shape, np.float32)
+        reward = np.empty(shape, np.float32)
+        discount = np.empty(shape, np.float32)
         sources = np.empty_like(indices)
         self.chains.follow(indices, n_step, gamma, reward.ravel(), discount.ravel(), sources)
         batch = self._following.layout.gather(self._rows, sources, shape, self._finals)
-        batch["reward"], batch["discount"] = reward, discount
+        batch["reward"] = reward
+        batch["discount"] = discount
         return batch
 
     def state_dict(self, size: int) -> State:
@@ -75,7 +87,8 @@ class Links:
         self._tails[:] = _inputs.integers("state's tails", tails, 0, added)
         links = _inputs.numeric("state's links", state["links"], (size,))
         links = _inputs.integers("state's links", links, -1, size - 1)
-        linked, oldest = np.flatnonzero(links >= 0), (added - size) % capacity
+        linked = np.flatnonzero(links >= 0)
+        oldest = (added - size) % capacity
         if ((links[linked] - oldest) % capacity <= (linked - oldest) % capacity).any():
             raise ValueError("state's links must each lead to a newer row, but one does not")
         count = size - len(linked)

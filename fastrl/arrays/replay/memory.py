@@ -114,5 +114,5 @@ class Memory(ABC):
     def _content(self) -> State: ...
 
     @abstractmethod
-    def _restored(self, content: Any) -> Parts:
+    def _restored(self, content: State) -> Parts:
         """The inverse of `_content`, which trusts nothing that it is given."""

@@ -1,7 +1,5 @@
 """A memory of whole paths."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -68,7 +66,7 @@ class PathBuffer(Memory):
             "steps": dict(zip(self._schema.fields, columns, strict=True)),
         }
 
-    def _restored(self, content: Any) -> Parts:
+    def _restored(self, content: State) -> Parts:
         require_keys("state's content", content, ("lengths", "steps"))
         lengths = _inputs.integers("state's lengths", content["lengths"], 1, ndim=1)
         checks.integer("state's number of paths", len(lengths), 0, self._capacity)

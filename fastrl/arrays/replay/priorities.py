@@ -1,8 +1,7 @@
 """Proportional prioritised sampling (arXiv 1511.05952) over the rows of a ring."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros
@@ -38,11 +37,12 @@ class Priorities:
         """`count` indices and importance weights, in minibatches of `n` that are each stratified."""
         if self.tree.total == 0:
             raise ValueError("cannot sample: every priority is 0; expected at least one above it")
-        indices, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        indices = np.empty(count, np.int64)
+        weights = np.empty(count, np.float32)
         self.tree.draw(rng.random(count), n, beta, indices, weights)
         return indices, weights
 
-    def update(self, indices: Any, priorities: Any, size: int) -> None:
+    def update(self, indices: ArrayLike, priorities: ArrayLike, size: int) -> None:
         indices = _inputs.integers("indices", indices, 0, size - 1)
         masses = _bounded("priorities", priorities, indices.shape) ** self._alpha
         self._largest = max(self._largest, self.tree.update(indices.reshape(-1), masses))
@@ -50,7 +50,7 @@ class Priorities:
     def state_dict(self, size: int) -> State:
         return {"masses": self._masses[:size].copy(), "largest": self._largest}
 
-    def restored(self, state: Any, size: int) -> "Priorities":
+    def restored(self, state: State, size: int) -> "Priorities":
         require_keys("state's priorities", state, ("masses", "largest"))
         masses = _bounded("state's masses", state["masses"], (size,))
         other = Priorities(len(self._masses), self._alpha)
@@ -59,7 +59,7 @@ class Priorities:
         return other
 
 
-def _bounded(name: str, values: Any, shape: _inputs.Shape) -> np.ndarray:
+def _bounded(name: str, values: ArrayLike, shape: _inputs.Shape) -> np.ndarray:
     """A flat copy, which no other thread can change after the check."""
     array = np.array(_inputs.numeric(name, values, shape), np.float64, order="C")
     fine = (array >= 0) & (array <= MAX_PRIORITY)

@@ -1,8 +1,7 @@
 """A ring of packed rows, drawn uniformly or by priority."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._ext.replay import draw_indices
@@ -63,10 +62,11 @@ class Ring(Memory):
                 return self._read(indices, shape)
             indices, weights = self._priorities.draw(self._rng, count, shape[-1], beta)
             batch = self._read(indices, shape)
-        batch["indices"], batch["weights"] = indices.reshape(shape), weights.reshape(shape)
+        batch["indices"] = indices.reshape(shape)
+        batch["weights"] = weights.reshape(shape)
         return batch
 
-    def _get(self, indices: Any) -> Batch:
+    def _get(self, indices: ArrayLike) -> Batch:
         with self._lock:
             indices = _inputs.integers("indices", indices, 0, len(self) - 1)
             checks.fits_in_memory("reading these indices", indices.size * self._drawn_bytes)
@@ -75,7 +75,7 @@ class Ring(Memory):
     def _read(self, indices: np.ndarray, shape: _inputs.Shape) -> Batch:
         return self._schema.layout.gather(self._rows, indices, shape)
 
-    def _update_priorities(self, indices: Any, values: Any) -> None:
+    def _update_priorities(self, indices: ArrayLike, values: ArrayLike) -> None:
         with self._lock:
             if self._priorities is None:
                 raise ValueError("update_priorities needs a buffer made with alpha=, but alpha is None")
@@ -89,7 +89,7 @@ class Ring(Memory):
             "priorities": self._priorities and self._priorities.state_dict(size),
         }
 
-    def _restored(self, content: Any) -> Parts:
+    def _restored(self, content: State) -> Parts:
         require_keys("state's content", content, self._CONTENT)
         added = checks.integer("state's added", content["added"], 0, 2**62)
         size = min(added, self._capacity)

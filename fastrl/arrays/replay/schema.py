@@ -23,7 +23,7 @@ class Field(NamedTuple):
     dtype: np.dtype
 
 
-def parse_fields(fields: Any, reserved: Collection[str] = ()) -> dict[str, Field]:
+def parse_fields(fields: object, reserved: Collection[str] = ()) -> dict[str, Field]:
     if not isinstance(fields, Mapping):
         raise TypeError(f"fields must be a dict of name: (shape, dtype), got {reprlib.repr(fields)}")
     if not fields:
@@ -59,10 +59,10 @@ class Schema:
         declared = [(name, shape, dtype) for name, (shape, dtype) in fields.items()]
         self.layout = Layout(declared, np.array(widths, np.int64), np.array(float_sizes, np.int64))
 
-    def describe(self) -> dict[str, list[Any]]:
+    def describe(self) -> dict[str, list[object]]:
         return {name: [list(shape), dtype.name] for name, (shape, dtype) in self.fields.items()}
 
-    def batch_columns(self, what: str, values: Any) -> list[np.ndarray]:
+    def batch_columns(self, what: str, values: Mapping[str, object]) -> list[np.ndarray]:
         """`columns` of values that hold all fields, under one leading axis of any length."""
         self.require_names(what, values)
         name, (shape, _) = next(iter(self.fields.items()))
@@ -74,12 +74,12 @@ class Schema:
             raise ValueError(f"{name} must be a batch of shape ({expected}), got shape {first.shape}")
         return self.columns({**values, name: first}, first.shape[:1])
 
-    def require_names(self, what: str, values: Any) -> None:
+    def require_names(self, what: str, values: object) -> None:
         if type(values) is not dict or values.keys() != self.fields.keys():
             require_keys(what, values, self.fields)
 
     def columns(
-        self, values: Mapping[str, Any], leading: _inputs.Shape, valid: np.ndarray | None = None
+        self, values: Mapping[str, object], leading: _inputs.Shape, valid: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Each field's values, dense, finite and in its dtype. Items that are not `valid` go unchecked."""
         arrays = [
@@ -101,7 +101,7 @@ class Schema:
 
 
 def converted(
-    name: str, value: Any, shape: _inputs.Shape, dtype: np.dtype, valid: np.ndarray | None = None
+    name: str, value: object, shape: _inputs.Shape, dtype: np.dtype, valid: np.ndarray | None = None
 ) -> np.ndarray:
     """A float dtype may round the values; for any other, a change is an error."""
     array = _inputs.numeric(name, value, shape)
@@ -117,7 +117,7 @@ def converted(
     return result
 
 
-def require_storable(name: str, value: Any, stored: np.ndarray, valid: np.ndarray | None) -> None:
+def require_storable(name: str, value: object, stored: np.ndarray, valid: np.ndarray | None) -> None:
     original = _inputs.numeric(name, value)
     _inputs.require_finite(name, original, valid)
     overflowed = _inputs.among_valid(~np.isfinite(stored), valid)

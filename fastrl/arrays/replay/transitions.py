@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -72,7 +71,8 @@ class TransitionBuffer(Ring):
         if steps.keys() != self._names.keys():
             require_keys("the step", steps, self._names)
         reward = steps["reward"] = _inputs.numeric("reward", steps["reward"])
-        leading, envs = reward.shape, self._num_envs
+        leading = reward.shape
+        envs = self._num_envs
         if reward.ndim > 2 or (leading[-1] if leading else 1) != envs:
             raise ValueError(f"reward must have shape (T, {envs}) or ({envs},), got {leading}")
         mask = None if valid is None else _inputs.flags("valid", valid, leading)
@@ -83,7 +83,8 @@ class TransitionBuffer(Ring):
         truncated = converted("truncated", steps["truncated"], leading, _BOOL, mask).ravel()
         mask = None if mask is None else mask.ravel()
         with self._lock:
-            chains, done = self._links.chains, 0
+            chains = self._links.chains
+            done = 0
             try:
                 while True:
                     done = chains.append(columns, next_columns, reward, terminated, truncated, mask, done)
@@ -134,9 +135,9 @@ class TransitionBuffer(Ring):
         checks.integer("capacity", self._capacity, 1, links.MAX_CAPACITY)
         return self._linked(super()._empty(), None)
 
-    def _restored(self, content: Any) -> Parts:
+    def _restored(self, content: State) -> Parts:
         return self._linked(super()._restored(content), content)
 
-    def _linked(self, ring: Parts, content: Any) -> Parts:
+    def _linked(self, ring: Parts, content: State | None) -> Parts:
         made = links.Links(self._schema, self._next, ring["_rows"], self._num_envs, ring["_added"], content)
         return {**ring, "_links": made}

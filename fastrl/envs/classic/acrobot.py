@@ -11,15 +11,19 @@ from gymnasium import spaces
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
 
-GRAVITY, DT = 9.8, 0.2
-MAX_SHOULDER_SPEED, MAX_ELBOW_SPEED = 4 * math.pi, 9 * math.pi
+GRAVITY = 9.8
+DT = 0.2
+MAX_SHOULDER_SPEED = 4 * math.pi
+MAX_ELBOW_SPEED = 9 * math.pi
 Point = tuple[float, float, float, float]
 
 
 def rates(point: Point, torque: float) -> Point:
     shoulder, elbow, shoulder_speed, elbow_speed = point
-    sin, cos = math.sin(elbow), math.cos(elbow)
-    inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
+    sin = math.sin(elbow)
+    cos = math.cos(elbow)
+    inertia = 3.5 + cos
+    coupling = 1.25 + 0.5 * cos
     elbow_load = 0.5 * GRAVITY * math.sin(shoulder + elbow)
     coriolis = sin * elbow_speed * (0.5 * elbow_speed + shoulder_speed)
     shoulder_load = 1.5 * GRAVITY * math.sin(shoulder) + elbow_load - coriolis
@@ -35,7 +39,8 @@ def moved(start: np.ndarray, rate: Point, dt: float) -> Point:
 
 def observe(state: np.ndarray, obs: np.ndarray) -> None:
     for joint in range(2):
-        obs[2 * joint], obs[2 * joint + 1] = math.cos(state[joint]), math.sin(state[joint])
+        obs[2 * joint] = math.cos(state[joint])
+        obs[2 * joint + 1] = math.sin(state[joint])
         obs[4 + joint] = state[2 + joint]
 
 

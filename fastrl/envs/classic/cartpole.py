@@ -8,8 +8,14 @@ from gymnasium import spaces
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
 
-GRAVITY, POLE_MASS, TOTAL_MASS, HALF_LENGTH, PUSH, DT = 9.8, 0.1, 1.1, 0.5, 10.0, 0.02
-X_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
+GRAVITY = 9.8
+POLE_MASS = 0.1
+TOTAL_MASS = 1.1
+HALF_LENGTH = 0.5
+PUSH = 10.0
+DT = 0.02
+X_LIMIT = 2.4
+ANGLE_LIMIT = math.radians(12)
 
 
 def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:
@@ -18,7 +24,8 @@ def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:
 
 
 def step(state: np.ndarray, action: np.ndarray, obs: np.ndarray, rng: Random) -> tuple[float, bool]:
-    sin, cos = math.sin(state[2]), math.cos(state[2])
+    sin = math.sin(state[2])
+    cos = math.cos(state[2])
     push = PUSH if action[0] == 1 else -PUSH
     drive = (push + POLE_MASS * HALF_LENGTH * state[3] ** 2 * sin) / TOTAL_MASS
     swing = (GRAVITY * sin - cos * drive) / (HALF_LENGTH * (4 / 3 - POLE_MASS * cos**2 / TOTAL_MASS))

@@ -10,7 +10,10 @@ from fastrl._base import checks
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
 
-LEFT, RIGHT, MAX_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
+LEFT = -1.2
+RIGHT = 0.6
+MAX_SPEED = 0.07
+GRAVITY = 0.0025
 
 
 def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:
@@ -22,7 +25,8 @@ def drive(state: np.ndarray, obs: np.ndarray, thrust: float, goal: float) -> boo
     position = min(max(state[0] + speed, LEFT), RIGHT)
     if position == LEFT and speed < 0:
         speed = 0.0
-    obs[0], obs[1] = state[0], state[1] = position, speed
+    obs[0] = state[0] = position
+    obs[1] = state[1] = speed
     return position >= goal and speed >= state[2]
 
 
@@ -32,7 +36,9 @@ def discrete_step(state: np.ndarray, action: np.ndarray, obs: np.ndarray, rng: R
 
 def continuous_step(state: np.ndarray, action: np.ndarray, obs: np.ndarray, rng: Random) -> tuple[float, bool]:
     arrived = drive(state, obs, 0.0015 * min(max(action[0], -1.0), 1.0), 0.45)
-    state[0], state[1] = obs[0], obs[1]  # The original keeps this state in float32.
+    # The original keeps this state in float32.
+    state[0] = obs[0]
+    state[1] = obs[1]
     return 100.0 * arrived - 0.1 * action[0] ** 2, arrived
 
 

@@ -9,13 +9,20 @@ from fastrl._base import checks
 from fastrl._ext.streams import Random
 from fastrl.envs.compiled import CompiledEnv
 
-MAX_SPEED, MAX_TORQUE, DT = 8.0, 2.0, 0.05
+MAX_SPEED = 8.0
+MAX_TORQUE = 2.0
+DT = 0.05
 
 
 def move_to(angle: float, speed: float, state: np.ndarray, obs: np.ndarray) -> None:
-    sin, cos = math.sin(angle), math.cos(angle)
-    state[0], state[1], state[2] = angle, speed, sin  # The next step needs the same sine.
-    obs[0], obs[1], obs[2] = cos, sin, speed
+    sin = math.sin(angle)
+    cos = math.cos(angle)
+    state[0] = angle
+    state[1] = speed
+    state[2] = sin  # The next step needs the same sine.
+    obs[0] = cos
+    obs[1] = sin
+    obs[2] = speed
 
 
 def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:
@@ -23,7 +30,10 @@ def reset(state: np.ndarray, obs: np.ndarray, rng: Random) -> None:
 
 
 def step(state: np.ndarray, action: np.ndarray, obs: np.ndarray, rng: Random) -> tuple[float, bool]:
-    angle, speed, sin, gravity = state[0], state[1], state[2], state[3]
+    angle = state[0]
+    speed = state[1]
+    sin = state[2]
+    gravity = state[3]
     torque = min(max(action[0], -MAX_TORQUE), MAX_TORQUE)
     from_upright = angle - math.tau * np.rint(angle / math.tau)
     cost = from_upright**2 + 0.1 * speed**2 + 0.001 * torque**2

@@ -1,12 +1,18 @@
 """Gymnasium's v5 MuJoCo tasks, as terms over views of an mjData. `o` has the original's keyword arguments."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fastrl._ext.mujoco_step import COSINE, COST, HEALTHY, POSITION, SHOWN, SINE
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 
 class Term(NamedTuple):
@@ -32,16 +38,20 @@ class Rules(NamedTuple):
     reads_contact_forces: bool = False
 
 
+Task = Callable[["MjModel", "MjData", SimpleNamespace], Rules]
+_Shares = list[tuple[np.ndarray, float]]
+
+
 def _closed(low: float, high: float) -> tuple[float, float]:
     return math.nextafter(low, -math.inf), math.nextafter(high, math.inf)
 
 
-def inverted_pendulum(model: Any, data: Any, o: Any) -> Rules:
+def inverted_pendulum(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     upright = Term(HEALTHY, data.qpos[1:2], *_closed(-0.2, 0.2))
     return Rules([Term(SHOWN, data.qpos), Term(SHOWN, data.qvel), upright], healthy_reward=1)
 
 
-def inverted_double_pendulum(model: Any, data: Any, o: Any) -> Rules:
+def inverted_double_pendulum(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     tip = data.site_xpos[0]
     terms = [
         Term(SHOWN, data.qpos[:1]),
@@ -58,7 +68,14 @@ def inverted_double_pendulum(model: Any, data: Any, o: Any) -> Rules:
     return Rules(terms, o.healthy_reward, gaussian_velocities=True)
 
 
-def _locomotion(model: Any, data: Any, o: Any, hidden: int, speed_limit: float = math.inf, x: Any = None) -> list[Term]:
+def _locomotion(
+    model: MjModel,
+    data: MjData,
+    o: SimpleNamespace,
+    hidden: int,
+    speed_limit: float = math.inf,
+    x: _Shares | None = None,
+) -> list[Term]:
     """Shows the joints but the first `hidden`, pays for speed along x, and charges for effort.
 
     `x` lists (coordinate, share) pairs, where the position is not that of the first joint.
@@ -72,15 +89,15 @@ def _locomotion(model: Any, data: Any, o: Any, hidden: int, speed_limit: float =
     ]
 
 
-def swimmer(model: Any, data: Any, o: Any) -> Rules:
+def swimmer(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     return Rules(_locomotion(model, data, o, hidden=2))
 
 
-def half_cheetah(model: Any, data: Any, o: Any) -> Rules:
+def half_cheetah(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     return Rules(_locomotion(model, data, o, hidden=1), gaussian_velocities=True)
 
 
-def walker2d(model: Any, data: Any, o: Any) -> Rules:
+def walker2d(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     terms = [
         *_locomotion(model, data, o, hidden=1, speed_limit=10),
         Term(HEALTHY, data.qpos[1:2], *o.healthy_z_range),
@@ -89,13 +106,13 @@ def walker2d(model: Any, data: Any, o: Any) -> Rules:
     return Rules(terms, o.healthy_reward, o.terminate_when_unhealthy)
 
 
-def hopper(model: Any, data: Any, o: Any) -> Rules:
+def hopper(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     rules = walker2d(model, data, o)
     rules.terms.extend(Term(HEALTHY, values, *o.healthy_state_range) for values in (data.qpos[2:], data.qvel))
     return rules
 
 
-def ant(model: Any, data: Any, o: Any) -> Rules:
+def ant(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     low, high = o.contact_force_range
     terms = [
         *_locomotion(model, data, o, hidden=2, x=[(data.body(o.main_body).xpos[:1], 1)]),
@@ -108,7 +125,7 @@ def ant(model: Any, data: Any, o: Any) -> Rules:
     )
 
 
-def humanoid(model: Any, data: Any, o: Any) -> Rules:
+def humanoid(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     center_of_mass = list(zip(data.xipos[:, :1], model.body_mass / model.body_mass.sum(), strict=True))
     optional = {"cinert": 1, "cvel": 1, "qfrc_actuator": 6, "cfrc_ext": 1}  # and the first row shown
     least, most = o.contact_cost_range
@@ -126,7 +143,7 @@ def humanoid(model: Any, data: Any, o: Any) -> Rules:
 
 
 # By the entry point that each one matches.
-TASKS: dict[str, Callable[[Any, Any, Any], Rules]] = {
+TASKS: dict[str, Task] = {
     f"gymnasium.envs.mujoco.{task.__name__}_v5:{original}": task
     for task, original in {
         ant: "AntEnv",

@@ -5,8 +5,8 @@ import inspect
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -18,14 +18,17 @@ from fastrl._base.extras import how_to_install
 from fastrl._ext import mujoco_step
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled import EnvDefinition
-from fastrl.envs.mujoco.library import NoTwinError, bind
-from fastrl.envs.mujoco.tasks import TASKS, Rules
+from fastrl.envs.mujoco.library import NoTwinError, bind, import_mujoco
+from fastrl.envs.mujoco.tasks import TASKS, Task
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
 
 # The smallest tasks take about this many multiplications' time for each call of mj_step.
 _COST_PER_FRAME = 200_000
 
 
-def _as_default(name: str, value: Any, default: Any) -> Any:
+def _as_default(name: str, value: object, default: object) -> object:
     """A keyword argument, checked to be the kind of thing that its default is."""
     if isinstance(default, bool):
         return checks.boolean(name, value)
@@ -41,15 +44,15 @@ def _as_default(name: str, value: Any, default: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class MujocoTwin(EnvDefinition):
-    model: Any
-    task: Callable[[Any, Any, Any], Rules]
+    model: "MjModel"
+    task: Task
     options: types.SimpleNamespace
 
-    def _program(self) -> "MujocoProgram":
+    def program(self) -> "MujocoProgram":
         return MujocoProgram(self)
 
 
-def mujoco_twin(entry_point: str, kwargs: Mapping[str, Any], max_episode_steps: int) -> MujocoTwin:
+def mujoco_twin(entry_point: str, kwargs: Mapping[str, object], max_episode_steps: int) -> MujocoTwin:
     """Raises NoTwinError where only Gymnasium's environment can be the task."""
     try:
         original: Any = load_env_creator(entry_point)
@@ -81,9 +84,8 @@ def mujoco_twin(entry_point: str, kwargs: Mapping[str, Any], max_episode_steps: 
     return twin
 
 
-def _state_size(model: Any) -> int:
-    import mujoco
-
+def _state_size(model: "MjModel") -> int:
+    mujoco = import_mujoco()
     return mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
 
 
@@ -98,11 +100,13 @@ class MujocoProgram:
         self.step_cost = _COST_PER_FRAME * twin.options.frame_skip
 
     def equip(self, slot: Slot) -> None:
-        import mujoco
-
-        twin, model = self._twin, self._twin.model
+        mujoco = import_mujoco()
+        twin = self._twin
+        model = self._twin.model
         data = mujoco.MjData(model)
-        rules, counts, kinds = twin.task(model, data, twin.options), data.warning.number, mujoco.mjtWarning
+        rules = twin.task(model, data, twin.options)
+        counts = data.warning.number
+        kinds = mujoco.mjtWarning
         alarms = (kinds.mjWARN_BADQPOS, kinds.mjWARN_BADQVEL, kinds.mjWARN_BADQACC)
         addresses = {
             **bind(),

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -40,7 +39,7 @@ def explained() -> Iterator[None]:
         raise FileFormatError(str(error)) from None
 
 
-def _lengths(name: str, values: Any, longest: int) -> np.ndarray:
+def _lengths(name: str, values: object, longest: int) -> np.ndarray:
     with explained():
         return whole_lengths(f"its {name}", values, longest)
 
@@ -103,7 +102,8 @@ def openai_imitation(archive: Archive, wanted: Wanted) -> Tree:
 
 def human_compatible(archive: Archive, wanted: Wanted) -> Tree:
     """Its `terminal` is also true at a time limit, and so says nothing about termination."""
-    names, steps = _present(archive, actions="acts", rewards="rews"), archive.shape("acts")[0]
+    names = _present(archive, actions="acts", rewards="rews")
+    steps = archive.shape("acts")[0]
     (indices,) = archive.read({"indices": ()})
     if indices.ndim != 1:
         raise FileFormatError(f"its indices must be a list of positions, but have the shape {indices.shape}")
@@ -119,7 +119,7 @@ def human_compatible(archive: Archive, wanted: Wanted) -> Tree:
     return {"observations": observations, **dict(zip(names, rest, strict=True)), "timesteps": lengths}
 
 
-def _part_names(archive: Hdf5Archive, name: str, seen: Iterator[int]) -> Any:
+def _part_names(archive: Hdf5Archive, name: str, seen: Iterator[int]) -> str | tuple | dict:
     """The names of a group's arrays, in the dicts and tuples that Minari stored as groups."""
     if next(seen) > MAX_ENTRIES or name.count("/") > MAX_NESTING:
         raise FileFormatError(f"its {name!r:.80} has over {MAX_ENTRIES:,} parts or {MAX_NESTING} levels")
@@ -141,7 +141,8 @@ def minari(archive: Archive, wanted: Wanted) -> Tree:
     columns: dict[str, list[np.ndarray]] = {name: [] for name in others.values()}
     with explained():
         map_parts(lambda _, name: columns.setdefault(name.partition("/")[2], []), "its observations", parts)
-    lengths, missing = [], wanted.steps
+    lengths = []
+    missing = wanted.steps
     for episode in episodes:
         steps = archive.shape(f"{episode}/actions")[0]
         rows = {f"{episode}/{name}": steps + name.startswith("observations") for name in columns}

@@ -56,7 +56,8 @@ def load_demonstrations(
     limits = {"max_steps": max_steps, "max_episodes": max_episodes}
     counts = (EVERYTHING if value is None else checks.integer(name, value, 1) for name, value in limits.items())
     wanted = Wanted(*(min(count, EVERYTHING) for count in counts))
-    file, tree = _file_in(Path(path)) if Path(path).is_dir() else Path(path), None
+    file = _file_in(Path(path)) if Path(path).is_dir() else Path(path)
+    tree = None
     with opened_archive(file, MAX_MINARI_EPISODES) as archive:
         if isinstance(archive, Hdf5Archive) and "fastrl_format_version" in archive.file.attrs:
             arrays = [array for name, array in plain_datasets(archive.file).items() if name != "timesteps"]

@@ -2,12 +2,12 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base.treefile import FilePath, Tree, write_tree
-from fastrl.envs.spaces import numeric
+from fastrl.envs.spaces import Observation, numeric
 
 FILE_KIND = "demonstrations"
 MAX_NESTING = 16
@@ -15,7 +15,7 @@ MAX_NESTING = 16
 _STORED_NAMES = ("observations", "actions", "timesteps")
 
 
-def map_parts(function: Callable[..., Any], name: str, *nests: Any, depth: int = 0) -> Any:
+def map_parts(function: Callable[..., object], name: str, *nests: Observation, depth: int = 0) -> Observation:
     """`function(name, *arrays)` on each part of observations, which may be dicts and tuples of arrays."""
     first = nests[0]
     if not isinstance(first, Mapping | tuple):
@@ -29,7 +29,7 @@ def map_parts(function: Callable[..., Any], name: str, *nests: Any, depth: int =
     return dict(zip(keys, parts, strict=True)) if isinstance(first, Mapping) else tuple(parts)
 
 
-def _column(name: str, values: Any, steps: int | None, finite: bool = True) -> np.ndarray:
+def _column(name: str, values: object, steps: int | None, finite: bool = True) -> np.ndarray:
     array = numeric(name, values)
     if not array.ndim or not array.size:
         raise ValueError(f"{name} must have a row of numbers for each step, got the shape {array.shape}")
@@ -42,7 +42,7 @@ def _column(name: str, values: Any, steps: int | None, finite: bool = True) -> n
     return array
 
 
-def whole_lengths(name: str, values: Any, longest: int) -> np.ndarray:
+def whole_lengths(name: str, values: object, longest: int) -> np.ndarray:
     """As int64. Some writers store them as floats, or as a column."""
     array = numeric(name, values)
     array = array[:, 0] if array.shape[1:] == (1,) else array
@@ -65,7 +65,12 @@ class Demonstrations:
     """
 
     def __init__(
-        self, observations: Any, actions: Any, *, lengths: Any = None, extras: Mapping[str, Any] | None = None
+        self,
+        observations: Observation,
+        actions: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self._actions = _column("actions", actions, None)
         steps = len(self._actions)
@@ -88,7 +93,7 @@ class Demonstrations:
             self._extras[key] = column.ravel() if known else column
 
     @property
-    def observations(self) -> Any:
+    def observations(self) -> Observation:
         return map_parts(lambda _, part: part, "observations", self._observations)
 
     @property
@@ -123,7 +128,7 @@ def demonstrations_to_tree(given: Demonstrations) -> Tree:
     return {**dict(zip(_STORED_NAMES, (given.observations, given.actions, given.lengths), strict=True)), **given.extras}
 
 
-def _with_tuples(stored: Any, depth: int = 0) -> Any:
+def _with_tuples(stored: object, depth: int = 0) -> Observation:
     """Files hold tuples as lists."""
     if depth > MAX_NESTING or not isinstance(stored, dict | list):
         return stored
