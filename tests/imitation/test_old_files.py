@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fastrl
-from tests.imitation import files
 from tests.imitation.support import small
+from tests.storage.demonstrations import files
 from tests.training.support import iterate
 
 FOLDER = Path(__file__).parent / "format_1"

@@ -6,8 +6,8 @@ import numpy as np
 import fastrl
 from fastrl.algorithms.core.settings import presets_of
 from tests.arrays.support import run_page
-from tests.imitation import files
 from tests.imitation.support import recorded, small
+from tests.storage.demonstrations import files
 from tests.training.support import assert_same_run
 
 SMALL = "CartPole-v1 --no-preset --learner ppo --hidden 8 --num-envs 16 --rollout-steps 16 --batch-size 64 --epochs 2"

@@ -16,8 +16,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 import fastrl
 from fastrl.storage import archives
-from tests.imitation import files
-from tests.imitation.files import ACTIONS, LENGTHS, OBSERVATIONS, REWARDS, WRITERS, write_h5, write_npz
+from tests.storage.demonstrations import files
+from tests.storage.demonstrations.files import ACTIONS, LENGTHS, OBSERVATIONS, REWARDS, WRITERS, write_h5, write_npz
 
 
 class Trap:
