@@ -43,7 +43,7 @@ class EnvDefinition(abc.ABC):
     max_episode_steps: int
 
     @abc.abstractmethod
-    def program(self) -> Program: ...
+    def _program(self) -> Program: ...
 
     def __post_init__(self) -> None:
         state = numeric("initial_state", self.initial_state)
@@ -61,6 +61,11 @@ class EnvDefinition(abc.ABC):
         object.__setattr__(self, "initial_state", frozen(state, np.float64))
         for name in ("observation_space", "action_space"):
             object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
+
+
+def program_of(env: EnvDefinition) -> Program:
+    """Not a method, since it is no part of what users see of a CompiledEnv."""
+    return env._program()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,5 +89,5 @@ class CompiledEnv(EnvDefinition):
                 raise TypeError(f"{name} must be a plain function, got {function!r}")
         super().__post_init__()
 
-    def program(self) -> Program:
+    def _program(self) -> Program:
         return NumbaProgram(self.reset, self.step)

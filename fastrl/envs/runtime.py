@@ -9,7 +9,7 @@ from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.errors import NonFiniteError
 from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
-from fastrl.envs.compiled import EnvDefinition
+from fastrl.envs.compiled import EnvDefinition, program_of
 
 
 class Runtime:
@@ -17,7 +17,7 @@ class Runtime:
 
     def __init__(self, env: EnvDefinition, max_episode_steps: int | None = None) -> None:
         self.env = env
-        self._program = env.program()
+        self._program = program_of(env)
         self.step_cost = self._program.step_cost
         self.state_size = len(env.initial_state)
         self.action_size = math.prod(env.action_space.shape or ())

@@ -48,7 +48,7 @@ class MujocoTwin(EnvDefinition):
     task: Task
     options: types.SimpleNamespace
 
-    def program(self) -> "MujocoProgram":
+    def _program(self) -> "MujocoProgram":
         return MujocoProgram(self)
 
 
