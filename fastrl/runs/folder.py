@@ -1,16 +1,17 @@
 """A run's folder: who may write to it, and what is written when."""
 
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import filelock
 
 from fastrl._base.atomic import PARTIAL_SUFFIX
 from fastrl._base.treefile import FilePath, Tree, read_tree, write_tree
 from fastrl.runs import numbered_checkpoints
-from fastrl.runs.config import config_of, write_config
+from fastrl.runs.config import CONFIG_NAME, Config, config_of, write_config
 from fastrl.runs.metrics_file import CsvLog
 from fastrl.runs.tensorboard_log import TensorBoardLog, require_tensorboard
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting
@@ -32,6 +33,31 @@ def _have_one_origin(first: Tree, second: Tree) -> bool:
     return alike and is_same_task(first["environment"], second["environment"])
 
 
+def _stamp(file: Path) -> tuple[int, int, int] | None:
+    """Changes whenever the file does."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class _Visit(NamedTuple):
+    """How a run left its folder."""
+
+    path: Path
+    config: Config
+    steps: int
+    rows: int
+    best_steps: int | None
+    stamps: dict[Path, tuple[int, int, int] | None]
+    logs: list[CsvLog | TensorBoardLog]
+
+
+# By the id of a living history. With these, `learn(out=...)` in a loop does not write every log anew each time.
+_last_visits: dict[int, _Visit] = {}
+
+
 class RunFolder:
     """Holds a folder for one run. It must be new, empty, or an earlier stage of this same run."""
 
@@ -42,6 +68,11 @@ class RunFolder:
         checkpoint = checkpoint_now()
         self._settings = checkpoint["settings"]
         self._environment = checkpoint["environment"]
+        self._config = config_of(checkpoint)
+        self._steps = self._saved_steps = checkpoint["counters"]["steps"]
+        self._rows = len(history)
+        self._best_steps = checkpoint["best"]["steps"] if checkpoint.get("best") else None
+        self._saved_at = time.monotonic()
         if self._settings["tensorboard"]:
             require_tensorboard()
         if not (self._path / _LOCK_NAME).exists():
@@ -53,26 +84,52 @@ class RunFolder:
         except filelock.Timeout:
             raise ValueError(f"another run is writing to {path}") from None
         try:
-            self._refuse_foreign(checkpoint)
-            for folder in (self._path, self._path / numbered_checkpoints.FOLDER_NAME):
-                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                    leftover.unlink()
-            self._save(checkpoint, numbered=False)
-            write_config(self._path, config_of(checkpoint))
-            self._write_best(checkpoint.get("best"))
-            self._logs: list[CsvLog | TensorBoardLog] = [CsvLog(self._path, history)]
-            if self._settings["tensorboard"]:
-                self._logs.append(TensorBoardLog(self._path, history))
+            self._logs = self._logs_as_left() or self._write_anew(checkpoint)
         except BaseException:
             self._lock.release()
             raise
-        self._steps = self._saved_steps
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self._note_visit()
+        finally:
+            self._lock.release()
+
+    def _note_visit(self) -> None:
+        files = [self._path / name for name in (CHECKPOINT_NAME, CONFIG_NAME, BEST_NAME)]
+        stamps = {file: _stamp(file) for file in files + [log.file for log in self._logs]}
+        key = id(self._history)
+        if key not in _last_visits:
+            weakref.finalize(self._history, _last_visits.pop, key)
+        _last_visits[key] = _Visit(
+            self._path, self._config, self._saved_steps, self._rows, self._best_steps, stamps, self._logs
+        )
+
+    def _logs_as_left(self) -> list[CsvLog | TensorBoardLog] | None:
+        """Those of the run's last visit, if neither the run nor its files have changed since."""
+        visit = _last_visits.get(id(self._history))
+        if visit is None or visit.path != self._path or visit.config != self._config:
+            return None
+        if visit.steps != self._steps or visit.rows != self._rows or visit.best_steps != self._best_steps:
+            return None
+        return visit.logs if all(_stamp(file) == stamp for file, stamp in visit.stamps.items()) else None
+
+    def _write_anew(self, checkpoint: Tree) -> list[CsvLog | TensorBoardLog]:
+        self._refuse_foreign(checkpoint)
+        for folder in (self._path, self._path / numbered_checkpoints.FOLDER_NAME):
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+        self._save(checkpoint, numbered=False)
+        write_config(self._path, self._config)
+        self._write_best(checkpoint.get("best"))
+        logs: list[CsvLog | TensorBoardLog] = [CsvLog(self._path, self._history)]
+        if self._settings["tensorboard"]:
+            logs.append(TensorBoardLog(self._path, self._history))
+        return logs
 
     def _refuse_foreign(self, checkpoint: Tree) -> None:
         if is_unused(self._path):
@@ -91,11 +148,12 @@ class RunFolder:
             )
 
     def record_iteration(self, best: Tree | None) -> None:
-        """Log the history's last row, and write whichever files are due."""
+        """Log the history's new rows, and write whichever files are due."""
         before = self._steps
         self._steps = self._history[-1]["steps"]
+        self._rows = len(self._history)
         for log in self._logs:
-            log.append_latest()
+            log.catch_up(self._history)
         if best and best["steps"] > before:
             self._write_best(best)
         every = self._settings["checkpoint_every"]
@@ -120,3 +178,4 @@ class RunFolder:
     def _write_best(self, best: Tree | None) -> None:
         if best:
             write_tree(self._path / BEST_NAME, "policy", best | {"environment": self._environment})
+            self._best_steps = best["steps"]

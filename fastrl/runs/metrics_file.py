@@ -4,57 +4,61 @@ import array
 import csv
 import io
 import json
-import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from fastrl._base.atomic import replacing
 from fastrl._base.errors import FileFormatError
-from fastrl.storage.history import History
+from fastrl.storage.history import COUNTS, History
 
 METRICS_NAME = "metrics.csv"
 MAX_METRICS_BYTES = 2**30
 MAX_LINE_LENGTH = 2**20
+_ROWS_AT_ONCE = 4096
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 
 
-def _is_nan(cell: object) -> bool:
-    return isinstance(cell, float) and math.isnan(cell)
-
-
-def _csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
-    lines = []
-    for row in rows:
-        # The writer quotes only the line breaks of its own terminator, so it keeps the default that has both.
-        csv.writer(text := io.StringIO()).writerow("" if _is_nan(cell) else cell for cell in row)
-        lines.append(text.getvalue().removesuffix("\r\n") + "\n")
-    return "".join(lines).encode()
+def _header(names: Sequence[str]) -> bytes:
+    # The writer quotes only the line breaks of its own terminator, so it keeps the default that has both.
+    text = io.StringIO()
+    csv.writer(text).writerow(names)
+    return (text.getvalue().removesuffix("\r\n") + "\n").encode()
 
 
 class CsvLog:
     """Starts from the history, which drops any rows that an interrupted run logged after its last checkpoint."""
 
     def __init__(self, folder: Path, history: History) -> None:
-        self._file = folder / METRICS_NAME
-        self._history = history
-        self._rewrite()
+        self.file = folder / METRICS_NAME
+        self._rewrite(history)
 
-    def _rewrite(self) -> None:
-        self._columns = list(self._history[0]) if self._history else []
-        with replacing(self._file) as stream:
-            if self._columns:
-                stream.write(_csv_bytes([self._columns]) + _csv_bytes(row.values() for row in self._history))
+    def _rewrite(self, history: History) -> None:
+        self._names = history.names
+        self._line = ",".join("%d" if name in COUNTS else "%r" for name in self._names) + "\n"
+        self._rows = 0
+        with replacing(self.file) as stream:
+            if history:
+                stream.write(_header(self._names))
+                self._write_new_rows(stream, history)
 
-    def append_latest(self) -> None:
-        row = self._history[-1]
-        if list(row) != self._columns:
-            self._rewrite()
+    def _write_new_rows(self, stream: BinaryIO, history: History) -> None:
+        for start in range(self._rows, len(history), _ROWS_AT_ONCE):
+            rows = history.table(start, start + _ROWS_AT_ONCE).tolist()
+            text = "".join([self._line % tuple(row) for row in rows])
+            stream.write(text.replace("nan", "").encode())
+        self._rows = len(history)
+
+    def catch_up(self, history: History) -> None:
+        """Log the rows that the history has gained."""
+        if not self._rows or history.names != self._names:
+            self._rewrite(history)
             return
-        with open(self._file, "ab") as stream:
-            stream.write(_csv_bytes([row.values()]))
+        with open(self.file, "ab") as stream:
+            self._write_new_rows(stream, history)
 
 
 def read_metrics(file: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -31,18 +31,18 @@ class TensorBoardLog:
 
     def __init__(self, folder: Path, history: History) -> None:
         self._messages, self._record_writer = require_tensorboard()
-        self._history = history
+        self._rows = len(history)
         now = time.time()
         earlier = {int(match[1]): path for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))}
         # A running TensorBoard moves on to a later name, and forgets what it had read at the session's start.
-        self._file = folder / f"events.out.tfevents.{max(int(now), max(earlier, default=0) + 1)}.fastrl"
+        self.file = folder / f"events.out.tfevents.{max(int(now), max(earlier, default=0) + 1)}.fastrl"
         began = now - (history[-1]["seconds"] if history else 0)
         event = self._messages.Event
         opening = [
             event(wall_time=began, file_version="brain.Event:2"),
             event(wall_time=began, session_log={"status": self._messages.SessionLog.START}),
         ]
-        with replacing(self._file) as stream:
+        with replacing(self.file) as stream:
             stream.write(self._framed(opening))
             stream.write(self._framed(self._scalars(row, began + row["seconds"]) for row in history))
         for path in earlier.values():
@@ -58,6 +58,9 @@ class TensorBoardLog:
             writer.write(event.SerializeToString())
         return buffer.getvalue()
 
-    def append_latest(self) -> None:
-        with open(self._file, "ab") as stream:
-            stream.write(self._framed([self._scalars(self._history[-1], time.time())]))
+    def catch_up(self, history: History) -> None:
+        """Log the rows that the history has gained."""
+        began = time.time() - history[-1]["seconds"]
+        with open(self.file, "ab") as stream:
+            stream.write(self._framed(self._scalars(row, began + row["seconds"]) for row in history[self._rows :]))
+        self._rows = len(history)

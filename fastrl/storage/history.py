@@ -1,7 +1,8 @@
 """The metrics of every iteration so far."""
 
 import array
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import overload
 
 import numpy as np
@@ -9,15 +10,19 @@ import numpy as np
 from fastrl._base.treefile import Tree
 
 Metrics = dict[str, float]
-_COUNTS = ("iteration", "steps", "updates", "episodes")
+COUNTS = frozenset(("iteration", "steps", "updates", "episodes"))
 
 
 class History(Sequence[Metrics]):
-    """Reads as a list of dicts, but keeps only eight bytes for each number."""
+    """Reads as a list of dicts, but keeps only eight bytes for each number. What a row lacks is NaN."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
         self._values = array.array("d")
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._names)
 
     def __len__(self) -> int:
         return len(self._values) // len(self._names) if self._names else 0
@@ -31,10 +36,10 @@ class History(Sequence[Metrics]):
     def __getitem__(self, index: int | slice) -> Metrics | list[Metrics]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[index]
         width = len(self._names)
-        pairs = zip(self._names, self._values[position * width : (position + 1) * width], strict=True)
-        return {name: int(value) if name in _COUNTS else value for name, value in pairs}
+        start = range(len(self))[index] * width
+        pairs = zip(self._names, self._values[start : start + width], strict=True)
+        return {name: int(value) if name in COUNTS else value for name, value in pairs}
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, History):
@@ -45,29 +50,52 @@ class History(Sequence[Metrics]):
         return f"History({len(self)} iterations, the last {self[-1]})" if self else "History()"
 
     def append(self, metrics: Mapping[str, float]) -> None:
-        if added := [name for name in metrics if name not in self._names]:
-            table = np.pad(self._table(), ((0, 0), (0, len(added))), constant_values=np.nan)
+        if list(metrics) == self._names:
+            self._values.fromlist(list(metrics.values()))
+        else:
+            self._add_columns(metrics)
+            self._values.fromlist([metrics.get(name, math.nan) for name in self._names])
+
+    def extend(self, columns: Mapping[str, np.ndarray]) -> None:
+        """Append many rows at once, given each metric's value in all of them."""
+        shapes = {np.shape(column) for column in columns.values()}
+        if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
+            found = {name: np.shape(column) for name, column in columns.items()}
+            raise ValueError(f"columns must be flat and equally long, got the shapes {found}")
+        if not shape[0]:
+            return
+        self._add_columns(columns)
+        rows = np.empty((*shape, len(self._names)))
+        for place, name in enumerate(self._names):
+            rows[:, place] = columns.get(name, math.nan)
+        self._values.frombytes(rows.tobytes())
+
+    def _add_columns(self, names: Iterable[str]) -> None:
+        if added := [name for name in names if name not in self._names]:
+            table = np.pad(self.table(), ((0, 0), (0, len(added))), constant_values=np.nan)
             self._names = self._names + added
             self._values = array.array("d", table.tobytes())
-        self._values.extend([metrics.get(name, np.nan) for name in self._names])
 
     def continues(self, earlier: "History") -> bool:
         """Whether `earlier` is how this history began. Timings make that unique to one run."""
         width = len(earlier._names)
-        start = self._table()[: len(earlier), :width]
-        return self._names[:width] == earlier._names and np.array_equal(start, earlier._table(), equal_nan=True)
+        start = self.table(0, len(earlier))[:, :width]
+        return self._names[:width] == earlier._names and np.array_equal(start, earlier.table(), equal_nan=True)
 
-    def _table(self) -> np.ndarray:
-        return np.array(self._values).reshape(len(self), len(self._names))
+    def table(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A copy of those rows, with a column for each of `names`."""
+        width = len(self._names)
+        rows = range(len(self))[start:stop]
+        return np.frombuffer(self._values[rows.start * width : rows.stop * width]).reshape(len(rows), width)
 
     def to_tree(self) -> Tree:
-        return {"names": list(self._names), "table": self._table()}
+        return {"names": self.names, "table": self.table()}
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "History":
         names = [str(name) for name in tree["names"]]
         table = np.asarray(tree["table"], np.float64)
-        counts = [name in _COUNTS for name in names]
+        counts = [name in COUNTS for name in names]
         if table.ndim != 2 or table.shape[1] != len(names) or not np.isfinite(table[:, counts]).all():
             raise ValueError(f"the history's table of shape {table.shape} does not match its {len(names)} names")
         history = cls()
