@@ -5,17 +5,24 @@
 
 Each file in bench/learning/ holds one algorithm's rows; `Row` lists their keys. The exit status is 1 if a row is
 missed. Rows that need other projects' files find them in the folder FASTRL_TEST_DATA, and are skipped without it.
+Seeds run side by side, each in one thread. Scores go to stderr as they come, and a row is printed once it is whole.
 """
 
 import argparse
 import dataclasses
+import math
+import multiprocessing
 import os
 import sys
 import time
 import tomllib
+import traceback
+import typing
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import fastrl
+from fastrl._base.threads import thread_count
 from fastrl.algorithms.catalog import ALGORITHMS
 
 
@@ -47,13 +54,54 @@ def is_selected(row, pattern):
     return row.algorithm == algorithm and row.env.startswith(env)
 
 
+class Result(typing.NamedTuple):
+    score: float
+    steps: int
+    seconds: float
+
+
 def train_and_score(row, seed, threads):
+    started = time.perf_counter()
     with ALGORITHMS[row.algorithm](row.env, seed=seed, threads=threads, **row.arguments, **row.paths) as agent:
         agent.learn()
     if agent.steps > row.steps:
-        sys.exit(f"{agent!r} took {agent.steps:,} steps, over its budget of {row.steps:,}")
+        raise ValueError(f"{agent!r} took {agent.steps:,} steps, over its budget of {row.steps:,}")
     result = fastrl.evaluate(agent.policy, row.env, episodes=row.episodes, seed=seed, engine="gymnasium")
-    return result.mean, agent.steps
+    return Result(result.mean, agent.steps, time.perf_counter() - started)
+
+
+def results_as_they_come(rows, first_seed, threads, jobs):
+    """Each row's number, a seed and its Result. A seed that fails scores NaN, so that the others go on."""
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    try:
+        pending = {
+            pool.submit(train_and_score, row, seed, threads): (number, seed)
+            for number, row in enumerate(rows)
+            for seed in range(first_seed, first_seed + row.seeds)
+        }
+        for future in as_completed(pending):
+            if error := future.exception():
+                traceback.print_exception(error)
+            yield *pending[future], Result(math.nan, 0, 0) if error else future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def print_row(row, results):
+    """Returns whether the row is met."""
+    reached = sum(result.score >= row.score for result in results)
+    met = reached >= row.needed and not any(math.isnan(result.score) for result in results)
+    cells = [
+        row.algorithm.upper(),
+        row.env,
+        f"{row.score:g}",
+        f"{row.steps:,}",
+        f"{max(result.steps for result in results):,}",
+        ", ".join(f"{result.score:.1f}" for result in results),
+        f"{reached} of {row.seeds}" + ("" if met else ", **missed**"),
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
+    return met
 
 
 def main():
@@ -61,6 +109,7 @@ def main():
     parser.add_argument("patterns", nargs="*", metavar="ALGORITHM[:ENV]")
     parser.add_argument("--first-seed", type=int, default=0, help="reported figures use 0; tune on others")
     parser.add_argument("--threads", type=int, default=1, help="results depend on TensorFlow's thread count")
+    parser.add_argument("--jobs", type=int, help="seeds at once; by default as many as the cores can hold")
     options = parser.parse_args()
     rows = list(read_rows())
     for pattern in options.patterns:
@@ -69,23 +118,26 @@ def main():
     if options.patterns:
         rows = [row for row in rows if any(is_selected(row, pattern) for pattern in options.patterns)]
 
-    print("| Algorithm | Task | Target | Budget | Steps used | Score of each seed | Reached |")
-    print("|---|---|--:|--:|--:|---|---|", flush=True)
     missed = 0
+    runnable = []
     for row in rows:
         if missing := [path.name for path in row.paths.values() if not path.exists()]:
             print(f"skipped {row.algorithm}:{row.env}, since FASTRL_TEST_DATA has no {missing[0]}", file=sys.stderr)
             missed += bool(options.patterns)  # It was asked for by name.
-            continue
-        started = time.perf_counter()
-        seeds = range(options.first_seed, options.first_seed + row.seeds)
-        scores, steps = zip(*(train_and_score(row, seed, options.threads) for seed in seeds), strict=True)
-        reached = sum(score >= row.score for score in scores)
-        missed += reached < row.needed
-        verdict = f"{reached} of {row.seeds}" + (", **missed**" if reached < row.needed else "")
-        cells = [row.algorithm.upper(), row.env, f"{row.score:g}", f"{row.steps:,}", f"{max(steps):,}"]
-        print("|", " | ".join([*cells, ", ".join(f"{score:.1f}" for score in scores), verdict]), "|", flush=True)
-        print(f"({time.perf_counter() - started:.0f} s)", file=sys.stderr)
+        else:
+            runnable.append(row)
+
+    print("| Algorithm | Task | Target | Budget | Steps used | Score of each seed | Reached |")
+    print("|---|---|--:|--:|--:|---|---|", flush=True)
+    jobs = options.jobs or max(thread_count(None) // options.threads, 1)
+    by_row = [{} for _ in runnable]
+    for number, seed, result in results_as_they_come(runnable, options.first_seed, options.threads, jobs):
+        row = runnable[number]
+        results = by_row[number]
+        results[seed] = result
+        print(f"{row.algorithm}:{row.env} seed {seed}: {result.score:.1f} in {result.seconds:.0f} s", file=sys.stderr)
+        if len(results) == row.seeds:
+            missed += not print_row(row, [results[each] for each in sorted(results)])
     sys.exit(1 if missed else 0)
 
 

@@ -1,31 +1,52 @@
 """Draws the results of peers.py."""
 
-import statistics
-
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-AHEAD, BEHIND = "#2a78b8", "#c8452f"
+PEER_COLOUR = "#2a78b8"
+RELEASE_COLOUR = "#b0b7bf"
+BAR_HEIGHT = 0.4
+TICKS = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
+
+
+def closest_by_workload(comparisons):
+    """The last one stays, which has the lowest ratio."""
+    return {each.workload: each for each in sorted(comparisons, key=lambda each: -each.ratio)}
+
+
+def draw_bar(axes, y, comparison, colour):
+    ratio = comparison.ratio
+    axes.barh(y, ratio - 1, left=1, height=BAR_HEIGHT, color=colour)
+    axes.plot([min(comparison.ratios), max(comparison.ratios)], [y, y], color="black", linewidth=1)
+    decimals = 2 if ratio < 2 else 1 if ratio < 20 else 0
+    label = f"{ratio:.{decimals}f}x {comparison.rival.title}"
+    axes.annotate(label, (max(*comparison.ratios, 1), y), (5, 0), textcoords="offset points", va="center", fontsize=8)
 
 
 def draw(comparisons, path):
-    """A bar for each workload, against its fastest peer."""
-    closest = {}
-    for each in sorted(comparisons, key=lambda each: -each.ratio):
-        closest[each.workload] = each
-    rows = sorted(closest.values(), key=lambda each: each.ratio)
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(rows)), dpi=120, layout="constrained")
+    """Two bars for each workload: against its fastest peer, and against the release."""
+    peers = closest_by_workload(each for each in comparisons if each.rival.name != "release")
+    release = closest_by_workload(each for each in comparisons if each.rival.name == "release")
+    leading = release | peers
+    workloads = sorted(leading, key=lambda name: (name in peers, leading[name].ratio))
+    figure = Figure(figsize=(8, 1.4 + 0.36 * len(workloads)), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for y, row in enumerate(rows):
-        axes.barh(y, row.ratio - 1, left=1, height=0.65, color=AHEAD if row.ratio >= 1 else BEHIND)
-        axes.plot([min(row.ratios), max(row.ratios)], [y, y], color="black", linewidth=1)
-        figure_text = f"{row.ratio:.{2 if row.ratio < 2 else 1 if row.ratio < 20 else 0}f}x {row.peer_title}"
-        axes.annotate(figure_text, (max(*row.ratios, 1), y), (5, 0), textcoords="offset points", va="center")
+    for y, name in enumerate(workloads):
+        shift = BAR_HEIGHT / 2 if name in peers and name in release else 0
+        if name in peers:
+            draw_bar(axes, y + shift, peers[name], PEER_COLOUR)
+        if name in release:
+            draw_bar(axes, y - shift, release[name], RELEASE_COLOUR)
+    ratios = [ratio for each in (*peers.values(), *release.values()) for ratio in each.ratios]
     axes.set_xscale("log")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50, 100], ["0.5", "1", "2", "5", "10", "20", "50", "100"])
+    axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
     axes.minorticks_off()
-    axes.set_xlim(min(0.8, 0.9 * min(min(row.ratios) for row in rows)), 10 * statistics.median(rows[-1].ratios))
-    axes.set_yticks(range(len(rows)), [row.workload for row in rows])
+    axes.set_xlim(min(0.8, 0.9 * min(ratios)), 6 * max(ratios))
+    axes.set_yticks(range(len(workloads)), workloads)
+    axes.set_ylim(-0.7, len(workloads) - 0.3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("fastrl's speed over that of the fastest peer (median, and range of rounds)")
+    axes.set_xlabel("fastrl's speed over the other side's (median, and range of rounds)")
+    keys = [Patch(color=PEER_COLOUR, label="The fastest peer"), Patch(color=RELEASE_COLOUR, label="The last release")]
+    axes.legend(handles=keys, loc="lower right", frameon=False)
     figure.savefig(path)

@@ -12,6 +12,7 @@ class OffPolicyWorkload:
     gradient_steps: int
     steps: int  # per round
     hidden: tuple = (64, 64)
+    activation: str = "relu"  # The peers have only this one.
 
     def _shared(self):
         names = ("batch_size", "gradient_steps")
@@ -26,6 +27,7 @@ class OffPolicyWorkload:
             self.env,
             preset=False,
             hidden=self.hidden,
+            activation=self.activation,
             n_step=1,
             layer_norm=False,
             normalize_observations=False,

@@ -12,6 +12,8 @@ class PPOWorkload:
     epochs: int
     iterations: int  # per round
     engine: str = "auto"
+    hidden: tuple = (64, 64)  # The peers have only the defaults of these two.
+    activation: str = "tanh"
 
     def ours(self):
         import fastrl
@@ -20,8 +22,8 @@ class PPOWorkload:
             self.env,
             engine=self.engine,
             preset=False,
-            hidden=(64, 64),
-            activation="tanh",
+            hidden=self.hidden,
+            activation=self.activation,
             num_envs=self.num_envs,
             rollout_steps=self.rollout_steps,
             batch_size=self.batch_size,

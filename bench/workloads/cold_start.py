@@ -1,7 +1,7 @@
 """A new process that trains PPO until it scores 475 on CartPole, with another seed in each round.
 
 Every side looks at 10 episodes after each 4,096 steps. fastrl has its preset, and the peers the settings of the RL
-Baselines3 Zoo, so the steps differ. fastrl's kernels are on disk from the untimed round.
+Baselines3 Zoo, so the steps differ. fastrl's kernels and programs are on disk from the untimed round.
 """
 
 import functools
@@ -9,7 +9,7 @@ import itertools
 import subprocess
 import sys
 
-TARGET, UNIT, WARM_UP_ROUNDS = 1, "runs", 1
+TARGET, UNIT, WARM_UP_ROUNDS = 3, "runs", 1
 
 _OURS = """
 import fastrl

@@ -2,6 +2,6 @@
 
 from workloads._off_policy import OffPolicyWorkload
 
-TARGET = 4
+TARGET = 14
 _WORKLOAD = OffPolicyWorkload("DQN", "CartPole-v1", batch_size=64, train_every=256, gradient_steps=128, steps=5120)
 ours, PEERS = _WORKLOAD.ours, {"sbx": _WORKLOAD.sbx}

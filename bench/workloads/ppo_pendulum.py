@@ -2,6 +2,6 @@
 
 from workloads._ppo import PPOWorkload
 
-TARGET = 1.5
+TARGET = 3
 _WORKLOAD = PPOWorkload("Pendulum-v1", num_envs=4, rollout_steps=1024, batch_size=256, epochs=2, iterations=16)
 ours, PEERS = _WORKLOAD.ours, {"rejax": _WORKLOAD.rejax}
