@@ -317,6 +317,10 @@ EVOLUTION = {
         | {"episode_cutoff": "adaptive:6,0.5,1.5", "min_steps": 100, "survival_bonus": 0.5}
         | {"return_transform": "centered_sign_rank"},
     ),
+    "es-survival": Case("ES", toy(VECTOR, FORCE), SEARCH | {"survival_bonus": 0.5, "momentum": 0.5}),
+    "es-sign-rank": Case(
+        "ES", toy(VECTOR, FORCE), SEARCH | {"survival_bonus": 0.5, "return_transform": "centered_sign_rank"}
+    ),
     "es-bins": Case(
         "ES", toy(VECTOR, FORCE), SEARCH | {"action_head": "custom:-1,0,0.3,1", "return_transform": "sign"}
     ),
@@ -373,6 +377,12 @@ IMITATION = {
         | {"critic_observation_hidden": (3,), "critic_action_hidden": (2,), "action_normalization": "standardized"}
         | {"normalize_learned_rewards": True, "cloning_epochs": 2, "use_env_rewards": True},
         objects=swing_expert,
+    ),
+    "gail-clipped": Case(
+        "GAIL",
+        POLE,
+        CRITIC | {"cg_iterations": 3, "critic_clip_low": -0.02, "critic_clip_high": 0.01},
+        objects=pole_expert,
     ),
     "infogail": Case(
         "InfoGAIL",
