@@ -18,7 +18,7 @@ from numba.core import types
 from numba.core.ccallback import CFunc
 
 from fastrl._ext.heads import all_finite
-from fastrl._ext.intrinsics import call_address
+from fastrl._ext.intrinsics import array_at, call_address, stay_scalar
 from fastrl._ext.jit import Compiled, callback, inlined
 from fastrl._ext.streams import Random
 
@@ -67,6 +67,7 @@ class Episodes(NamedTuple):
 @inlined
 def copy(source: np.ndarray, target: np.ndarray) -> None:
     for i in range(len(source)):
+        stay_scalar()
         target[i] = source[i]
 
 
@@ -147,3 +148,15 @@ def store_slot(slot: Slot, episodes: Episodes, env: int) -> None:
     copy(slot.state, episodes.states[env])
     copy(slot.observation, episodes.observations[env])
     episodes.streams[env] = slot.stream[0]
+
+
+@inlined
+def slot_at(task: Task, addresses: np.ndarray) -> Slot:
+    """The Slot whose arrays lie at `addresses`. Picking one from a tuple would cost a jump at every use."""
+    return Slot(
+        array_at(addresses[0], task.sizes[0], np.float64),
+        array_at(addresses[1], task.sizes[1], np.float64),
+        array_at(addresses[2], task.sizes[2], np.float32),
+        array_at(addresses[3], 1, np.uint64),
+        array_at(addresses[4], task.sizes[0] + 1, np.float64),
+    )

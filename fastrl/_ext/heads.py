@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.intrinsics import stay_scalar
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import INPUTS, MEMORY, PACKED_START, Network, copy_floats, forward
 from fastrl._ext.streams import gaussian, unit
@@ -30,6 +31,7 @@ class Head(NamedTuple):
 def all_finite(values: np.ndarray) -> bool:
     finite = True
     for value in values:
+        stay_scalar()
         finite &= math.isfinite(value)
     return finite
 
@@ -57,6 +59,7 @@ def _choose(
     head: Head, outputs: np.ndarray, mask: np.ndarray, explore: bool, stream: np.ndarray, sample: np.ndarray
 ) -> float:
     for j in range(len(mask)):
+        stay_scalar()
         if not mask[j]:
             outputs[j] = -math.inf
     log_prob = 0.0
@@ -64,6 +67,7 @@ def _choose(
         scores = outputs[head.edges[i] : head.edges[i + 1]]
         chosen = 0
         for j in range(1, len(scores)):
+            stay_scalar()
             if scores[j] > scores[chosen]:
                 chosen = j
         if explore:
@@ -79,6 +83,7 @@ def _draw_point(
 ) -> float:
     log_prob = 0.0
     for i in range(len(sample)):
+        stay_scalar()
         sample[i] = outputs[i]
         if explore and head.kind == GAUSSIAN:
             noise = gaussian(stream)
@@ -94,6 +99,7 @@ def _draw_point(
 @inlined
 def to_action(head: Head, sample: np.ndarray, action: np.ndarray) -> None:
     for i in range(len(action)):
+        stay_scalar()
         if head.kind == CHOICES:
             action[i] = head.table[0, head.edges[i] + int(sample[i])]
         else:
@@ -138,6 +144,23 @@ def _pick(
 
 
 @inlined
+def draw_from_outputs(
+    network: Network,
+    head: Head,
+    packed: np.ndarray,
+    mask: np.ndarray,
+    explore: bool,
+    stream: np.ndarray,
+    work: np.ndarray,
+    sample: np.ndarray,
+) -> float:
+    """The rest of `draw`, after the forward pass."""
+    outputs = work[0][: network.layers[-1, INPUTS]]
+    log_stds = packed[network.layers[-1, PACKED_START] :]
+    return _pick(head, outputs, log_stds, mask, explore, stream, sample)
+
+
+@inlined
 def draw(
     network: Network,
     head: Head,
@@ -154,9 +177,7 @@ def draw(
     `mask` is empty, or says for each of the CHOICES whether it is allowed.
     """
     forward(network, packed, observation, work)
-    outputs = work[0][: network.layers[-1, INPUTS]]
-    log_stds = packed[network.layers[-1, PACKED_START] :]
-    return _pick(head, outputs, log_stds, mask, explore, stream, sample)
+    return draw_from_outputs(network, head, packed, mask, explore, stream, work, sample)
 
 
 @inlined
@@ -224,4 +245,37 @@ def pick_rows(
         if math.isnan(log_probs[row]):
             return False
         to_action(head, samples[row], actions[row])
+    return True
+
+
+@kernel
+def act_once(
+    layers: np.ndarray,
+    shift: np.ndarray,
+    scale: np.ndarray,
+    clip: float,
+    kind: int,
+    edges: np.ndarray,
+    table: np.ndarray,
+    packed: np.ndarray,
+    observation: np.ndarray,
+    stream: np.ndarray,
+    work: np.ndarray,
+    action: np.ndarray,
+) -> bool:
+    """One action of a network without extras, drawn unless `stream` is empty. False if anything is not finite.
+
+    The fields of Network and Head come loose, since Numba takes longer to unpack the two than to act. `work` has a
+    third row, for the sample.
+    """
+    for value in observation:
+        if not math.isfinite(np.float32(value)):
+            return False
+    network = Network(layers, shift, scale, clip, None)
+    head = Head(kind, edges, table)
+    sample = work[2, : len(action)]
+    no_mask = edges[:0]  # Any empty array will do.
+    if math.isnan(draw(network, head, packed, observation, no_mask, len(stream) > 0, stream, work, sample)):
+        return False
+    to_action(head, sample, action)
     return True

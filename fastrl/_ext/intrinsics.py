@@ -186,3 +186,43 @@ def call_address(_: Context, address: types.Type, arguments: types.Type) -> Defi
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
 
     return types.int64(address, arguments), codegen
+
+
+@intrinsic
+def stay_scalar(_: Context) -> Definition:
+    """Keep the enclosing loop as it is written. For a few elements, LLVM's vector version costs more to enter."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void(), codegen
+
+
+@intrinsic
+def prefetch(_: Context, array: types.Type, index: types.Type) -> Definition:
+    """Start fetching array[index] into the second-level cache. Any index is harmless."""
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
+        address = _address(context, builder, signature, arguments, Vector(1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(array, index), codegen
+
+
+@intrinsic
+def array_at(_: Context, address: types.Type, size: types.Type, dtype: types.Type) -> Definition:
+    """A vector in memory that someone else keeps alive. `numba.carray` needs reference counts, which kernels lack."""
+    kind = types.Array(dtype.instance_type, 1, "C")
+
+    def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
+        array = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(arguments[0], array.data.type)
+        itemsize = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        context.populate_array(
+            array, data=data, shape=[arguments[1]], strides=[itemsize], itemsize=itemsize, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(address, types.intp, dtype), codegen

@@ -13,7 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl._ext.intrinsics import Vector, at_least, at_most, divide, load, multiply, multiply_add, store, sum_lanes
+from fastrl._ext.intrinsics import (
+    Vector,
+    at_least,
+    at_most,
+    divide,
+    load,
+    multiply,
+    multiply_add,
+    stay_scalar,
+    store,
+    sum_lanes,
+)
 from fastrl._ext.jit import Compiled, inlined, kernel
 
 LANES = 32
@@ -52,7 +63,7 @@ def padded(size: int) -> int:
     return (size + LANES - 1) // LANES * LANES
 
 
-_padded = inlined(padded)
+in_lanes = inlined(padded)
 
 
 def layer_table(layers: list[tuple[int, int, int, bool]]) -> np.ndarray:
@@ -91,18 +102,18 @@ def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, 
         for row in range(inputs + 1):  # The biases follow the weights as one more row.
             source = layer[FLAT_START] + row * outputs
             if outputs <= NARROW:
-                first, step = (row, _padded(inputs)) if row < inputs else (outputs * _padded(inputs), 1)
+                first, step = (row, in_lanes(inputs)) if row < inputs else (outputs * in_lanes(inputs), 1)
                 _blend(packed, to + first, step, flat[source:], noise[source:], sigma, outputs)
                 continue
             for column in range(0, outputs, BLOCK):
-                width = min(BLOCK, _padded(outputs) - column)
+                width = min(BLOCK, in_lanes(outputs) - column)
                 first = column * (inputs + 1) + (row + 1 if row < inputs else 0) * width
                 at = source + column
                 count = min(BLOCK, outputs - column)
                 _blend(packed, to + first, 1, flat[at:], noise[at:], sigma, count)
         for row in range(2 * layer[NORMALISED]):
             at = layer[FLAT_START] + (inputs + 1 + row) * outputs
-            first = layers[k + 1, PACKED_START] - (2 - row) * _padded(outputs)
+            first = layers[k + 1, PACKED_START] - (2 - row) * in_lanes(outputs)
             _blend(packed, first, 1, flat[at:], noise[at:], sigma, outputs)
     end = layers[-1, FLAT_START]
     _blend(packed, layers[-1, PACKED_START], 1, flat[end:], noise[end:], sigma, len(flat) - end)
@@ -125,13 +136,15 @@ _half_block = _block_of(LANES)
 
 @inlined
 def _dot_products(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y: np.ndarray, outputs: int) -> None:
-    length = _padded(inputs)
+    length = in_lanes(inputs)
     for i in range(inputs, length):
         x[i] = 0.0
     for output in range(outputs):
         row = start + output * length
+        stay_scalar()
         sums = multiply(load(packed, row, LANES), load(x, 0, LANES))
         for i in range(LANES, length, LANES):
+            stay_scalar()
             sums = multiply_add(load(packed, row + i, LANES), load(x, i, LANES), sums)
         y[output] = sum_lanes(sums) + packed[start + outputs * length + output]
 
@@ -145,7 +158,7 @@ def _normalise(packed: np.ndarray, end: int, y: np.ndarray, count: int) -> None:
     for i in range(count):
         variance += (y[i] - mean) ** 2
     scale = 1 / math.sqrt(variance / count + NORM_EPSILON)
-    length = _padded(count)
+    length = in_lanes(count)
     for i in range(0, count, LANES):
         standard = multiply(multiply_add(load(y, i, LANES), 1.0, -mean), scale)
         gains = load(packed, end - 2 * length + i, LANES)
@@ -166,27 +179,29 @@ def _tanh(x: Vector) -> Vector:
 
 
 @inlined
-def _activate(activation: int, y: np.ndarray, count: int) -> None:
+def activated(activation: int, x: Vector) -> Vector:
     if activation == TANH:
-        for i in range(0, count, LANES):
-            store(y, i, _tanh(load(y, i, LANES)))
-    elif activation == RELU:
-        for i in range(0, count, LANES):
-            store(y, i, at_least(load(y, i, LANES), 0.0))
-    elif activation == LEAKY_RELU:
-        for i in range(0, count, LANES):
-            values = load(y, i, LANES)
-            store(y, i, at_least(values, multiply(values, LEAK)))
-    elif activation == ELU:
-        for i in range(0, count, LANES):  # exp(x) - 1 = 2t / (1 - t) with t = tanh(x / 2); within 1e-6
-            values = load(y, i, LANES)
-            t = _tanh(multiply(at_most(values, 0.0), 0.5))
-            store(y, i, multiply_add(divide(t, multiply_add(t, -1.0, 1.0)), 2.0, at_least(values, 0.0)))
+        return _tanh(x)
+    if activation == RELU:
+        return at_least(x, 0.0)
+    if activation == LEAKY_RELU:
+        return at_least(x, multiply(x, LEAK))
+    if activation == ELU:  # exp(x) - 1 = 2t / (1 - t) with t = tanh(x / 2); within 1e-6
+        t = _tanh(multiply(at_most(x, 0.0), 0.5))
+        return multiply_add(divide(t, multiply_add(t, -1.0, 1.0)), 2.0, at_least(x, 0.0))
+    return x
 
 
 @inlined
-def _layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-    """It may overwrite the padding of both x and y."""
+def activate(activation: int, y: np.ndarray, count: int) -> None:
+    if activation != LINEAR:
+        for i in range(0, count, LANES):
+            store(y, i, activated(activation, load(y, i, LANES)))
+
+
+@inlined
+def affine(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    """y = x W + b. It may overwrite the padding of both x and y."""
     inputs = layers[k, INPUTS]
     outputs = layers[k, OUTPUTS]
     start = layers[k, PACKED_START]
@@ -198,13 +213,23 @@ def _layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.
                 _full_block(packed, start + column * (inputs + 1), x, inputs, y, column)
             else:
                 _half_block(packed, start + column * (inputs + 1), x, inputs, y, column)
-    if layers[k, NORMALISED]:
-        _normalise(packed, layers[k + 1, PACKED_START], y, outputs)
-    _activate(layers[k, ACTIVATION], y, outputs)
 
 
 @inlined
-def _scale(network: Network, observation: np.ndarray, first: int, count: int, x: np.ndarray) -> None:
+def finish_layer(layers: np.ndarray, k: int, packed: np.ndarray, y: np.ndarray) -> None:
+    if layers[k, NORMALISED]:
+        _normalise(packed, layers[k + 1, PACKED_START], y, layers[k, OUTPUTS])
+    activate(layers[k, ACTIVATION], y, layers[k, OUTPUTS])
+
+
+@inlined
+def _layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    affine(layers, k, packed, x, y)
+    finish_layer(layers, k, packed, y)
+
+
+@inlined
+def scale_inputs(network: Network, observation: np.ndarray, first: int, count: int, x: np.ndarray) -> None:
     clip = np.float32(network.clip)
     for i in range(count):
         at = np.uint64(first + i)
@@ -275,7 +300,7 @@ def _remember(
 
 
 @kernel
-def _forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
+def forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
     extras: Any = network.extras
     layers = network.layers
     last = len(network.layers) - 2
@@ -283,10 +308,10 @@ def _forward_with_extras(network: Network, packed: np.ndarray, observation: np.n
     chain = last - 2 if extras.cell else last
     x = work[1 - chain % 2]
     y = work[chain % 2]
-    _scale(network, observation, 0, extras.pixels, x)
+    scale_inputs(network, observation, 0, extras.pixels, x)
     for k in range(chain + 1):
         if k == extras.join:
-            _scale(network, observation, extras.pixels, others, x[layers[k, INPUTS] - others :])
+            scale_inputs(network, observation, extras.pixels, others, x[layers[k, INPUTS] - others :])
         if k == chain:
             break
         if k < len(extras.convolutions):
@@ -308,12 +333,12 @@ def _forward(
         layers = network.layers
         x = work[1 - len(layers) % 2]
         y = work[len(layers) % 2]
-        _scale(network, observation, 0, len(observation), x)
+        scale_inputs(network, observation, 0, len(observation), x)
         for k in range(len(layers) - 1):
             _layer(layers, k, packed, x, y)
             x, y = y, x
     else:
-        _forward_with_extras(network, packed, observation, work)
+        forward_with_extras(network, packed, observation, work)
 
 
 @inlined

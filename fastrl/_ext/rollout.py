@@ -22,10 +22,10 @@ from fastrl._ext.env_calls import (
     step_slot,
     store_slot,
 )
-from fastrl._ext.heads import Head, draw, recall, retain, shake, to_action
+from fastrl._ext.heads import Head, recall, retain, to_action
 from fastrl._ext.intrinsics import claim_next
-from fastrl._ext.jit import Compiled, inlined, kernel
-from fastrl._ext.network import MEMORY, Network, pack
+from fastrl._ext.jit import Compiled, inlined
+from fastrl._ext.network import MEMORY
 
 UNLIMITED = 2**62
 # A step's log-probability, reward, termination, truncation, index in its episode, and the return so far.
@@ -36,10 +36,8 @@ class Workspace(NamedTuple):
     """One thread's private memory for acting."""
 
     work: np.ndarray
-    packed: np.ndarray
     sample: np.ndarray
     stream: np.ndarray
-    sums: np.ndarray  # (3, observation size): an origin, and the sum and sum of squares about it
     no_mask: np.ndarray
     memories: np.ndarray  # of a recurrent network that acts on rows, one for each
 
@@ -75,6 +73,7 @@ class Population(NamedTuple):
     max_steps: int = UNLIMITED
     action_noise: float = 0.0
     survival_bonus: float = 0.0  # taken off each reward for Outcomes.signs
+    rank: int = 0  # if above 0, the slices of noise hold factors of this rank, as in low_rank.py
 
 
 class Outcomes(NamedTuple):
@@ -86,31 +85,33 @@ class Outcomes(NamedTuple):
 
 
 @inlined
-def _fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
-    counter[0] = 2**62  # The other threads find no more work.
+def fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
+    counter[0] = 2**56  # The other threads find no more work.
     return status, index
 
 
 @inlined
-def _forget(work: np.ndarray) -> None:
+def forget(work: np.ndarray) -> None:
     for i in range(work.shape[1] if len(work) > MEMORY else 0):
         work[MEMORY, i] = 0.0
 
 
 @inlined
-def _record_start(batch: Batch, t: int, env: int, slot: Slot, workspace: Workspace) -> None:
+def record_start(batch: Batch, t: int, env: int, slot: Slot, work: np.ndarray) -> None:
     copy(slot.observation, batch.observations[t, env])
-    if len(workspace.work) > MEMORY:
-        retain(workspace.work, batch.memories[t, env])
+    if len(work) > MEMORY:
+        retain(work, batch.memories[t, env])
 
 
 @inlined
-def _record_result(batch: Batch, t: int, env: int, slot: Slot, workspace: Workspace, numbers: StepNumbers) -> None:
+def record_result(
+    batch: Batch, t: int, env: int, slot: Slot, work: np.ndarray, sample: np.ndarray, numbers: StepNumbers
+) -> None:
     log_prob, reward, terminated, truncated, age, earned = numbers
-    copy(workspace.sample, batch.samples[t, env])
+    copy(sample, batch.samples[t, env])
     copy(slot.observation, batch.next_observations[t, env])
-    if len(workspace.work) > MEMORY:
-        retain(workspace.work, batch.next_memories[t, env])
+    if len(work) > MEMORY:
+        retain(work, batch.next_memories[t, env])
     batch.log_probs[t, env] = log_prob
     batch.rewards[t, env] = reward
     batch.terminated[t, env] = terminated
@@ -149,139 +150,28 @@ def collect_with(behave: Compiled) -> Compiled:
             earned = running_returns[env]
             recall(batch.memories[0, env], workspace.work)
             for t in range(len(batch.rewards)):
-                _record_start(batch, t, env, slot, workspace)
+                record_start(batch, t, env, slot, workspace.work)
                 log_prob = behave(behaviour, env, age, slot.observation, workspace.no_mask, workspace)
                 if math.isnan(log_prob):
-                    return _fail(counter, BAD_OUTPUT, env)
+                    return fail(counter, BAD_OUTPUT, env)
                 to_action(head, workspace.sample, slot.action)
                 status, reward = step_slot(task, slot)
                 earned += reward
                 terminated = status == TERMINATED
                 truncated = age + 1 >= task.max_episode_steps
-                _record_result(batch, t, env, slot, workspace, (log_prob, reward, terminated, truncated, age, earned))
+                numbers = (log_prob, reward, terminated, truncated, age, earned)
+                record_result(batch, t, env, slot, workspace.work, workspace.sample, numbers)
                 age += 1
                 if status <= TERMINATED and (terminated or truncated):
                     status = reset_slot(task, slot)
                     age = 0
                     earned = 0.0
-                    _forget(workspace.work)
+                    forget(workspace.work)
                 if status > TERMINATED:
-                    return _fail(counter, status, env)
+                    return fail(counter, status, env)
             store_slot(slot, episodes, env)
             policy_streams[env] = workspace.stream[0]
             episodes.steps[env] = age
             running_returns[env] = earned
 
     return collect
-
-
-@inlined
-def _sample(
-    policy: tuple[Network, Head, np.ndarray],
-    env: int,
-    age: int,
-    observation: np.ndarray,
-    mask: np.ndarray,
-    workspace: Workspace,
-) -> float:
-    network, head, packed = policy
-    return draw(network, head, packed, observation, mask, True, workspace.stream, workspace.work, workspace.sample)
-
-
-_collect_sampled = collect_with(_sample)
-
-
-@kernel
-def collect_sampled(*arguments: object) -> tuple[int, int]:
-    """Fill a batch with one shared, sampling policy: (network, head, packed). Returns (status, env)."""
-    return _collect_sampled(*arguments)
-
-
-@inlined
-def _observe(observation: np.ndarray, first: bool, sums: np.ndarray) -> None:
-    # Sums about the episode's first observation keep their precision far from zero.
-    for i in range(len(observation)):
-        if first:
-            sums[0, i] = observation[i]
-            sums[1, i] = 0.0
-            sums[2, i] = 0.0
-        deviation = observation[i] - sums[0, i]
-        sums[1, i] += deviation
-        sums[2, i] += deviation * deviation
-
-
-@kernel
-def play(
-    task: Task,
-    network: Network,
-    head: Head,
-    population: Population,
-    explore: bool,
-    outcomes: Outcomes,
-    batch: Batch,
-    counter: np.ndarray,
-    slot: Slot,
-    workspace: Workspace,
-) -> tuple[int, int]:
-    """Play whole episodes, each with its own weights. Returns (status, episode).
-
-    Unless `batch` has no steps, each episode is recorded in a column of it, and cut where that ends.
-    """
-    held = (-1, np.float32(0.0))
-    records = len(batch.rewards) > 0
-    limit = min(task.max_episode_steps, len(batch.rewards) if records else population.max_steps)
-    while True:
-        episode = claim_next(counter)
-        if episode >= len(population.offsets):
-            return RUNNING, 0
-        offset = population.offsets[episode]
-        sigma = population.sigmas[episode]
-        if (offset, sigma) != held:
-            pack(network.layers, population.center, population.noise[offset:], sigma, workspace.packed)
-            held = (offset, sigma)
-        slot.stream[0] = population.streams[episode, 0]
-        workspace.stream[0] = population.streams[episode, 1]
-        observed = population.observed[episode]
-        status = reset_slot(task, slot)
-        length = 0
-        earned = 0.0
-        signs = 0
-        _forget(workspace.work)
-        while status == RUNNING and length < limit:
-            observation = slot.observation
-            if records:
-                _record_start(batch, length, episode, slot, workspace)
-            if observed:
-                _observe(observation, length == 0, workspace.sums)
-            log_prob = draw(
-                network,
-                head,
-                workspace.packed,
-                observation,
-                workspace.no_mask,
-                explore,
-                workspace.stream,
-                workspace.work,
-                workspace.sample,
-            )
-            if math.isnan(log_prob):
-                return _fail(counter, BAD_OUTPUT, episode)
-            to_action(head, workspace.sample, slot.action)
-            if population.action_noise:
-                shake(head, population.action_noise, workspace.stream, slot.action)
-            status, reward = step_slot(task, slot)
-            earned += reward
-            signs += (reward > population.survival_bonus) - (reward < population.survival_bonus)
-            if records:
-                numbers = log_prob, reward, status == TERMINATED, length + 1 == limit, length, earned
-                _record_result(batch, length, episode, slot, workspace, numbers)
-            length += 1
-        if status > TERMINATED:
-            return _fail(counter, status, episode)
-        outcomes.returns[episode] = earned
-        outcomes.lengths[episode] = length
-        outcomes.signs[episode] = signs
-        for i in range(len(slot.observation) if observed else 0):
-            drift = workspace.sums[1, i] / length
-            outcomes.means[episode, i] = workspace.sums[0, i] + drift
-            outcomes.squared_deviations[episode, i] = max(workspace.sums[2, i] - drift * workspace.sums[1, i], 0.0)

@@ -11,6 +11,7 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.threads import run_on_threads, worthwhile_threads
+from fastrl._ext import groups
 from fastrl._ext import network as kernels
 from fastrl._ext.network import Trace
 from fastrl.networks.encoder import Encoder
@@ -19,6 +20,7 @@ ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU, "elu": kernels.ELU, "
 CELLS = {"gru": kernels.GRU, "lstm": kernels.LSTM}
 _GATES = {"gru": 3, "lstm": 4}
 MAX_LAYERS = 64
+_SEATS = np.arange(groups.SEATS, dtype=np.uint32)
 
 
 def check_hidden(name: str, hidden: object) -> tuple[int, ...]:
@@ -188,11 +190,19 @@ class NetworkSpec:
     def for_kernel(self, scaling: InputScaling) -> kernels.Network:
         return kernels.Network(self._layers, *scaling, self._extras)
 
-    def new_work(self) -> np.ndarray:
+    @functools.cached_property
+    def _work_shape(self) -> tuple[int, int]:
         if self._extras is None:
-            return aligned_zeros((2, kernels.padded(self._widest)), np.float32)
+            return 2, kernels.padded(self._widest)
         # Pixels and gates start anywhere, so their vectors can reach beyond the padded end.
-        return aligned_zeros((kernels.GATES + 1, kernels.padded(self._widest) + kernels.LANES), np.float32)
+        return kernels.GATES + 1, kernels.padded(self._widest) + kernels.LANES
+
+    def new_work(self) -> np.ndarray:
+        return aligned_zeros(self._work_shape, np.float32)
+
+    def new_group_work(self) -> np.ndarray:
+        """For rows that take the forward pass together."""
+        return aligned_zeros((groups.SEATS, *self._work_shape), np.float32)
 
     def new_packed(self, rows: int) -> np.ndarray:
         length = kernels.padded(int(self._layers[-1, kernels.PACKED_START]) + self.log_stds)
@@ -218,20 +228,24 @@ class NetworkSpec:
         hidden: bool = False,
     ) -> Trace:
         """A pass over (n, inputs) rows. Each starts from its row of `memories`, unless it `follows` the one before."""
-        packed = self.new_packed(1)[0]
+        packed = self.new_packed(1)
         count = len(rows)
-        self.pack(frozen(flat, np.float32), packed)
+        self.pack(frozen(flat, np.float32), packed[0])
         widths = self.outputs, self.layers[-1].shape[0] * hidden, self.memory_size, self.memory_size
         trace = Trace(*(np.zeros((count, width), np.float32) for width in widths))
         if memories is not None:
             trace.memories[:] = memories
         parts = worthwhile_threads(threads if follows is None else 1, count, count * self.multiplications)
         chained = np.zeros(count, bool) if follows is None else follows
+        network = self.for_kernel(scaling)
 
         def run(thread: int) -> None:
             share = slice(count * thread // parts, count * (thread + 1) // parts)
             part = Trace(*(array[share] for array in trace))
-            kernels.trace_rows(self.for_kernel(scaling), packed, rows[share], chained[share], self.new_work(), part)
+            if self._extras is None:
+                groups.trace_dense_rows(network, packed, rows[share], self.new_group_work(), _SEATS, part)
+            else:
+                kernels.trace_rows(network, packed[0], rows[share], chained[share], self.new_work(), part)
 
         run_on_threads(run, parts)
         return trace

@@ -9,12 +9,14 @@ import numpy as np
 
 from fastrl._base.buffers import aligned_zeros
 from fastrl._base.errors import NonFiniteError
-from fastrl._ext import heads, rollout
+from fastrl._ext import heads, side_by_side
 from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
 from fastrl._ext.rollout import Workspace
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.images import Frames
+
+_NO_STREAM = np.zeros(0, np.uint64)
 
 
 class Acts(NamedTuple):
@@ -35,10 +37,11 @@ def require_finite_output(finite: bool) -> None:
 class Behaviour(NamedTuple):
     """A way to choose actions while collecting, in the form that each engine needs."""
 
-    kernel: Callable[..., tuple[int, int]]  # made with rollout.collect_with
+    kernel: Callable[..., tuple[int, int]]  # made with rollout.collect_with, unless it is `grouped`
     argument: tuple  # what that kernel's `behave` gets
     act: Callable[..., Acts]  # (rows, masks, ages, streams, workspace), with a row for each environment
     watch: Callable[..., None] | None = None  # (rows, acts, valid), called from Python after each step
+    grouped: bool = False  # whether the kernel runs environments side by side
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,14 +79,12 @@ class Actor:
         self.spec.pack(self.weights, packed[0])
         return packed
 
-    def new_workspace(self, *, packs: bool = False, rows: int = 0) -> Workspace:
+    def new_workspace(self, *, rows: int = 0) -> Workspace:
         """A recurrent actor needs to know on how many `rows` it will act."""
         return Workspace(
             self.spec.new_work(),
-            self.spec.new_packed(1)[0] if packs else np.zeros(0, np.float32),
             aligned_zeros((self.action_size,), np.float32),
             aligned_zeros((1,), np.uint64),
-            aligned_zeros((3, self.spec.inputs), np.float64),
             np.zeros(0, bool),
             np.zeros((rows, self.spec.memory_size), np.float32),
         )
@@ -108,6 +109,24 @@ class Actor:
         require_finite_output(heads.act_rows(self.network, self.head, weights, *arguments, *acts))
         return acts
 
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether dense layers alone lead from an observation to an action."""
+        return self.network.extras is None and not self.needs_python
+
+    @functools.cached_property
+    def _bound_kernel(self) -> tuple[Callable[..., bool], tuple[int, int], int]:
+        """`act_once` on this actor, the shape of its work, and the size of an action."""
+        kernel = functools.partial(heads.act_once, *self.network[:-1], *self.head, self.packed[0])
+        return kernel, (3, self.spec.new_work().shape[1]), self.action_size
+
+    def act_once(self, observation: np.ndarray, stream: np.ndarray | None) -> np.ndarray | None:
+        """As `act`, sooner, for a plain actor and one flat observation. None if that or an output is not finite."""
+        kernel, work_shape, action_size = self._bound_kernel
+        work = np.zeros(work_shape, np.float32)  # New in each call, since threads may act at once.
+        action = np.empty(action_size)
+        return action if kernel(observation, _NO_STREAM if stream is None else stream, work, action) else None
+
     @property
     def sampling(self) -> Behaviour:
         """The behaviour of on-policy training."""
@@ -117,4 +136,4 @@ class Actor:
         ) -> Acts:
             return self.act(rows, masks, streams, workspace)
 
-        return Behaviour(rollout.collect_sampled, (self.network, self.head, self.packed[0]), act)
+        return Behaviour(side_by_side.collect_sampled, (self.network, self.packed), act, grouped=True)

@@ -55,10 +55,10 @@ class CodedActor(Actor):
     def state_size(self) -> int:
         return self._starts[-1]
 
-    def new_workspace(self, *, packs: bool = False, rows: int = 0) -> Workspace:
+    def new_workspace(self, *, rows: int = 0) -> Workspace:
         work = max((actor.spec.new_work() for actor in (self, *self.above)), key=np.size)
         memories = np.zeros((rows, self.state_size), np.float32)
-        return super().new_workspace(packs=packs)._replace(work=work, memories=memories)
+        return super().new_workspace()._replace(work=work, memories=memories)
 
     def decide(
         self,

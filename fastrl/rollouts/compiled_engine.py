@@ -9,8 +9,8 @@ from fastrl._base.buffers import aligned_zeros
 from fastrl._base.states import checked_like
 from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._base.treefile import Tree
-from fastrl._ext import rollout
-from fastrl._ext.env_calls import Episodes, Slot
+from fastrl._ext import side_by_side
+from fastrl._ext.env_calls import TERMINATED, Episodes, Slot
 from fastrl._ext.rollout import Batch, Outcomes, Population, Workspace
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.lockstep import Lockstep
@@ -18,7 +18,10 @@ from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
+from fastrl.rollouts.seating import Station, group_size, new_station
 from fastrl.rollouts.states import NAME, checked_starts, with_memories
+
+Kernel = Callable[..., tuple[int, int]]
 
 
 class CompiledEngine:
@@ -33,7 +36,8 @@ class CompiledEngine:
         self._returns = np.zeros(num_envs)
         self._memories = stored_memories({}, num_envs)
         self._started = False
-        self._stations: list[tuple[Slot, Workspace]] = []
+        self._stations: list[Station] = []
+        self._single_stations: list[tuple[Slot, Workspace]] = []
 
     def collect(self, actor: Actor, steps: int, behaviour: Behaviour | None = None) -> tuple[Batch, np.ndarray]:
         """The next `steps` of every environment, and the logged info of the episodes that ended."""
@@ -48,7 +52,11 @@ class CompiledEngine:
         if not self._started:
             Lockstep(self._runtime, episodes).advance(np.ones(num_envs, bool))
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
-        self._run(behaviour.kernel, actor, arguments, "env", num_envs, steps)
+        threads = self._threads_for(actor, num_envs, steps)
+        if behaviour.grouped:
+            self._run_groups(behaviour.kernel, arguments, self._stations_for(actor, threads), True, num_envs, "env")
+        else:
+            self._run_singly(behaviour.kernel, arguments, actor, threads)
         self._episodes = episodes
         self._policy_streams = streams
         self._returns = returns
@@ -69,23 +77,46 @@ class CompiledEngine:
 
     def _play(self, actor: Actor, population: Population, explore: bool, batch: Batch) -> Outcomes:
         outcomes = new_outcomes(actor, population)
-        arguments = (actor.network, actor.head, with_noise_array(population), explore, outcomes, batch)
+        shared = population.rank > 0 or not population.sigmas.any()
+        episodes = len(outcomes.returns)
         steps = min(self._runtime.task.max_episode_steps, population.max_steps)
-        self._run(rollout.play, actor, arguments, "the env of episode", len(outcomes.returns), steps)
+        threads = self._threads_for(actor, episodes, steps)
+        stations = self._stations_for(actor, threads)
+        if shared:
+            for station in stations:
+                actor.spec.pack(population.center, station.group.packed[0])
+        members = with_noise_array(population)
+        arguments = (actor.network, actor.head, members, shared, explore, threads, outcomes, batch)
+        self._run_groups(side_by_side.play, arguments, stations, shared, episodes, "the env of episode")
         return only_observed(outcomes, population)
 
-    def _run(
-        self, kernel: Callable[..., tuple[int, int]], actor: Actor, arguments: tuple, unit: str, jobs: int, steps: int
+    def _threads_for(self, actor: Actor, jobs: int, steps: int) -> int:
+        step_cost = actor.spec.multiplications + self._runtime.step_cost
+        return worthwhile_threads(self._threads, jobs, jobs * steps * step_cost)
+
+    def _stations_for(self, actor: Actor, threads: int) -> list[Station]:
+        while len(self._stations) < threads:
+            self._stations.append(new_station(self._runtime, actor))
+        return self._stations[:threads]
+
+    def _run_groups(
+        self, kernel: Kernel, arguments: tuple, stations: list[Station], shared: bool, jobs: int, unit: str
     ) -> None:
-        count = worthwhile_threads(
-            self._threads, jobs, jobs * steps * (actor.spec.multiplications + self._runtime.step_cost)
-        )
-        while len(self._stations) < count:
-            self._stations.append((self._runtime.new_slot(), actor.new_workspace(packs=True)))
-        shared = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
-        results = run_on_threads(lambda thread: kernel(*shared, *self._stations[thread]), count)
-        for thread, (status, index) in sorted(enumerate(results), key=lambda pair: pair[1][1]):
-            self._runtime.raise_fault(status, f"{unit} {index}", self._stations[thread][0])
+        size = group_size(self._runtime, stations[0].group, shared, jobs, len(stations))
+        common = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
+        results = run_on_threads(lambda thread: kernel(*common, stations[thread].group, size), len(stations))
+        for (status, job), (group, slots) in sorted(zip(results, stations, strict=True), key=lambda pair: pair[0][1]):
+            seat = np.argmax(group.jobs == job) if status > TERMINATED else 0
+            self._runtime.raise_fault(status, f"{unit} {job}", slots[seat])
+
+    def _run_singly(self, kernel: Kernel, arguments: tuple, actor: Actor, threads: int) -> None:
+        stations = self._single_stations
+        while len(stations) < threads:
+            stations.append((self._runtime.new_slot(), actor.new_workspace()))
+        common = (self._runtime.task, *arguments, aligned_zeros((1,), np.int64))
+        results = run_on_threads(lambda thread: kernel(*common, *stations[thread]), threads)
+        for thread, (status, env) in sorted(enumerate(results), key=lambda pair: pair[1][1]):
+            self._runtime.raise_fault(status, f"env {env}", stations[thread][0])
 
     def state_dict(self) -> Tree:
         arrays = {**self._episodes._asdict(), "policy_streams": self._policy_streams, "returns": self._returns}
@@ -119,3 +150,4 @@ class CompiledEngine:
 
     def close(self) -> None:
         self._stations.clear()
+        self._single_stations.clear()

@@ -8,6 +8,7 @@ from fastrl._base.buffers import frozen
 from fastrl._ext.rollout import Outcomes, Population
 from fastrl.arrays import NoiseTable
 from fastrl.policies.actor import Actor
+from fastrl.rollouts.low_rank import LowRank
 
 PER_EPISODE = ("offsets", "sigmas", "streams", "observed")
 
@@ -28,6 +29,14 @@ def only_observed(outcomes: Outcomes, population: Population) -> Outcomes:
 def with_noise_array(population: Population) -> Population:
     noise = population.noise
     return population._replace(noise=noise.noise) if isinstance(noise, NoiseTable) else population
+
+
+def perturbation_of(actor: Actor, population: Population, member: int) -> np.ndarray:
+    """It starts with a number for each of the actor's weights. The population's noise is an array."""
+    offset = population.offsets[member]
+    if population.rank:
+        return LowRank(actor, population.rank).perturbation(population.noise, offset)
+    return population.noise[offset:]
 
 
 def require_float_actions(noise: float, actions: Space) -> None:

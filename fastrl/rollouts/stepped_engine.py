@@ -19,7 +19,7 @@ from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
-from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
+from fastrl.rollouts.populations import new_outcomes, only_observed, perturbation_of, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
 from fastrl.rollouts.states import NAME, checked_starts, checked_tree, with_memories
 
@@ -214,7 +214,7 @@ class SteppedEngine:
         if population.sigmas.any():
             packed = actor.spec.new_packed(self._num_envs)
             for row, member in zip(packed, members, strict=False):
-                noise = population.noise[population.offsets[member] :]
+                noise = perturbation_of(actor, population, member)
                 actor.spec.pack(population.center, row, noise, population.sigmas[member])
         streams = population.streams[seated, 1]
         observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))

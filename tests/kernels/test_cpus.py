@@ -8,7 +8,7 @@ import pytest
 FORWARD = """
     import numpy as np
 
-    from fastrl._ext.network import trace_rows
+    from fastrl._ext.groups import trace_dense_rows
     from fastrl.networks.spec import InputScaling, NetworkSpec
     from tests.references import kernels as reference
 
@@ -18,7 +18,7 @@ FORWARD = """
         weights, rows = rng.normal(0, 0.15, spec.size).astype("f"), rng.normal(size=(9, sizes[0])).astype("f")
         expected = reference.forward(weights.astype(float), sizes, activation, rows)
         np.testing.assert_allclose(spec.predict(weights, InputScaling.identity(5), rows, 1), expected, atol=1e-5)
-    print(*trace_rows.inspect_asm().values())
+    print(*trace_dense_rows.inspect_asm().values())
 """
 
 
