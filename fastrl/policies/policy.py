@@ -28,6 +28,7 @@ from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inpu
 
 OUTPUT_GAIN = 0.01
 DEFAULT_RECURRENT_SIZE = 64
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def _vector(name: str, values: ArrayLike, size: int) -> np.ndarray:
@@ -39,6 +40,10 @@ def _vector(name: str, values: ArrayLike, size: int) -> np.ndarray:
     if not np.isfinite(vector).all():
         raise ValueError(f"{name} must be finite in float32, got {array[~np.isfinite(vector)][0]}")
     return vector
+
+
+def _streams(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(2**64, size=count, dtype=np.uint64)
 
 
 class Policy:
@@ -79,6 +84,8 @@ class Policy:
     ) -> None:
         self._observation_space, self._action_space = copy.deepcopy((observation_space, action_space))
         self._observations = ObservationCodec(self._observation_space)
+        is_box = isinstance(observation_space, spaces.Box) and self._observations.dtype == np.float32
+        self._box_shape = observation_space.shape if is_box else None
         self._actions = ActionCodec(self._action_space)
         self._action_head = action_head
         self._clip_actions = checks.boolean("clip_actions", clip_actions)
@@ -154,6 +161,8 @@ class Policy:
 
         `mask` is true for each allowed choice of a Discrete or MultiDiscrete space.
         """
+        if mask is None and (action := self._act_once(observation, rng)) is not None:
+            return action
         query = read_query(self, observation, rng, mask)
         acts = self._actor.act(query.rows, query.masks, query.streams, self._actor.new_workspace())
         return self._actions.decode(acts.actions, query.batch_shape)
@@ -171,11 +180,28 @@ class Policy:
 
         A state of None begins new episodes, as does `episode_start` for the rows that it flags.
         """
+        stateless = state is None or (type(state) is np.ndarray and state.shape == (0,) and state.dtype in _FLOATS)
+        if stateless and episode_start is None and mask is None:
+            action = self._act_once(observation, rng)
+            if action is not None:
+                return action, np.zeros(0, np.float32)
         query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
         workspace = self._actor.new_workspace(rows=len(query.rows))
         workspace.memories[:] = query.memories
         acts = self._actor.act(query.rows, query.masks, query.streams, workspace)
         return self._actions.decode(acts.actions, query.batch_shape), next_state(self._actor, query, workspace.memories)
+
+    def _act_once(self, observation: object, rng: np.random.Generator | None) -> np.ndarray | np.integer | None:
+        """The short way for the usual call. None leaves all others, and every complaint, to the general one."""
+        if type(observation) is not np.ndarray or observation.shape != self._box_shape:
+            return None
+        if observation.dtype not in _FLOATS or not self._actor.is_plain:
+            return None
+        if rng is not None and not isinstance(rng, np.random.Generator):
+            return None
+        stream = None if rng is None else _streams(rng, 1)
+        action = self._actor.act_once(observation.flatten(), stream)
+        return None if action is None else self._actions.decode(action, ())
 
     def query(
         self,
@@ -295,7 +321,7 @@ def read_query(
         raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
     masks = np.zeros((len(rows), 0), bool) if mask is None else policy._masks.checked("mask", mask, batch_shape)
     rows, memories = inputs_and_memories(policy._actor, rows, batch_shape, recalled)
-    streams = None if rng is None else rng.integers(2**64, size=len(rows), dtype=np.uint64)
+    streams = None if rng is None else _streams(rng, len(rows))
     return Query(batch_shape, rows, masks, streams, memories)
 
 
