@@ -86,7 +86,7 @@ class Outcomes(NamedTuple):
 
 @inlined
 def fail(counter: np.ndarray, status: int, index: int) -> tuple[int, int]:
-    counter[0] = 2**56  # The other threads find no more work.
+    counter[0] = 2**62  # The other threads find no more work.
     return status, index
 
 

@@ -92,6 +92,27 @@ def _advance(task: Task, batch: Batch, t: int, group: Group, seat: int) -> int:
     return status
 
 
+@inlined
+def _sample_step(
+    task: Task, head: Head, policy: tuple[Network, np.ndarray], batch: Batch, t: int, group: Group, count: int
+) -> tuple[int, int]:
+    """Step t of the first `count` seats. Returns (status, seat)."""
+    network, packed = policy
+    for seat in range(count):
+        slot = slot_at(task, group.slots[seat])
+        record_start(batch, t, np.uint64(group.jobs[seat]), slot, group.work[seat])
+        seat_observation(network, network.extras, packed[0], slot.observation, group.work[seat])
+    forward_group(network.layers, network.extras, packed, True, group.work, group.taken[:count], None)
+    for seat in range(count):
+        if not _act(task, network, head, packed[0], True, group, seat):
+            return BAD_OUTPUT, seat
+    for seat in range(count):
+        status = _advance(task, batch, t, group, seat)
+        if status > TERMINATED:
+            return status, seat
+    return RUNNING, 0
+
+
 @kernel
 def collect_sampled(
     task: Task,
@@ -101,49 +122,42 @@ def collect_sampled(
     policy_streams: np.ndarray,
     running_returns: np.ndarray,
     batch: Batch,
+    share: int,
     counter: np.ndarray,
     group: Group,
     size: int,
 ) -> tuple[int, int]:
     """Fill a batch with one sampling policy, `size` environments at a time. Returns (status, env).
 
-    The first row of batch.memories comes filled.
+    A thread claims `share` neighbours at once. The first row of batch.memories comes filled.
     """
-    network, packed = policy
     group.jobs[:] = -1  # A fault's seat is found by its job.
     while True:
-        first = claim_next(counter) * size
-        count = min(size, len(policy_streams) - first)
-        if count <= 0:
+        start = min(claim_next(counter), len(policy_streams)) * share  # After a fault the counter is huge.
+        stop = min(start + share, len(policy_streams))
+        if start >= stop:
             return RUNNING, 0
-        for seat in range(count):
-            env = first + seat
-            group.taken[seat] = seat
-            group.jobs[seat] = env
-            load_slot(episodes, env, slot_at(task, group.slots[seat]))
-            group.streams[seat, 0] = policy_streams[env]
-            group.ages[seat] = episodes.steps[env]
-            group.returns[seat] = running_returns[env]
-            recall(batch.memories[0, env], group.work[seat])
-        for t in range(len(batch.rewards)):
+        for first in range(start, stop, size):
+            count = min(size, stop - first)
             for seat in range(count):
-                slot = slot_at(task, group.slots[seat])
-                record_start(batch, t, np.uint64(first + seat), slot, group.work[seat])
-                seat_observation(network, network.extras, packed[0], slot.observation, group.work[seat])
-            forward_group(network.layers, network.extras, packed, True, group.work, group.taken[:count], None)
-            for seat in range(count):
-                if not _act(task, network, head, packed[0], True, group, seat):
-                    return fail(counter, BAD_OUTPUT, first + seat)
-            for seat in range(count):
-                status = _advance(task, batch, t, group, seat)
+                env = first + seat
+                group.taken[seat] = seat
+                group.jobs[seat] = env
+                load_slot(episodes, env, slot_at(task, group.slots[seat]))
+                group.streams[seat, 0] = policy_streams[env]
+                group.ages[seat] = episodes.steps[env]
+                group.returns[seat] = running_returns[env]
+                recall(batch.memories[0, env], group.work[seat])
+            for t in range(len(batch.rewards)):
+                status, seat = _sample_step(task, head, policy, batch, t, group, count)
                 if status > TERMINATED:
                     return fail(counter, status, first + seat)
-        for seat in range(count):
-            env = first + seat
-            store_slot(slot_at(task, group.slots[seat]), episodes, env)
-            policy_streams[env] = group.streams[seat, 0]
-            episodes.steps[env] = group.ages[seat]
-            running_returns[env] = group.returns[seat]
+            for seat in range(count):
+                env = first + seat
+                store_slot(slot_at(task, group.slots[seat]), episodes, env)
+                policy_streams[env] = group.streams[seat, 0]
+                episodes.steps[env] = group.ages[seat]
+                running_returns[env] = group.returns[seat]
 
 
 @inlined

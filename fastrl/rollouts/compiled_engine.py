@@ -18,7 +18,7 @@ from fastrl.envs.runtime import Runtime
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
-from fastrl.rollouts.seating import Station, group_size, new_station
+from fastrl.rollouts.seating import Station, group_size, neighbours_per_claim, new_station
 from fastrl.rollouts.states import NAME, checked_starts, with_memories
 
 Kernel = Callable[..., tuple[int, int]]
@@ -54,7 +54,9 @@ class CompiledEngine:
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
         threads = self._threads_for(actor, num_envs, steps)
         if behaviour.grouped:
-            self._run_groups(behaviour.kernel, arguments, self._stations_for(actor, threads), True, num_envs, "env")
+            share = neighbours_per_claim(self._runtime, num_envs, threads)
+            stations = self._stations_for(actor, threads)
+            self._run_groups(behaviour.kernel, (*arguments, share), stations, True, num_envs, "env")
         else:
             self._run_singly(behaviour.kernel, arguments, actor, threads)
         self._episodes = episodes

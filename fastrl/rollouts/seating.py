@@ -44,6 +44,11 @@ def group_size(runtime: Runtime, group: Group, shared: bool, jobs: int, threads:
     return max(1, min(_most_seats(runtime), fitting, math.ceil(jobs / threads)))
 
 
+def neighbours_per_claim(runtime: Runtime, num_envs: int, threads: int) -> int:
+    """Neighbours' records share cache lines, over which two threads would fight for longer than a cheap step takes."""
+    return math.ceil(num_envs / threads) if runtime.step_cost <= _CHEAP_STEP else 1
+
+
 def new_station(runtime: Runtime, actor: Actor) -> Station:
     def column(dtype: type, *shape: int) -> np.ndarray:
         return aligned_zeros((SEATS, *shape), dtype)
