@@ -1,0 +1,13 @@
+"""The player's one exception."""
+
+
+class NotLowered(ValueError):
+    """A graph has an operation that the player lacks."""
+
+    def __init__(self, operation: str, detail: str = "") -> None:
+        super().__init__(operation, detail)
+        self.operation = operation
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"the kernel cannot play TensorFlow's operation {self.operation} {self.detail}".rstrip()

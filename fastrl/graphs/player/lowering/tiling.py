@@ -1,0 +1,93 @@
+"""Cuts operations into tiles that threads can share.
+
+Cutting a sum changes its rounding, so only shapes decide that. All other cuts leave every bit as it is.
+"""
+
+import dataclasses
+import functools
+import itertools
+
+from fastrl.graphs.player.kernel.codes import Code, Finish, Routine
+from fastrl.graphs.player.lowering.operations import REDUCTIONS, Operation, Term
+from fastrl.graphs.player.lowering.views import Role, View, allocate, long_axes
+
+_LINE = 16  # floats in a cache line, at whose multiples the cuts fall
+_SHORTEST_TILE = 2 * _LINE
+_MOST_PARTS = 8
+_ELEMENTS_IN_PART = 4096
+_DEPTH_OF_PART = 128
+# Partial sums must be small beside the factors that a thread would otherwise have to fetch from another.
+_OUTPUTS_PER_DEPTH = 64
+
+
+def _tiles(operation: Operation, axis: int, count: int) -> list[Operation]:
+    length = operation.shape[axis]
+    cuts = [round(length * index / count / _LINE) * _LINE for index in range(count)]
+    return [
+        operation.with_views(functools.partial(View.sliced, axis=axis, start=start, length=stop - start))
+        for start, stop in itertools.pairwise([*cuts, length])
+    ]
+
+
+def _is_summed(term: Term, operation: Operation, axis: int) -> bool:
+    return (operation.routine == Routine.PRODUCT or term.code in REDUCTIONS) and term.target.strides[axis] == 0
+
+
+def _parts_of_sum(operation: Operation) -> tuple[int, int]:
+    """The axis of a long sum, and the power of two into which to cut it."""
+    first = operation.terms[0]
+    if operation.routine == Routine.PRODUCT and first.code == Finish.PLAIN and first.sources[2].number == 0:
+        height, depth, width = operation.shape
+        axis = 1
+        count = depth // _DEPTH_OF_PART if height * width <= depth * _OUTPUTS_PER_DEPTH else 1
+    elif operation.routine == Routine.MAP and any(
+        _is_summed(t, operation, operation.row_axis) for t in operation.terms
+    ):
+        axis = operation.row_axis
+        count = min(operation.size // _ELEMENTS_IN_PART, operation.shape[axis] // _SHORTEST_TILE)
+    else:
+        return 0, 1
+    return axis, 1 << (max(min(count, _MOST_PARTS), 1).bit_length() - 1)
+
+
+def _joining(code: Code, target: View, parts: list[View], guard: View | None) -> Operation:
+    terms = []
+    total = parts[0]
+    for part in parts[1:]:
+        result = target if part is parts[-1] else allocate(target.shape, [], Role.REGISTER)
+        terms.append(Term(code, result, (total, part)))
+        total = result
+    axes = long_axes(target.shape)
+    return Operation(Routine.MAP, terms, guard).with_views(lambda view: view.picked(axes or [None]))
+
+
+def split_sums(operations: list[Operation]) -> list[Operation]:
+    split = []
+    for operation in operations:
+        axis, count = _parts_of_sum(operation)
+        if count == 1:
+            split.append(operation)
+            continue
+        tiles = [dataclasses.replace(tile, is_part=True) for tile in _tiles(operation, axis, count)]
+        split.extend(tiles)
+        for index, term in enumerate(operation.terms):
+            if _is_summed(term, operation, axis):
+                target = term.target.unbroadcast()
+                parts = [allocate(target.shape, long_axes(target.shape)) for _ in tiles]
+                for tile, part in zip(tiles, parts, strict=True):
+                    tile.terms[index] = tile.terms[index]._replace(target=part.broadcast(tile.shape))
+                code = Code.MAXIMUM if term.code == Code.MAX_INTO else Code.ADD
+                split.append(_joining(code, target, parts, operation.guard))
+    return split
+
+
+def tiled(operation: Operation, count: int) -> list[Operation]:
+    """As many tiles as that, or as its shape allows."""
+    axis = operation.row_axis
+    if operation.routine == Routine.PRODUCT and operation.shape[axis] < count * _SHORTEST_TILE:
+        axis = max(0, 2, key=operation.shape.__getitem__)
+    count = min(count, operation.shape[axis] // _SHORTEST_TILE)
+    is_summed = any(_is_summed(term, operation, axis) for term in operation.terms)
+    if count < 2 or is_summed or operation.is_part or operation.routine == Routine.UNIFORM:
+        return [operation]
+    return _tiles(operation, axis, count)
