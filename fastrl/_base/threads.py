@@ -3,12 +3,20 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fastrl._base import checks
 
 MAX_THREADS = 1024
 _Result = TypeVar("_Result")
+
+
+class _SharedCores(NamedTuple):
+    own: int
+    alone: int
+
+
+_shared_cores: _SharedCores | None = None
 
 
 def _start_pool() -> None:
@@ -23,12 +31,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_pool)  # A forked child inherits the pool but not its threads.
 
 
+def share_cores(own: int, alone: int) -> None:
+    """Say that this process is one of several, with `own` cores, and stands for a run that would have `alone`."""
+    global _shared_cores
+    _shared_cores = _SharedCores(own, alone)
+
+
+def core_count() -> int:
+    """The cores of a run that has the machine to itself. What depends on a thread count in its bits takes this."""
+    if _shared_cores:
+        return _shared_cores.alone
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
 def thread_count(threads: int | None) -> int:
     """`threads`, or for None the number of cores that this process may use."""
     if threads is not None:
         return checks.integer("threads", threads, 1, MAX_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return _shared_cores.own if _shared_cores else core_count()
 
 
 def run_on_threads(job: Callable[[int], _Result], count: int) -> list[_Result]:

@@ -1,27 +1,13 @@
 """The command line."""
 
+import gc
 import os
 import sys
-import traceback
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
 
 import click
 
-from fastrl._base.errors import EnvError, NonFiniteError
-
-_BAD_PATHS = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-
-
-def _fail(message: object, code: int) -> NoReturn:
-    click.echo(f"error: {message}", err=True)
-    sys.exit(code)
-
-
-def _raised_by_fastrl(error: Exception) -> bool:
-    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parents[1])
+from fastrl.cli.failures import BAD_INPUT, brief_warnings, explain
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -31,22 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         from fastrl.cli.commands import commands  # Not above: worker processes import this module too.
 
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(f"warning: {message}", err=True)
+        if arguments is None:  # The process is ours.
+            gc.freeze()  # What was imported stays, so collections and the exit need not search it.
+        with brief_warnings():
             commands.main(arguments, "fastrl", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(2)
-    except click.ClickException as error:
-        _fail(error.format_message(), 2)
+        sys.exit(BAD_INPUT)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(130)
-    except (EnvError, NonFiniteError) as error:
-        if error.__cause__:
-            traceback.print_exception(error.__cause__)
-        _fail(error, 1)
-    except (ValueError, TypeError, OSError) as error:
-        if not _raised_by_fastrl(error) and not (isinstance(error, OSError) and error.filename):
-            raise  # The user's own code failed, and they need its traceback.
-        is_bad_input = not isinstance(error, OSError) or isinstance(error, _BAD_PATHS)
-        _fail(" ".join(str(error).split()), 2 if is_bad_input else 1)
+    except Exception as error:
+        if (status := explain(error)) is None:
+            raise
+        sys.exit(status)

@@ -128,7 +128,12 @@ env_kwargs_option = click.option(
     "--env-kwargs", metavar="JSON", callback=_read_env_kwargs, help="The environment's arguments."
 )
 cluster_option = click.option(
-    "--cluster", metavar="local|auto|HOST:PORT", help="Run the environments on Ray (ES and the on-policy algorithms)."
+    "--cluster",
+    metavar="local|auto|HOST:PORT",
+    help="Use Ray for several seeds, or for the environments of ES and the on-policy algorithms.",
+)
+jobs_option = click.option(
+    "--jobs", type=click.IntRange(1), help="The most seeds to train at once.  [default: as many as the cores hold]"
 )
 deterministic_option = click.option(
     "--deterministic/--stochastic", default=True, help="Take the likeliest actions (the default), or sample."

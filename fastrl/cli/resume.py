@@ -9,8 +9,18 @@ import click
 from fastrl.algorithms.catalog import ALGORITHMS, load
 from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.config_arguments import agent_arguments, checked_config
-from fastrl.cli.options import Arguments, SettingType, cluster_option, env_option, env_options, quiet_option
-from fastrl.cli.running import run_one, run_seeds
+from fastrl.cli.options import (
+    Arguments,
+    SettingType,
+    cluster_option,
+    env_option,
+    env_options,
+    jobs_option,
+    quiet_option,
+)
+from fastrl.cli.placement import plan_seeds
+from fastrl.cli.running import run_one
+from fastrl.cli.seeds import Training, run_seeds
 from fastrl.runs.config import CONFIG_NAME
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
@@ -22,12 +32,12 @@ def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **cha
         agent._settings = dataclasses.replace(agent.settings, tensorboard=tensorboard)
     if agent.settings.total_steps < at_least:
         agent._settings = dataclasses.replace(agent.settings, total_steps=at_least)
-    if agent.steps >= agent.settings.total_steps:
-        click.echo(f"{run} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True)
     return agent
 
 
-def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, changes: Arguments) -> None:
+def _resume_seeds(
+    run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, jobs: int | None, changes: Arguments
+) -> None:
     config = checked_config(run)
     if config.seeds is None:
         if any(run.glob("checkpoints/step-*.h5")):
@@ -35,17 +45,21 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
         raise ValueError(f"{run} has no {CHECKPOINT_NAME}; `fastrl train --config {run}` starts it anew")
     if out is not None:
         raise ValueError(f"--out does not apply to several seeds; copy the folder {run}, and resume the copy")
+    cluster = changes.pop("cluster", None)
     arguments = agent_arguments(config, changes, env_flag="--env ")
+    algorithm = ALGORITHMS[str(config.algorithm)]
 
-    def agent_for(seed: int) -> Agent:
-        if (seed_folder(run, seed) / CHECKPOINT_NAME).exists():
+    def agent_for(seed: int, cluster: str | None) -> Agent:
+        folder = seed_folder(run, seed)
+        if (folder / CHECKPOINT_NAME).exists():
             # The config has the length that an earlier resume may have given to only some of the seeds.
-            return _loaded(seed_folder(run, seed), at_least=arguments.get("total_steps", 0), **changes)
-        return ALGORITHMS[str(config.algorithm)](**arguments, seed=seed)
+            return _loaded(folder, at_least=arguments.get("total_steps", 0), cluster=cluster, **changes)
+        return algorithm(**arguments, seed=seed, cluster=cluster)
 
     lasting = {name: changes[name] for name in ("total_steps", "tensorboard") if name in changes}
     updated = dataclasses.replace(config, settings=config.settings | lasting)
-    run_seeds(agent_for, config.seeds, run, quiet, eval_episodes, updated)
+    plan = plan_seeds(algorithm, arguments, config.seeds, run, jobs, cluster)
+    run_seeds(Training(agent_for, run, quiet, eval_episodes), config.seeds, plan, updated)
 
 
 @click.command()
@@ -58,12 +72,17 @@ def _resume_seeds(run: Path, out: Path | None, quiet: bool, eval_episodes: int |
 @cluster_option
 @click.option("--tensorboard/--no-tensorboard", default=None, help="Log the whole run for TensorBoard, or stop.")
 @click.option("--eval-episodes", type=click.IntRange(0), help="Episodes to evaluate at the end.  [default: the run's]")
+@jobs_option
 @quiet_option
-def resume(run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, **options: Any) -> None:
+def resume(
+    run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, jobs: int | None, **options: Any
+) -> None:
     """Continue a run, or all its seeds, from the last checkpoint."""
     changes = {name: value for name, value in options.items() if value is not None}
     if (run / CONFIG_NAME).exists() and not (run / CHECKPOINT_NAME).exists():
-        _resume_seeds(run, out, quiet, eval_episodes, changes)
+        _resume_seeds(run, out, quiet, eval_episodes, jobs, changes)
+    elif jobs is not None:
+        raise ValueError(f"--jobs is for a folder of several seeds, which {run} is not")
     elif out is None and run.is_file() and run.name != CHECKPOINT_NAME:
         raise ValueError(f"{run} is not a run folder's {CHECKPOINT_NAME}; give a new folder with --out")
     else:

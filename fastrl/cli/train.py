@@ -12,8 +12,18 @@ import click
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.config_arguments import agent_arguments, checked_config
-from fastrl.cli.options import NamedCommands, cluster_option, env_options, quiet_option, setting_options, typed_values
-from fastrl.cli.running import run_one, run_seeds
+from fastrl.cli.options import (
+    NamedCommands,
+    cluster_option,
+    env_options,
+    jobs_option,
+    quiet_option,
+    setting_options,
+    typed_values,
+)
+from fastrl.cli.placement import plan_seeds
+from fastrl.cli.running import run_one
+from fastrl.cli.seeds import Training, run_seeds
 from fastrl.runs.config import Config
 from fastrl.runs.folder import is_unused
 from fastrl.runs.seed_folders import check_seeds
@@ -63,26 +73,37 @@ def _add_command(algorithm: type[Agent]) -> None:
     @click.option("--config", type=Path, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
     @click.option("--out", type=Path, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
     @click.option("--seeds", metavar="LIST", help="Train once for each, such as 0,1,2 or 0-4, in OUT/seed-N.")
+    @jobs_option
     @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")
     @env_options
     @cluster_option
     @quiet_option
     @click.pass_context
     def command(
-        context: click.Context, config: Path | None, out: Path | None, seeds: str | None, quiet: bool, **rest: object
+        context: click.Context,
+        config: Path | None,
+        out: Path | None,
+        seeds: str | None,
+        jobs: int | None,
+        quiet: bool,
+        **rest: object,
     ) -> None:
         typed = typed_values(context, rest)
         stored = checked_config(config, algorithm.name) if config else Config()
         if seeds is not None and "seed" in typed:
             raise ValueError("give either --seed or --seeds")
         chosen = check_seeds("--seeds", seeds) if seeds is not None else None if "seed" in typed else stored.seeds
+        if chosen is None and jobs is not None:
+            raise ValueError("--jobs is for several seeds; give --seeds too")
         arguments = agent_arguments(stored, typed)
         out = out or context.with_resource(_claimed_folder(algorithm.name, arguments["env"]))
         if chosen is None:
             run_one(algorithm(**arguments), out, quiet)
         elif is_unused(out):
             arguments.pop("seed", None)
-            run_seeds(lambda seed: algorithm(**arguments, seed=seed), chosen, out, quiet)
+            plan = plan_seeds(algorithm, arguments, chosen, out, jobs, arguments.pop("cluster", None))
+            training = Training(lambda seed, cluster: algorithm(**arguments, seed=seed, cluster=cluster), out, quiet)
+            run_seeds(training, chosen, plan)
         else:
             raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl._base.threads import thread_count
+from fastrl._base.threads import core_count, thread_count
 
 
 @contextlib.contextmanager
@@ -78,9 +78,9 @@ def use_threads(wanted: int | None) -> int:
     config = tf.config.threading
     with contextlib.suppress(RuntimeError):
         config.set_intra_op_parallelism_threads(
-            thread_count(wanted or config.get_intra_op_parallelism_threads() or None)
+            thread_count(wanted or config.get_intra_op_parallelism_threads() or core_count())
         )
-    count = config.get_intra_op_parallelism_threads() or thread_count(None)
+    count = config.get_intra_op_parallelism_threads() or core_count()
     tf.constant(0)  # Starts the runtime, so that the count holds from here on.
     return count
 

@@ -22,7 +22,7 @@ def test_each_seed_is_the_run_that_it_would_be_alone(cli):
     scores = json.loads(cli("eval both --episodes 2 --json")[1])
     assert {seed: each["mean"] for seed, each in scores["seeds"].items()} == {"2": means[0], "10": means[1]}
 
-    cli("train --config both --out again")
+    cli("train --config both --jobs 1 --out again")
     assert_same_run(fastrl.load("again/seed-2"), fastrl.load("both/seed-2"))
     assert "not empty" in refusal(cli(f"{TRAIN} --seeds 3,4 --out both"))
     assert "choose one, such as" in refusal(cli("video both"))
@@ -38,14 +38,14 @@ def test_resume_also_runs_the_seeds_that_had_not_begun(cli, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(fastrl.ES, "_iterate", interrupted)
-        status, _, err = cli(f"{TRAIN} --seeds 0-2 --out cut")
+        status, _, err = cli(f"{TRAIN} --seeds 0-2 --jobs 1 --out cut")
     assert (status, "fastrl resume cut\n" in err, os.path.exists("cut/seed-2")) == (130, True, False)
     assert cli("resume cut --total-steps 4800")[0] == 0
-    cli(f"{TRAIN} --total-steps 4800 --seeds 0-2 --out whole")
+    cli(f"{TRAIN} --total-steps 4800 --seeds 0-2 --jobs 1 --out whole")
     for seed in range(3):
         assert_same_run(fastrl.load(f"cut/seed-{seed}"), fastrl.load(f"whole/seed-{seed}"))
     cli("resume cut/seed-0 --total-steps 6400")
-    cli("resume cut")
+    cli("resume cut --jobs 1")
     assert [fastrl.load(f"cut/seed-{seed}").settings.total_steps for seed in range(3)] == [6400, 4800, 4800]
 
 
@@ -62,6 +62,9 @@ def test_ways_to_write_seeds():
         ("--seeds 0-9999999999999999999", "limit of 1,000"),
         ("--seeds 0,1 --seed 2", "either"),
         ("--seeds 0,1 --population 3", "even"),
+        ("--seeds 0,1 --threads 0", "threads"),
+        ("--seeds 0,1 --jobs 0", "--jobs"),
+        ("--jobs 2", "give --seeds too"),
         ("--eval-every 10 --eval-episodes 0", "eval_episodes"),
     ],
 )

@@ -19,6 +19,7 @@ from fastrl.rollouts.cluster.connection import staying_local
 from fastrl.rollouts.cluster.engine import seating
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.populations import unperturbed
+from tests.cli.support import TINY, refusal
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
 ray = pytest.importorskip("ray")
@@ -185,3 +186,22 @@ def test_refusals(address):
         small_es(cluster="local")
     with pytest.raises(ValueError, match="DQN does not run on a cluster"):
         fastrl.DQN("CartPole-v1", cluster=address)
+
+
+SEEDS = f"train es Pendulum-v1 {TINY} --total-steps 3200 --eval-episodes 1"
+
+
+@pytest.mark.parametrize(("flags", "heading"), [("", "2 at a time on the cluster"), ("--jobs 1", "seed 2 (3 of 3)")])
+def test_seeds_on_a_cluster_are_the_runs_that_they_would_be_alone(cli, address, flags, heading):
+    status, out, err = cli(f"{SEEDS} --seeds 0-2 --cluster {address} --out far {flags}")
+    assert (status, heading in err, "across 3 seeds" in out) == (0, True, True), err
+    cli(f"{SEEDS} --seed 2 --out alone")
+    assert_same_run(fastrl.load("far/seed-2"), fastrl.load("alone"))
+
+
+def test_seeds_need_their_files_on_every_machine(cli, address, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastrl.cli.placement._files_among", lambda _: [tmp_path / "only-here.h5"])
+    assert "only-here.h5" in refusal(cli(f"train dqn CartPole-v1 --seeds 0,1 --cluster {address}"))
+    assert os.listdir() == []
+    status, _, err = cli(f"{SEEDS} --seeds 0,1 --cluster {address}")
+    assert (status, "warning: the seeds train in turn" in err) == (0, True)

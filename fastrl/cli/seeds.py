@@ -1,0 +1,172 @@
+"""Trains several seeds of one run, and says how they did."""
+
+import collections
+import contextlib
+import dataclasses
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+import cloudpickle
+
+from fastrl._base.errors import FileFormatError
+from fastrl.algorithms.core.agent import Agent
+from fastrl.algorithms.core.interrupts import DeferredSignals
+from fastrl.cli.cluster_seats import RemoteSeat
+from fastrl.cli.evaluate import across_seeds
+from fastrl.cli.failures import FAILED, brief_warnings, explain
+from fastrl.cli.placement import InTurn, SideBySide
+from fastrl.cli.running import learn_and_score, resume_command, resume_offered
+from fastrl.runs.config import Config, config_of, write_config
+from fastrl.runs.seats import Line, Outcome, Seat
+from fastrl.runs.seed_folders import seed_folder
+from fastrl.runs.tensorboard_log import require_tensorboard
+
+_SECONDS_BETWEEN_LOOKS = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """Trains any seed in its folder, in this process or another. A failure is printed, so that the others go on."""
+
+    agent_for: Callable[[int, str | None], Agent]  # by seed and cluster
+    out: Path
+    quiet: bool
+    eval_episodes: int | None = None
+
+    def __call__(self, seed: int, cluster: str | None = None) -> Outcome:
+        try:
+            with brief_warnings():
+                agent = self.agent_for(seed, cluster)
+                return Outcome(learn_and_score(agent, seed_folder(self.out, seed), self.quiet, self.eval_episodes))
+        except Exception as error:
+            if (status := explain(error)) is None:
+                traceback.print_exception(error)
+            return Outcome(status=status or FAILED)
+
+
+def _any_agent(training: Training, seeds: Sequence[int], cluster: str | None) -> Agent:
+    """Making one finds bad input before anything is written. A damaged checkpoint is only its own seed's trouble."""
+    with warnings.catch_warnings(action="ignore"):  # Each seed gives them when its turn comes.
+        for seed in seeds[:-1]:
+            with contextlib.suppress(FileFormatError):
+                return training.agent_for(seed, cluster)
+        return training.agent_for(seeds[-1], cluster)
+
+
+def _shared_config(agent: Agent, seeds: Sequence[int]) -> Config:
+    """The config of all the seeds, of which `agent` is one."""
+    config = config_of(agent._description())
+    settings = {name: value for name, value in config.settings.items() if name != "seed"}
+    return dataclasses.replace(config, seeds=tuple(seeds), settings=settings)
+
+
+def _in_turn(training: Training, seeds: Sequence[int], plan: InTurn) -> dict[int, Outcome]:
+    outcomes = {}
+    for number, seed in enumerate(seeds, 1):
+        if not training.quiet:
+            click.echo(f"seed {seed} ({number} of {len(seeds)})", err=True)
+        outcomes[seed] = training(seed, plan.cluster)
+    return outcomes
+
+
+class _Dealer:
+    """Gives each free seat the next seed, and prints what the seats say."""
+
+    def __init__(self, training: Training, seeds: Sequence[int], plan: SideBySide) -> None:
+        self._pickled_training = cloudpickle.dumps(training)
+        self._plan = plan
+        self._waiting = collections.deque(seeds)
+        self._is_stopping = False
+        self.seats: dict[Seat | RemoteSeat, int] = {}  # Each with its latest seed.
+        self.outcomes: dict[int, Outcome] = {}
+
+    def add_seat(self) -> None:
+        if self._waiting:
+            self._deal(self._plan.new_seat(self._pickled_training))
+
+    def _deal(self, seat: Seat | RemoteSeat) -> None:
+        if self._waiting:
+            self.seats[seat] = self._waiting.popleft()
+            seat.begin(self.seats[seat])
+        else:
+            seat.stop()
+
+    def attend(self, seat: Seat | RemoteSeat) -> None:
+        seed = self.seats[seat]
+        reports, end = seat.news()
+        for report in reports:
+            if isinstance(report, Line):
+                click.echo(f"seed {seed}: {report.text}", err=report.on_stderr)
+            else:
+                self.outcomes[seed] = report
+        if end:
+            del self.seats[seat]
+            seat.kill()
+            if seed not in self.outcomes and not self._is_stopping:
+                click.echo(f"seed {seed}: error: {end}", err=True)
+                self.outcomes[seed] = Outcome(status=FAILED)
+            self.add_seat()
+        elif any(isinstance(report, Outcome) for report in reports):
+            self._deal(seat)
+
+    def stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._waiting.clear()
+            for seat in self.seats:
+                seat.stop()
+
+
+def _side_by_side(training: Training, seeds: Sequence[int], plan: SideBySide) -> dict[int, Outcome]:
+    if not training.quiet:
+        place = " on the cluster" if plan.cluster else ""
+        click.echo(f"{len(seeds)} seeds, {plan.seats} at a time{place}", err=True)
+    dealer = _Dealer(training, seeds, plan)
+    with DeferredSignals() as signals:
+        try:
+            for _ in range(plan.seats):
+                dealer.add_seat()
+            while dealer.seats:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                if signals.pending is not None:
+                    dealer.stop()
+                for seat in list(dealer.seats):
+                    dealer.attend(seat)
+        except KeyboardInterrupt:  # The second one.
+            for seat in dealer.seats:
+                seat.kill()
+            raise
+        finally:
+            dealer.stop()  # Also where printing has failed, they save before they end.
+    return dealer.outcomes
+
+
+def _train_all(training: Training, seeds: Sequence[int], plan: InTurn | SideBySide) -> dict[int, Outcome]:
+    if isinstance(plan, InTurn):
+        return _in_turn(training, seeds, plan)
+    return _side_by_side(training, seeds, plan)
+
+
+def run_seeds(
+    training: Training, seeds: Sequence[int], plan: InTurn | SideBySide, config: Config | None = None
+) -> None:
+    """Their config tells `resume` of those that have not begun."""
+    with _any_agent(training, seeds, plan.cluster if isinstance(plan, InTurn) else None) as agent:
+        if agent.settings.tensorboard:
+            require_tensorboard()
+        write_config(training.out, config or _shared_config(agent, seeds))
+        command = resume_command(training.out, agent)
+    del agent  # Its replay memory may be large.
+    with resume_offered(command):
+        outcomes = _train_all(training, seeds, plan)
+    if scores := [score for seed in seeds if (score := outcomes[seed].score) is not None]:
+        click.echo(across_seeds(scores))
+    if failed := [seed for seed in seeds if outcomes[seed].status]:
+        names = ", ".join(map(str, failed))
+        click.echo(f"error: {len(failed)} of {len(seeds)} seeds failed ({names}); try again with: {command}", err=True)
+        sys.exit(min(outcomes[seed].status for seed in failed))
