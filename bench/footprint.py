@@ -141,7 +141,8 @@ def replay_memory():
 
 def noise_tables():
     """The tables' worth of memory that four processes hold together. Each counts its share of a shared page."""
-    script = "import fastrl; T = fastrl.NoiseTable; input('\\n'); t = T(25_000_000); t.noise.sum(); input('\\n')"
+    table = f"T(25_000_000, seed={os.getpid()})"  # One that no other process on the machine shares.
+    script = f"import fastrl; T = fastrl.NoiseTable; input('\\n'); t = {table}; t.noise.sum(); input('\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     children = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(4)]
     totals = []
