@@ -1,19 +1,17 @@
 """Checks of scalar arguments. Each error names the argument, what came and what is expected."""
 
-import contextlib
 import difflib
 import math
 import numbers
 import reprlib
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
-import psutil
+
+from fastrl._base.memory import memory_limit
 
 _REALS = (float, int, numbers.Real)  # The usual kinds first, since the abstract class is slow.
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def integer(name: str, value: object, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
@@ -67,19 +65,6 @@ def choice(name: str, value: object, valid: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"unknown {name} {reprlib.repr(value)}; {suggestion(value, options)}")
     return value
-
-
-def memory_limit() -> int:
-    """The most bytes that this process could ever hold."""
-    limit = int(psutil.virtual_memory().total)
-    if hasattr(psutil, "RLIMIT_AS"):
-        cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
-        if cap != psutil.RLIM_INFINITY:
-            limit = min(limit, cap)
-    for file in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No container, or "max".
-            limit = min(limit, int(file.read_text()))
-    return limit
 
 
 def fits_in_memory(what: str, size: int) -> None:

@@ -5,7 +5,6 @@ import threading
 import pytest
 
 import fastrl
-from fastrl._base import checks
 from fastrl._base.threads import run_on_threads
 from tests.training.support import small_es
 
@@ -41,14 +40,6 @@ def test_threads_work_in_a_forked_child(run_python):
         os.wait()
     """
     assert run_python(script) == "['0', '1']"
-
-
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
-    (tmp_path / "unlimited").write_text("max\n")
-    (tmp_path / "limited").write_text(f"{2**28}\n")
-    monkeypatch.setattr(checks, "_CONTAINER_LIMITS", [tmp_path / name for name in ("absent", "unlimited", "limited")])
-    with pytest.raises(ValueError, match="256 MiB"):
-        fastrl.NoiseTable(2**27)
 
 
 def test_ctrl_c_waits_for_the_iteration_unless_repeated():
