@@ -43,16 +43,13 @@ def _private_folder(parent: str) -> Path:
 
 
 def _attach(path: Path, size: int, chunks: Chunks) -> mmap.mmap:
-    folder_lock = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder_lock, fcntl.LOCK_EX)
+    import filelock  # Not above: it takes longer to import than all of fastrl.arrays.
+
+    with filelock.FileLock(path.with_name(".lock")):
         for other in path.parent.glob("*.block"):
             with suppress(OSError):
                 _release(other, os.open(other, os.O_RDONLY), os.getpid())
         return _map(path.with_name(f"{path.name}.block"), size, chunks)
-    finally:
-        fcntl.flock(folder_lock, fcntl.LOCK_UN)
-        os.close(folder_lock)
 
 
 def _map(path: Path, size: int, chunks: Chunks) -> mmap.mmap:

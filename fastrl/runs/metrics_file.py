@@ -3,9 +3,8 @@
 import array
 import csv
 import io
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +18,8 @@ METRICS_NAME = "metrics.csv"
 MAX_METRICS_BYTES = 2**30
 MAX_LINE_LENGTH = 2**20
 _ROWS_AT_ONCE = 4096
+_SEPARATORS = ",;\t"
+_UP_TO_STEPS = re.compile(rf'.*?\bsteps[" ]*[{_SEPARATORS}]|.*[{_SEPARATORS}][" ]*steps\b"?')
 _GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
 
 
@@ -44,13 +45,13 @@ class CsvLog:
             if history:
                 stream.write(_header(self._names))
                 self._write_new_rows(stream, history)
+        self._rows = len(history)
 
     def _write_new_rows(self, stream: BinaryIO, history: History) -> None:
         for start in range(self._rows, len(history), _ROWS_AT_ONCE):
             rows = history.table(start, start + _ROWS_AT_ONCE).tolist()
             text = "".join([self._line % tuple(row) for row in rows])
             stream.write(text.replace("nan", "").encode())
-        self._rows = len(history)
 
     def catch_up(self, history: History) -> None:
         """Log the rows that the history has gained."""
@@ -59,35 +60,35 @@ class CsvLog:
             return
         with open(self.file, "ab") as stream:
             self._write_new_rows(stream, history)
+        self._rows = len(history)
 
 
 def read_metrics(file: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
     """Those columns, with NaN for what is missing, and the names of all. The run may still be writing."""
+    import charset_normalizer  # Not above: every run imports this module, and only plots read.
+
     try:
         if file.stat().st_size > MAX_METRICS_BYTES or not file.is_file():
             raise ValueError(f"it is not a regular file within the limit of {MAX_METRICS_BYTES >> 30} GiB")
-        with open(file, "rb") as stream:
-            encoding = json.detect_encoding(stream.peek(4))
-            return _read_columns(io.TextIOWrapper(stream, encoding, newline=""), names)
-    except UnicodeError:
-        raise FileFormatError(f"cannot read {file}: it is not UTF-8 text") from None
+        if (text := charset_normalizer.from_path(file).best()) is None:
+            raise ValueError("it is not text")
+        return _read_columns(_lines(str(text)), names)
     except (ValueError, csv.Error) as error:
         raise FileFormatError(f"cannot read {file}: {error}") from None
 
 
-def _lines(text: io.TextIOWrapper) -> Iterator[str]:
-    while line := text.readline(MAX_LINE_LENGTH + 1):
-        if len(line) > MAX_LINE_LENGTH:
-            raise ValueError(f"a line is over the limit of {MAX_LINE_LENGTH:,} characters")
-        yield line
+def _lines(text: str) -> list[str]:
+    lines = io.StringIO(text, newline="").readlines()
+    if max(map(len, lines), default=0) > MAX_LINE_LENGTH:
+        raise ValueError(f"a line is over the limit of {MAX_LINE_LENGTH:,} characters")
+    return lines
 
 
-def _read_columns(text: io.TextIOWrapper, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
-    # A spreadsheet may have saved it with its own separator. The first columns have no user's text to mislead.
-    first = next((line for line in _lines(text) if "steps" in line.lower()), "")
-    separator = next((character for character in first if character in ",;\t"), ",")
-    text.seek(0)
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
+def _read_columns(lines: list[str], names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+    # A spreadsheet may have saved it with its own separator. Later columns have users' text, which could mislead.
+    first_columns = next((match[0] for line in lines if (match := _UP_TO_STEPS.match(line))), "steps,")
+    separator = csv.Sniffer().sniff(first_columns, _SEPARATORS).delimiter
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     header = next((row for row in rows if "steps" in (cell.strip() for cell in row)), None)
     if header is None:

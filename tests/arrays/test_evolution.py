@@ -63,7 +63,7 @@ def test_the_numbers_are_the_same_and_read_only_wherever_they_are_kept(folder, w
 @linux_only
 def test_another_process_maps_the_same_memory_and_the_last_user_removes_it(folder):
     table = NoiseTable(1_000_000, seed=5)
-    (block,) = folder.iterdir()
+    (block,) = folder.glob("*.block")
     program = (
         "import pickle, sys; from fastrl.arrays import _shared_memory as shared;"
         "shared._memory_folder = lambda: sys.argv[1]; table = pickle.load(sys.stdin.buffer);"
@@ -83,13 +83,13 @@ def test_another_process_maps_the_same_memory_and_the_last_user_removes_it(folde
 @linux_only
 def test_what_a_killed_process_left_is_never_read(folder):
     table = NoiseTable(100, seed=6)
-    expected, (block,) = table.noise.copy(), folder.iterdir()
+    expected, (block,) = table.noise.copy(), folder.glob("*.block")
     del table
     block.write_bytes(bytes(400))
     Path(folder, "other.block").touch()
     table = NoiseTable(100, seed=6)
     close(table.noise, expected)
-    assert list(folder.iterdir()) == [block]
+    assert list(folder.glob("*.block")) == [block]
 
 
 @for_all(shape=st.tuples(st.integers(1, 6), st.integers(2, 3)))
