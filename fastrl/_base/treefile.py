@@ -6,10 +6,8 @@ docs/files.md describes the layout. Nothing in a file is ever imported or run.
 import contextlib
 import json
 import math
-import os
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -19,9 +17,9 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.atomic import replacing
 from fastrl._base.errors import FileFormatError
+from fastrl._base.paths import FilePath, full_path
 
 Tree = dict[str, Any]
-FilePath = str | os.PathLike[str]
 _Keys = list[str | int]  # The way from a tree's root to one of its nodes.
 
 FORMAT_VERSION = 1
@@ -67,7 +65,8 @@ def read_tree(
 @contextlib.contextmanager
 def opened(path: FilePath) -> Iterator[h5py.File]:
     """An HDF5 file to read. Whatever goes wrong in the block becomes a FileFormatError that names it."""
-    if Path(path).exists() and not Path(path).is_file():  # Opening a pipe could wait for ever.
+    path = full_path(path)
+    if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
         raise FileFormatError(f"cannot read {path}: it is not a regular file")
     with open(path, "rb") as stream:
         try:

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
-from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl._base.paths import FilePath
+from fastrl._base.treefile import Tree, write_tree
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, describe_space, layout, numeric, rebuild_space
 from fastrl.networks.encoder import Convolutions

@@ -16,7 +16,8 @@ import tomli_w
 from fastrl._base import checks
 from fastrl._base.atomic import replacing
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import FilePath, Tree
+from fastrl._base.paths import FilePath, full_path
+from fastrl._base.treefile import Tree
 from fastrl.envs.source import ENGINES, MAX_WORKERS
 from fastrl.envs.spaces import Options
 from fastrl.runs.seed_folders import check_seeds
@@ -116,7 +117,8 @@ def write_config(folder: Path, config: Config) -> None:
 
 def config_file(path: FilePath) -> Path:
     """The file itself, or the config of a run folder."""
-    return Path(path) / CONFIG_NAME if Path(path).is_dir() else Path(path)
+    path = full_path(path)
+    return path / CONFIG_NAME if path.is_dir() else path
 
 
 def read_config(

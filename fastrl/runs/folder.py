@@ -1,17 +1,19 @@
 """A run's folder: who may write to it, and what is written when."""
 
+import contextlib
 import time
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import filelock
-
 from fastrl._base.atomic import PARTIAL_SUFFIX
-from fastrl._base.treefile import FilePath, Tree, read_tree, write_tree
+from fastrl._base.paths import FilePath, full_path
+from fastrl._base.treefile import Tree, read_tree, write_tree
 from fastrl.runs import numbered_checkpoints
 from fastrl.runs.config import CONFIG_NAME, Config, config_of, write_config
+from fastrl.runs.lock import LOCK_NAME, holding
 from fastrl.runs.metrics_file import CsvLog
 from fastrl.runs.tensorboard_log import TensorBoardLog, require_tensorboard
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting
@@ -19,7 +21,7 @@ from fastrl.storage.environments import is_same_task
 from fastrl.storage.history import History
 
 BEST_NAME = "best.h5"
-_LOCK_NAME = ".lock"
+_SECONDS_AFTER_REFUSAL = 30  # A write that is refused has first waited, which no run should do at every iteration.
 
 
 def is_unused(folder: Path) -> bool:
@@ -31,6 +33,24 @@ def is_unused(folder: Path) -> bool:
 def _have_one_origin(first: Tree, second: Tree) -> bool:
     alike = (first["algorithm"], first["settings"]["seed"]) == (second["algorithm"], second["settings"]["seed"])
     return alike and is_same_task(first["environment"], second["environment"])
+
+
+def refuse_foreign(folder: Path, checkpoint: Tree, history: History) -> None:
+    """Unless the folder is new, empty, or an earlier stage of the run that has this checkpoint and history."""
+    if is_unused(folder):
+        return
+    file = folder / CHECKPOINT_NAME
+    if not file.exists():
+        raise ValueError(f"the folder {folder} is not empty; choose another one")
+    stored = read_tree(file, ["agent"], ["algorithm", "settings", "environment", "history"])
+    with interpreting(file):
+        earlier = History.from_tree(stored["history"])
+        same_run = _have_one_origin(checkpoint, stored) and history.continues(earlier)
+    if not same_run:
+        raise ValueError(
+            f"the folder {folder} holds another run, a later stage of this one, or one with other env_kwargs;"
+            f" choose another folder, or continue that run with `fastrl resume {folder}` or fastrl.load"
+        )
 
 
 def _stamp(file: Path) -> tuple[int, int, int] | None:
@@ -62,7 +82,7 @@ class RunFolder:
     """Holds a folder for one run. It must be new, empty, or an earlier stage of this same run."""
 
     def __init__(self, path: FilePath, checkpoint_now: Callable[[], Tree], history: History) -> None:
-        self._path = Path(path)
+        self._path = full_path(path, "out")
         self._checkpoint_now = checkpoint_now
         self._history = history
         checkpoint = checkpoint_now()
@@ -72,32 +92,26 @@ class RunFolder:
         self._steps = self._saved_steps = checkpoint["counters"]["steps"]
         self._rows = len(history)
         self._best_steps = checkpoint["best"]["steps"] if checkpoint.get("best") else None
+        self._unwritten_best: Tree | None = None
+        self._held_files: set[str] = set()
+        self._logs_due_at = 0.0
         self._saved_at = time.monotonic()
         if self._settings["tensorboard"]:
             require_tensorboard()
-        if not (self._path / _LOCK_NAME).exists():
-            self._refuse_foreign(checkpoint)  # Before a lock file is left in somebody's folder.
-        self._path.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self._path / _LOCK_NAME)
-        try:
-            self._lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise ValueError(f"another run is writing to {path}") from None
-        try:
+        if not (self._path / LOCK_NAME).exists():
+            refuse_foreign(self._path, checkpoint, history)  # Before a lock file is left in somebody's folder.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(holding(self._path))
             self._logs = self._logs_as_left() or self._write_anew(checkpoint)
-        except BaseException:
-            self._lock.release()
-            raise
+            self._lock = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
+        with self._lock:
             if error_type is None:
                 self._note_visit()
-        finally:
-            self._lock.release()
 
     def _note_visit(self) -> None:
         files = [self._path / name for name in (CHECKPOINT_NAME, CONFIG_NAME, BEST_NAME)]
@@ -119,7 +133,7 @@ class RunFolder:
         return visit.logs if all(_stamp(file) == stamp for file, stamp in visit.stamps.items()) else None
 
     def _write_anew(self, checkpoint: Tree) -> list[CsvLog | TensorBoardLog]:
-        self._refuse_foreign(checkpoint)
+        refuse_foreign(self._path, checkpoint, self._history)
         for folder in (self._path, self._path / numbered_checkpoints.FOLDER_NAME):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
@@ -131,39 +145,58 @@ class RunFolder:
             logs.append(TensorBoardLog(self._path, self._history))
         return logs
 
-    def _refuse_foreign(self, checkpoint: Tree) -> None:
-        if is_unused(self._path):
-            return
-        file = self._path / CHECKPOINT_NAME
-        if not file.exists():
-            raise ValueError(f"the folder {self._path} is not empty; choose another one")
-        stored = read_tree(file, ["agent"], ["algorithm", "settings", "environment", "history"])
-        with interpreting(file):
-            earlier = History.from_tree(stored["history"])
-            same_run = _have_one_origin(checkpoint, stored) and self._history.continues(earlier)
-        if not same_run:
-            raise ValueError(
-                f"the folder {self._path} holds another run, a later stage of this one, or one with other env_kwargs;"
-                f" choose another folder, or continue that run with `fastrl resume {self._path}` or fastrl.load"
-            )
-
     def record_iteration(self, best: Tree | None) -> None:
         """Log the history's new rows, and write whichever files are due."""
         before = self._steps
         self._steps = self._history[-1]["steps"]
         self._rows = len(self._history)
-        for log in self._logs:
-            log.catch_up(self._history)
+        if time.monotonic() >= self._logs_due_at:
+            self._update_logs()
         if best and best["steps"] > before:
-            self._write_best(best)
+            self._unwritten_best = best
+            self._update_best()
         every = self._settings["checkpoint_every"]
-        if every and self._steps // every > before // every:
-            self._save(self._checkpoint_now(), numbered=True)
-        elif time.monotonic() - self._saved_at >= self._settings["checkpoint_seconds"]:
-            self.save()
+        with self._unless_held():
+            if every and self._steps // every > before // every:
+                self._save(self._checkpoint_now(), numbered=True)
+            elif time.monotonic() - self._saved_at >= self._settings["checkpoint_seconds"]:
+                self._update_checkpoint()
 
     def save(self) -> None:
-        """Bring the checkpoint up to date."""
+        """Bring every file up to date, as `learn` ends."""
+        try:
+            self._update_checkpoint()
+        except PermissionError as error:
+            spare = numbered_checkpoints.save_numbered(self._path, self._checkpoint_now(), keep=None)
+            error.strerror = f"the run is saved as {spare}, but not in its usual place: {error.strerror}"
+            raise
+        if self._held_files:
+            self._update_logs()
+            self._update_best()
+
+    @contextlib.contextmanager
+    def _unless_held(self) -> Iterator[None]:
+        """On Windows, a spreadsheet or a viewer keeps others from writing its file. That must not end the run."""
+        try:
+            yield
+        except PermissionError as error:
+            self._logs_due_at = time.monotonic() + _SECONDS_AFTER_REFUSAL
+            if error.filename not in self._held_files:
+                self._held_files.add(error.filename)
+                message = f"cannot write {error.filename}; the run goes on, and catches up once no program has it open"
+                warnings.warn(message, stacklevel=2)
+
+    def _update_logs(self) -> None:
+        for log in self._logs:
+            with self._unless_held():
+                log.catch_up(self._history)
+
+    def _update_best(self) -> None:
+        with self._unless_held():
+            self._write_best(self._unwritten_best)
+            self._unwritten_best = None
+
+    def _update_checkpoint(self) -> None:
         if self._steps != self._saved_steps:
             numbered = self._settings["keep_checkpoints"] and not self._settings["checkpoint_every"]
             self._save(self._checkpoint_now(), bool(numbered))
@@ -171,8 +204,10 @@ class RunFolder:
     def _save(self, checkpoint: Tree, numbered: bool) -> None:
         if numbered:  # First, so that a run that is killed in between comes to this step again.
             numbered_checkpoints.save_numbered(self._path, checkpoint, self._settings["keep_checkpoints"])
-        write_tree(self._path / CHECKPOINT_NAME, "agent", checkpoint)
-        self._saved_at = time.monotonic()
+        try:
+            write_tree(self._path / CHECKPOINT_NAME, "agent", checkpoint)
+        finally:
+            self._saved_at = time.monotonic()  # Also the next try waits its turn.
         self._saved_steps = checkpoint["counters"]["steps"]
 
     def _write_best(self, best: Tree | None) -> None:

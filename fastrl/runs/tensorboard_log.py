@@ -1,5 +1,6 @@
 """The metrics as a TensorBoard event file, written without TensorFlow."""
 
+import contextlib
 import io
 import math
 import re
@@ -46,7 +47,8 @@ class TensorBoardLog:
             stream.write(self._framed(opening))
             stream.write(self._framed(self._scalars(row, began + row["seconds"]) for row in history))
         for path in earlier.values():
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(PermissionError):  # On Windows, a running TensorBoard has it open.
+                path.unlink(missing_ok=True)
 
     def _scalars(self, row: Metrics, wall_time: float) -> "Event":
         values = [{"tag": name, "simple_value": x} for name, x in row.items() if name != "steps" and not math.isnan(x)]

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import FilePath, Tree, opened, read_tree
+from fastrl._base.paths import FilePath, full_path
+from fastrl._base.treefile import Tree, opened, read_tree
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
@@ -15,7 +16,7 @@ CHECKPOINT_NAME = "checkpoint.h5"
 
 def checkpoint_file(path: FilePath) -> Path:
     """The file itself, or the checkpoint of a run folder."""
-    folder = Path(path)
+    folder = full_path(path)
     if not folder.is_dir():
         return folder
     if not (folder / CHECKPOINT_NAME).exists():
@@ -23,7 +24,7 @@ def checkpoint_file(path: FilePath) -> Path:
         steps = sorted(folder.glob("checkpoints/step-*.h5"), key=lambda file: (len(file.name), file.name))
         others = steps[-1:] or sorted(folder.glob("seed-*"))[:1]
         hint = f"; try {others[0]}" if others else ""
-        raise FileNotFoundError(f"the folder {path} has no {CHECKPOINT_NAME}{hint}")
+        raise FileNotFoundError(f"the folder {folder} has no {CHECKPOINT_NAME}{hint}")
     return folder / CHECKPOINT_NAME
 
 
@@ -41,10 +42,11 @@ def interpreting(path: FilePath) -> Iterator[None]:
 
 def read_checkpoint(path: FilePath, only: Collection[str]) -> Tree:
     """Those entries of a policy file or checkpoint that it has. Another project's ES snapshot has only a policy."""
-    with opened(checkpoint_file(path)) as file:
+    path = checkpoint_file(path)
+    with opened(path) as file:
         if is_snapshot(file):
             return {"policy": policy_to_tree(read_snapshot(file))}
-    return read_tree(checkpoint_file(path), ("policy", "agent"), only)
+    return read_tree(path, ("policy", "agent"), only)
 
 
 def load_policy(path: FilePath) -> Policy:

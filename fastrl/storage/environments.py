@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 
 from fastrl._base import checks
-from fastrl._base.treefile import FilePath, Tree
+from fastrl._base.paths import FilePath
+from fastrl._base.treefile import Tree
 from fastrl.envs.registry import find_spec
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.envs.spaces import Options

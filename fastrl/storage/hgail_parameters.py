@@ -1,13 +1,12 @@
 """The itr_N.npz files in which hgail keeps its networks' weights."""
 
-import os
 import reprlib
 from typing import Any
 
 import numpy as np
 
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import FilePath
+from fastrl._base.paths import FilePath
 from fastrl.storage.archives import NpzArchive, opened_archive
 from fastrl.storage.inert_pickle import Record, array_of, decode
 
@@ -41,8 +40,6 @@ class _Rebuilder:
 
 def load_hgail_parameters(path: FilePath) -> dict[str | int, Any]:
     """The dict in one of hgail's itr_N.npz files, with NumPy arrays for its weights. Its pickle is never run."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must name an itr_N.npz file, got {reprlib.repr(path)}")
     with opened_archive(path) as archive:
         if not isinstance(archive, NpzArchive) or "params" not in archive.names():
             raise FileFormatError(

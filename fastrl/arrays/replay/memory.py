@@ -13,7 +13,7 @@ from fastrl.arrays._state import State, generator_state, require_keys, restored_
 from fastrl.arrays.replay.schema import Field, Schema
 
 if TYPE_CHECKING:
-    from fastrl._base.treefile import FilePath
+    from fastrl._base.paths import FilePath
 
 # Attributes by name. They are all built before any is set, so a failure on the way changes nothing.
 Parts = dict[str, Any]
