@@ -9,7 +9,6 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import h5py
@@ -17,7 +16,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
-from fastrl._base.treefile import FilePath
+from fastrl._base.paths import FilePath, full_path
 
 MAX_BYTES = 2**32
 MAX_ENTRIES = 10_000
@@ -71,11 +70,18 @@ class Archive(abc.ABC):
         header = self.header(name)
         if not (header and header.shape and header.dtype.kind in "biuf"):
             found = f"{header.dtype} of shape {header.shape}" if header else "no array"
-            raise FileFormatError(f"its {name!r:.80} must be an array of numbers, but is {found:.80}")
+            if header and header.dtype.hasobject and isinstance(self, NpzArchive):
+                found += ", a pickle, which is never run"
+            raise FileFormatError(f"its {name!r:.80} must be an array of numbers, but is {found:.120}")
         return header
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._numeric_header(name).shape
+
+    def require_rows(self, expected: Mapping[str, int], reason: str) -> None:
+        for name, rows in expected.items():
+            if (found := self.shape(name)[0]) != rows:
+                raise FileFormatError(f"its {name!r:.80} has {found:,} rows, but {reason} call for {rows:,}")
 
     def spend(self, size: int) -> None:
         """Count bytes that are about to be read."""
@@ -93,6 +99,13 @@ class Archive(abc.ABC):
             shapes[name] = (*map(int, extent), *header.shape[len(extent) :])
             self.spend(self._cost(name, header, shapes[name]) * header.dtype.itemsize)
         return [self._read(name, shape) for name, shape in shapes.items()]
+
+    def peek(self, extents: Mapping[str, Extent]) -> list[np.ndarray]:
+        """Read what is not kept, and so does not count towards later limits."""
+        spent = self._spent
+        arrays = self.read(extents)
+        self._spent = spent
+        return arrays
 
 
 def require_room(size: int) -> None:
@@ -234,7 +247,8 @@ class Hdf5Archive(Archive):
 @contextlib.contextmanager
 def opened_archive(path: FilePath, max_top_entries: int = MAX_ENTRIES) -> Iterator[Archive]:
     """Told apart by content. Whatever goes wrong in the block becomes a FileFormatError that names the file."""
-    if Path(path).exists() and not Path(path).is_file():  # Opening a pipe could wait for ever.
+    path = full_path(path)
+    if path.exists() and not path.is_file():  # Opening a pipe could wait for ever.
         raise FileFormatError(f"cannot read {path}: it is not a regular file")
     with open(path, "rb") as stream:
         size = os.fstat(stream.fileno()).st_size

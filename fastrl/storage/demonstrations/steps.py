@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl._base.paths import FilePath
+from fastrl._base.treefile import Tree, write_tree
 from fastrl.envs.spaces import Observation, numeric
+from fastrl.storage.demonstrations.endings import END_FLAGS, any_flag, lengths_between
 
 FILE_KIND = "demonstrations"
 MAX_NESTING = 16
@@ -61,7 +63,8 @@ class Demonstrations:
     """Read-only copies of an expert's steps: a row of `observations` and of `actions` for each.
 
     `observations` is an array, or a dict or tuple of them. `lengths` divides the rows into episodes; without it they
-    are one. `extras` are further arrays with a row for each step, such as "rewards" and "terminated".
+    end where flags in `extras` say. Those are further arrays with a row for each step, such as "rewards", "terminated"
+    and "truncated".
     """
 
     def __init__(
@@ -75,10 +78,6 @@ class Demonstrations:
         self._actions = _column("actions", actions, None)
         steps = len(self._actions)
         self._observations = map_parts(lambda name, part: _column(name, part, steps), "observations", observations)
-        self._lengths = whole_lengths("lengths", [steps] if lengths is None else lengths, steps)
-        self._lengths.flags.writeable = False
-        if self._lengths.sum() != steps:
-            raise ValueError(f"lengths add up to {self._lengths.sum():,}, but there are {steps:,} actions")
         extras = {} if extras is None else extras
         if not isinstance(extras, Mapping) or not all(isinstance(key, str) for key in extras):
             raise TypeError(f"extras must be a dict of arrays by name, got {reprlib.repr(extras)}")
@@ -91,6 +90,13 @@ class Demonstrations:
             if known and column.size != steps:
                 raise ValueError(f"{key} must have one number for each step, got the shape {column.shape}")
             self._extras[key] = column.ravel() if known else column
+        if lengths is None:
+            ended = any_flag(self._extras, END_FLAGS)
+            lengths = [steps] if ended is None else lengths_between(ended)
+        self._lengths = whole_lengths("lengths", lengths, steps)
+        self._lengths.flags.writeable = False
+        if self._lengths.sum() != steps:
+            raise ValueError(f"lengths add up to {self._lengths.sum():,}, but there are {steps:,} actions")
 
     @property
     def observations(self) -> Observation:

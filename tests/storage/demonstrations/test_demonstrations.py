@@ -190,7 +190,7 @@ def test_what_is_not_a_demonstration_is_named(tmp_path):
         "other": "layout is unknown: it has the keys 'states', 'moves'. Known: observations, actions; or ",
         "text": "neither an .npz nor an HDF5 file",
         "policy": "its kind is 'policy', expected 'demonstrations'",
-        "arrow": "only Minari's data_format 'hdf5'",
+        "arrow": "does not give its spaces",
         ".": "not a Minari dataset",
     }.items():
         with pytest.raises(fastrl.FileFormatError, match=message):
