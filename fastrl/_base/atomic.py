@@ -30,8 +30,7 @@ def _replace(partial: Path, target: Path) -> None:
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """Yield a new file beside `path`, which takes its place once the block has succeeded."""
-    path = full_path(path)
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(full_path(path)))
     if target.is_dir():
         raise ValueError(f"path must name a file, but {path} is a folder")
     if target.exists() and not target.is_file():
