@@ -24,6 +24,7 @@ from fastrl.envs.steppers import ListStepper, Stepper, VectorStepper, WorkerStep
 _EnvObject = CompiledEnv | gymnasium.Env | VectorEnv
 EnvLike = str | _EnvObject | Callable[[], _EnvObject]
 ENGINES = ("auto", "compiled", "gymnasium")
+_Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 MAX_ENVS = 2**24
 MAX_WORKERS = 1024
 _AUTORESET_MODES = {mode.name.lower(): mode for mode in AutoresetMode}
@@ -46,6 +47,14 @@ def _make_single(factory: Callable[[], object]) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
         raise TypeError(f"env is a factory that must return a gymnasium.Env, got {env!r}")
     return env
+
+
+def _as_it_is(env: gymnasium.Env) -> gymnasium.Env:
+    return env
+
+
+def _make_wrapped(make: Callable[[], gymnasium.Env], wrapper: _Wrap) -> gymnasium.Env:
+    return wrapper(make())
 
 
 class EnvSource:
@@ -184,14 +193,17 @@ class EnvSource:
         envs = [self._next_env() for _ in range(num_envs)]
         return ListStepper(envs, info_keys, owned=self._factory is not None)
 
-    def vector(self, num_envs: int, mode: AutoresetMode, threads: int) -> VectorEnv:
+    def vector(self, num_envs: int, mode: AutoresetMode, threads: int, wrapper: _Wrap = _as_it_is) -> VectorEnv:
+        """`wrapper` goes around each environment that is not compiled."""
         if self.compiled:
             return CompiledVectorEnv(self.compiled, num_envs, mode, threads)
         if isinstance(self._instance, VectorEnv):
             raise TypeError("env is already a VectorEnv; make_vec takes an id, an Env, a CompiledEnv or a factory")
         if self._factory and self.workers:
-            return WorkerVectorEnv(self._factory, num_envs, mode, self.workers)
-        return local_vector(self._next_env, num_envs, mode)
+            return WorkerVectorEnv(
+                functools.partial(_make_wrapped, self._factory, wrapper), num_envs, mode, self.workers
+            )
+        return local_vector(functools.partial(_make_wrapped, self._next_env, wrapper), num_envs, mode)
 
 
 def make_vec(

@@ -1,23 +1,32 @@
 """fastrl's environments and replay inside Stable-Baselines3. Needs the `sb3` extra."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._base import checks
 from fastrl._base.extras import how_to_install
+from fastrl._base.paths import FilePath, full_path
+from fastrl._base.threads import thread_count
 from fastrl.arrays import TransitionBuffer
-from fastrl.envs.source import EnvLike, make_vec
-from fastrl.envs.spaces import Info, Observation
-from fastrl.envs.wrappers import find_wrapper
+from fastrl.envs.gymnasium_vector import WorkerVectorEnv
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.envs.spaces import Info, Observation, Options
+from fastrl.integrations.sealed import KEY, SealingWrapper, full_name, wrapper_names
 
 try:
     import torch
     from stable_baselines3.common import buffers, type_aliases
+    from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
     from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 except ModuleNotFoundError as error:
@@ -36,14 +45,60 @@ def make_vec_env(
     env_kwargs: Mapping[str, Any] | None = None,
     engine: str = "auto",
     workers: int = 0,
+    monitor_dir: FilePath | None = None,
+    wrapper_class: Callable[..., gymnasium.Env] | None = None,
+    wrapper_kwargs: Mapping[str, object] | None = None,
 ) -> VecEnv:
-    """`fastrl.make_vec` as a VecEnv, under a VecMonitor so that episode returns are logged."""
+    """`fastrl.make_vec` as a VecEnv, under a VecMonitor so that episode returns are logged.
+
+    `monitor_dir` gets a monitor.csv of all episodes. `wrapper_class(env, **wrapper_kwargs)` wraps each environment,
+    which is then not compiled. The episodes that are logged are those beneath it.
+    """
     seed = None if seed is None else checks.integer("seed", seed)
-    envs = make_vec(env, n_envs, env_kwargs=env_kwargs, engine=engine, workers=workers, autoreset_mode="same_step")
-    adapter = _Adapter(envs)
+    folder = None if monitor_dir is None else full_path(monitor_dir, "monitor_dir")
+    wrapper: Callable[[gymnasium.Env], gymnasium.Env] = SealingWrapper
+    if wrapper_class is not None:
+        if not callable(wrapper_class):
+            raise TypeError(f"wrapper_class must be a class or a function, got {wrapper_class!r}")
+        if engine == "compiled":
+            raise ValueError("wrapper_class needs Python environments, but engine is 'compiled'")
+        engine = "gymnasium" if engine == "auto" else engine
+        wrapper = functools.partial(_wrapped, wrapper_class, dict(wrapper_kwargs or {}))
+    elif wrapper_kwargs:
+        raise ValueError("wrapper_kwargs needs a wrapper_class")
+    source = EnvSource(env, env_kwargs, engine, workers)
+    envs = source.vector(source.check_num_envs(n_envs), AutoresetMode.SAME_STEP, thread_count(None), wrapper)
+    adapter = _PythonEnvs(envs) if isinstance(envs, SyncVectorEnv | WorkerVectorEnv) else _CompiledEnvs(envs, source)
     if seed is not None:
         adapter.seed(seed)
-    return VecMonitor(adapter)
+    return _EpisodeLog(adapter, None if folder is None else str(folder / Monitor.EXT))
+
+
+def _wrapped(wrapper_class: Callable[..., gymnasium.Env], keywords: Options, env: gymnasium.Env) -> SealingWrapper:
+    """The Monitor goes beneath, where it sees neither a lost life nor a clipped reward."""
+    monitored = env if full_name(Monitor) in wrapper_names(env) else Monitor(env)
+    return SealingWrapper(wrapper_class(monitored, **keywords))
+
+
+class _EpisodeLog(VecMonitor):
+    """Where the environments have Monitors of their own, it takes their word for what an episode is."""
+
+    def __init__(self, envs: VecEnv, filename: str | None) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The environment is already wrapped with a `Monitor`")
+            super().__init__(envs, filename)
+        self._has_monitors = all(envs.env_is_wrapped(Monitor))
+
+    def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
+        if not self._has_monitors:
+            return super().step_wait()
+        observations, rewards, ended, infos = self.venv.step_wait()
+        for episode in (info["episode"] for info in infos if "episode" in info):
+            self.episode_count += 1
+            if self.results_writer:
+                seconds = round(time.time() - self.t_start, 6)
+                self.results_writer.write_row({"r": episode["r"], "l": episode["l"], "t": seconds})
+        return observations, rewards, ended, infos
 
 
 class _Adapter(VecEnv):
@@ -53,12 +108,16 @@ class _Adapter(VecEnv):
         self._envs = envs
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
+    def _infos(self, info: Info) -> list[Info]:
+        """A new dict for each environment."""
+        raise NotImplementedError
+
+    def _reset_request(self) -> Options | None:
+        raise NotImplementedError
+
     def reset(self) -> Observation:
-        options = self._options[0]
-        if any(other is not options and repr(other) != repr(options) for other in self._options):
-            raise ValueError(f"reset options must be the same for every environment, got {self._options}")
-        observations, info = self._envs.reset(seed=self._seeds, options=options or None)
-        self.reset_infos = [_info_of(env, info) for env in range(self.num_envs)]
+        observations, info = self._envs.reset(seed=self._seeds, options=self._reset_request())
+        self.reset_infos = self._infos(info)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -71,17 +130,14 @@ class _Adapter(VecEnv):
         final_observations = info.pop("final_obs", ())
         final_info = info.pop("final_info", {})
         ended = terminated | truncated
-        infos = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
-        if any(not key.startswith("_") for key in info):
-            for env, own in enumerate(infos):
-                own.update(_info_of(env, info))
+        infos = self._infos(info)
+        final_infos = self._infos(final_info) if final_info else None
         for env in ended.nonzero()[0].tolist():
-            self.reset_infos[env] = _info_of(env, info)
-            infos[env] = {
-                **_info_of(env, final_info),
-                "terminal_observation": final_observations[env],
-                "TimeLimit.truncated": not terminated[env],
-            }
+            self.reset_infos[env] = infos[env]
+            infos[env] = final_infos[env] if final_infos else {}
+            infos[env]["terminal_observation"] = final_observations[env]
+        for own, timed_out in zip(infos, (truncated & ~terminated).tolist(), strict=True):
+            own["TimeLimit.truncated"] = timed_out
         return observations, rewards.astype(np.float32), ended, infos
 
     def close(self) -> None:
@@ -90,26 +146,96 @@ class _Adapter(VecEnv):
     def get_images(self) -> Sequence[object]:
         return self._envs.render() or ()
 
+
+class _PythonEnvs(_Adapter):
+    """In this process or in workers. Each is under a SealingWrapper."""
+
+    def __init__(self, envs: SyncVectorEnv | WorkerVectorEnv) -> None:
+        self._call = envs.call
+        envs.set_attr("place_in_vector", list(range(envs.num_envs)))
+        super().__init__(envs)
+
+    def _infos(self, info: Info) -> list[Info]:
+        return [dict(sealed.info) if sealed else {} for sealed in info[KEY]]
+
+    def _reset_request(self) -> Options:
+        return {KEY: self._options}
+
+    def _ask(self, indices: VecEnvIndices, request: str, *arguments: object) -> list[Any]:
+        places = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        answers = self._call("serve", set(places), request, *arguments)
+        return [answers[place] for place in places]
+
+    def _require(self, name: str, indices: VecEnvIndices) -> None:
+        """An error in a worker would close it."""
+        if not all(self._ask(indices, "has", name)):
+            raise AttributeError(f"the environment has no attribute {name!r}")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._ask(None, "has", attr_name))
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name in ("render_mode", "spec"):
-            return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
-        return [env.get_wrapper_attr(attr_name) for env in self._env_objects(attr_name, indices)]
+        self._require(attr_name, indices)
+        return self._ask(indices, "get", attr_name)
 
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
-        for env in self._env_objects(attr_name, indices):
-            env.set_wrapper_attr(attr_name, value)
+        self._ask(indices, "put", attr_name, value)
 
     def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
-        return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
+        self._require(method_name, indices)
+        return self._ask(indices, "invoke", method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        envs = getattr(self._envs, "envs", None)
-        return [bool(envs and find_wrapper(envs[i], wrapper_class)) for i in self._get_indices(indices)]
+        return self._ask(indices, "is_wrapped", full_name(wrapper_class))
 
-    def _env_objects(self, name: str, indices: VecEnvIndices) -> list[gymnasium.Env]:
-        if not hasattr(self._envs, "envs"):
-            raise AttributeError(f"cannot reach {name!r}: that needs engine='gymnasium' and workers=0")
-        return [self._envs.envs[index] for index in self._get_indices(indices)]
+
+def _spec_of(source: EnvSource) -> EnvSpec | None:
+    """As gymnasium.make would give it."""
+    if source.id is None:
+        return None
+    spec = gymnasium.spec(source.id)
+    kwargs = {name: value for name, value in source.kwargs.items() if name != "max_episode_steps"}
+    return dataclasses.replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=source.time_limit)
+
+
+class _CompiledEnvs(_Adapter):
+    """They have no Python objects, and so only the attributes that describe them."""
+
+    def __init__(self, envs: VectorEnv, source: EnvSource) -> None:
+        self._attributes = {
+            "spec": _spec_of(source),
+            "render_mode": envs.render_mode,
+            "metadata": envs.metadata,
+            "observation_space": envs.single_observation_space,
+            "action_space": envs.single_action_space,
+        }
+        super().__init__(envs)
+
+    def _infos(self, info: Info) -> list[Info]:
+        if all(key.startswith("_") for key in info):
+            return [{} for _ in range(self.num_envs)]
+        return [_info_of(env, info) for env in range(self.num_envs)]
+
+    def _reset_request(self) -> Options | None:
+        return next(filter(None, self._options), None)  # The environments refuse any.
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name not in self._attributes:
+            raise _out_of_reach(attr_name)
+        return [self._attributes[attr_name] for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        raise _out_of_reach(attr_name)
+
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
+        raise _out_of_reach(method_name)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+
+def _out_of_reach(name: str) -> AttributeError:
+    return AttributeError(f"cannot reach {name!r} in a compiled environment: that needs engine='gymnasium'")
 
 
 def _info_of(env: int, info: Info) -> Info:
@@ -191,7 +317,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def sample(
         self, batch_size: int, env: VecNormalize | None = None
     ) -> type_aliases.ReplayBufferSamples | type_aliases.DictReplayBufferSamples:
-        batch = self._transitions.sample(batch_size)
+        # Its normalisation clips, so it must see each reward before they are summed.
+        batch = self._transitions.sample(batch_size, reward_transform=None if env is None else env.normalize_reward)
         discounts = batch["discount"][:, None]
         is_dict = isinstance(self.observation_space, spaces.Dict)
         return (type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples)(
@@ -199,7 +326,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             actions=self._tensor(batch["action"]),
             next_observations=self._observations(batch, "next_", env),
             dones=self._tensor((discounts == 0).astype(np.float32)),
-            rewards=self._tensor(self._normalize_reward(batch["reward"][:, None], env)),
+            rewards=self._tensor(batch["reward"][:, None]),
             discounts=self._tensor(discounts) if self._n_steps > 1 else None,
         )
 

@@ -1,5 +1,7 @@
 """What a `TransitionBuffer` keeps beside its rows: rewards, links to successors, and final states."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fastrl._base import checks
@@ -8,6 +10,7 @@ from fastrl.arrays import _inputs
 from fastrl.arrays._state import State
 from fastrl.arrays.replay.schema import Batch, Field, Schema
 
+Transform = Callable[[np.ndarray], np.ndarray]
 REWARD = Schema({"reward": Field((), np.dtype(np.float32))})
 MAX_CAPACITY = 2**30  # Links are int32.
 BYTES_PER_ROW = 8
@@ -66,6 +69,20 @@ class Links:
         batch["reward"] = reward
         batch["discount"] = discount
         return batch
+
+    def transformed_returns(self, indices: np.ndarray, n_step: int, gamma: float, transform: Transform) -> np.ndarray:
+        """The discounted sum over each window, of its rewards as `transform` gives them."""
+        returns = np.zeros(len(indices))
+        windows = np.arange(len(indices))
+        for step in range(n_step):
+            rewards = _inputs.numeric("reward_transform's result", transform(self._rewards[indices]), indices.shape)
+            returns[windows] += gamma**step * rewards
+            following = self._links[indices]
+            windows = windows[following >= 0]
+            indices = following[following >= 0]
+            if not len(windows):
+                break
+        return returns.astype(np.float32)
 
     def state_dict(self, size: int) -> State:
         """Final states are listed in the order of their rows, whose links are all -1."""

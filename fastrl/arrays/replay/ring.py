@@ -1,5 +1,7 @@
 """A ring of packed rows, drawn uniformly or by priority."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -11,6 +13,7 @@ from fastrl.arrays.replay import priorities
 from fastrl.arrays.replay.memory import Memory, Parts
 from fastrl.arrays.replay.schema import Batch, Field
 
+_Reader = Callable[[np.ndarray, _inputs.Shape], Batch]
 SAMPLE_NAMES = ("indices", "weights")
 
 
@@ -46,7 +49,8 @@ class Ring(Memory):
         if self._priorities:
             self._priorities.admit(added, count)
 
-    def _sample(self, n: int, batches: int | None, beta: float = 0.0) -> Batch:
+    def _sample(self, n: int, batches: int | None, beta: float = 0.0, read: _Reader | None = None) -> Batch:
+        read = read or self._read
         count = n if type(n) is int and 0 <= n < 2**40 else checks.integer("n", n, 0, 2**40)
         shape: _inputs.Shape = (count,)
         if batches is not None:
@@ -59,9 +63,9 @@ class Ring(Memory):
             if self._priorities is None:
                 indices = np.empty(count, np.int64)
                 draw_indices(self._rng, size, indices)
-                return self._read(indices, shape)
+                return read(indices, shape)
             indices, weights = self._priorities.draw(self._rng, count, shape[-1], beta)
-            batch = self._read(indices, shape)
+            batch = read(indices, shape)
         batch["indices"] = indices.reshape(shape)
         batch["weights"] = weights.reshape(shape)
         return batch

@@ -94,13 +94,26 @@ class TransitionBuffer(Ring):
             finally:
                 self._count_in(chains.added - self._added)
 
-    def sample(self, n: int, *, beta: float = 0.4, batches: int | None = None) -> Batch:
+    def sample(
+        self, n: int, *, beta: float = 0.4, batches: int | None = None, reward_transform: links.Transform | None = None
+    ) -> Batch:
         """New arrays of `n` transitions, or of shape (batches, n, ...), drawn with replacement.
 
         "reward" sums up to `n_step` discounted rewards, `next_<name>` is the state after the last of them,
-        and the target is reward + discount * V(next). "discount" is 0 after a termination.
+        and the target is reward + discount * V(next). "discount" is 0 after a termination. `reward_transform` maps an
+        array of single rewards to another, before they are summed, as clipping by current statistics must.
         """
-        return self._sample(n, batches, checks.real("beta", beta, 0, 1))
+        beta = checks.real("beta", beta, 0, 1)
+        if reward_transform is None:
+            return self._sample(n, batches, beta)
+        if not callable(reward_transform):
+            raise TypeError(f"reward_transform must be a function of an array, got {reprlib.repr(reward_transform)}")
+
+        def read(indices: np.ndarray, shape: _inputs.Shape) -> Batch:
+            returns = self._links.transformed_returns(indices, self._n_step, self._gamma, reward_transform)
+            return self._read(indices, shape) | {"reward": returns.reshape(shape)}
+
+        return self._sample(n, batches, beta, read)
 
     def get(self, indices: ArrayLike) -> Batch:
         """Chosen transitions. The k-th valid step ever added, counting time first, has index k % capacity."""
