@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from fastrl._base import checks
 
 MAX_THREADS = 1024
+_SET_BY_JOBLIB = "KMP_INIT_AT_FORK"  # On import, for a process pool that we do not use.
 _Result = TypeVar("_Result")
 
 
@@ -41,8 +42,12 @@ def core_count() -> int:
     """The cores of a run that has the machine to itself. What depends on a thread count in its bits takes this."""
     if _shared_cores:
         return _shared_cores.alone
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    was_set = _SET_BY_JOBLIB in os.environ
+    import joblib  # Not above: it takes 50 ms, which workers and runs with a given thread count need not pay.
+
+    if not was_set:
+        os.environ.pop(_SET_BY_JOBLIB, None)
+    return min(joblib.cpu_count(), MAX_THREADS)  # It knows the affinity and a container's quota.
 
 
 def thread_count(threads: int | None) -> int:
