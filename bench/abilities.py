@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 import fastrl
-from tests.policy_kinds.tasks import catch, recall, spot
+from tests.tasks.perception import catch, recall, spot
 
 ON_POLICY = {"rollout_steps": 64, "epochs": 4, "learning_rate": 0.003}
 OFF_POLICY = {"num_envs": 4, "learning_starts": 500, "buffer_size": 20_000, "gradient_steps": 16, "gamma": 0.9}

@@ -2,7 +2,7 @@
 
     python bench/breakdown.py [WORKLOAD ...]
 
-Collection is the time in the engine, and the update that in TensorFlow or in ES's sum of noise. Preparation is that in
+Collection is the time in the engine, and the update that in the runner or in ES's sum of noise. Preparation is that in
 the array kernels and in passes for values. Python is all the rest. A part's rate counts only the multiplications of
 its networks' layers, and is set against a large float32 matrix product on all cores. The array workloads are set
 against one core's copy of a large array, by the bytes that they must read and write.
@@ -19,13 +19,15 @@ import numpy as np
 from peers import load_workload
 
 import fastrl
-from fastrl.algorithms.core.agent import Agent
 from fastrl.arrays import RunningStats, TransitionBuffer
-from fastrl.graphs.runtime import tf
+from fastrl.graphs.runner import Runner
 from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.rollouts.stepped_engine import SteppedEngine
+from fastrl.training import advantages
+from fastrl.training.agent import Agent
+from fastrl.updates.tables import Table
 
 ROUNDS = 5
 # An update's work on its minibatch, in forward passes of a network of the policy's size. A backward pass counts as two.
@@ -63,14 +65,11 @@ def book(part, owner, *names):
 
 
 def instrument():
-    from fastrl.algorithms.on_policy import learner
-    from fastrl.graphs.tables import Table
-
     for engine in (CompiledEngine, SteppedEngine):
         book("collection", engine, "collect", "play")
-    book("update", type(tf.function(lambda: 0).get_concrete_function().inference_fn), "call_flat")
+    book("update", Runner, "scan")
     book("update", fastrl.NoiseTable, "weighted_sum")
-    book("preparation", learner, "gae", "center_advantages")
+    book("preparation", advantages, "gae", "center_advantages")
     book("preparation", NetworkSpec, "trace")
     book("preparation", Table, "shuffled")
     book("preparation", RunningStats, "update", "merge_moments")

@@ -24,11 +24,11 @@ def generation_costs(seats=None):
     """Medians of tasks, bytes (broadcast, sent, received) and the coordinator's CPU seconds, with all its threads."""
     agent = fastrl.ES(ENV, cluster="local", population=POPULATION, max_episode_steps=1, **SETTINGS)
     if seats:
-        agent._engine._seating = lambda: (seats, 1)
+        agent.run.envs._seating = lambda: (seats, 1)
     totals = []
     for _ in range(ROUNDS + 1):
         agent.learn(1)
-        totals.append([*dataclasses.astuple(agent._engine.traffic), time.process_time()])
+        totals.append([*dataclasses.astuple(agent.run.envs.traffic), time.process_time()])
     return np.median(np.diff(totals, axis=0), axis=0)
 
 

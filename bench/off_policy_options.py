@@ -11,7 +11,7 @@ from pathlib import Path
 import fastrl
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.off_policy import tasks
+from tests.tasks import off_policy as tasks
 
 
 def steps_to_reach(agent, env, score, every):

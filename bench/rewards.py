@@ -11,7 +11,7 @@ import numpy as np
 
 import fastrl
 from bench.abilities import report, row
-from tests.rewards.tasks import SIDE, field, maze
+from tests.tasks.exploration import SIDE, field, maze
 
 QUICK = {"epochs": 4, "batch_size": 256, "learning_rate": 1e-3}
 

@@ -9,8 +9,9 @@ import typing
 from pathlib import Path
 
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.settings import Settings, arguments_of
+from fastrl.training.agent import Agent
+from fastrl.training.fields import fields_of
+from fastrl.training.settings import RunSettings
 
 PUBLIC_MODULES = (
     "fastrl",
@@ -24,6 +25,7 @@ PUBLIC_MODULES = (
 )
 NOTICE = "<!-- Written by make_reference.py. Edit the docstrings and the settings' help instead. -->"
 _SPECIAL = ("__call__", "__len__")
+_HOOKS = ("build", "iterate", "tasks")  # An algorithm's own business, and no promise.
 
 
 class Entry(typing.NamedTuple):
@@ -52,6 +54,8 @@ def _members(kind, skipped=()):
     for name, member in found.items():
         member = getattr(member, "__func__", member)
         if (name.startswith("_") and name not in _SPECIAL) or any(name in vars(owner) for owner in skipped):
+            continue
+        if issubclass(kind, Agent) and name in _HOOKS:
             continue
         if isinstance(member, property | functools.cached_property):
             yield Entry(name, "", _about(member))
@@ -94,7 +98,7 @@ def _settings_table(names):
     """One row for each meaning of a setting, with the algorithms that have each default."""
     meanings = {}
     for algorithm in ALGORITHMS.values():
-        for field in arguments_of(algorithm._settings_class):
+        for field in fields_of(algorithm.settings_class):
             if field.name in names:
                 defaults = meanings.setdefault((field.name, field.metadata["help"]), {})
                 defaults.setdefault(repr(field.default), []).append(algorithm.__name__)
@@ -110,8 +114,8 @@ def _settings_table(names):
 
 
 def settings_page():
-    shared = {field.name for field in dataclasses.fields(Settings)}
-    names = {field.name for each in ALGORITHMS.values() for field in arguments_of(each._settings_class)}
+    shared = {field.name for field in dataclasses.fields(RunSettings)}
+    names = {field.name for each in ALGORITHMS.values() for field in fields_of(each.settings_class)}
     about = (
         "Each is a keyword argument of the agent, a flag of `fastrl train` (`--total-steps`) and a key of a config\n"
         "file. A [preset](training.md#settings) replaces some defaults. `fastrl train ALGORITHM --help` lists one\n"

@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing fastrl loads neither Numba nor TensorFlow.
 _HOMES = {
     "ES": "algorithms.es",
-    "ESOptimizer": "algorithms.evolution.ask_tell",
+    "ESOptimizer": "algorithms.es_optimizer",
     "NPO": "algorithms.npo",
     "VPG": "algorithms.vpg",
     "TRPO": "algorithms.trpo",
-    "TNPG": "algorithms.trpo",
+    "TNPG": "algorithms.tnpg",
     "REPS": "algorithms.reps",
     "HAPG": "algorithms.hapg",
     "TENPO": "algorithms.tenpo",

@@ -7,7 +7,7 @@ from fastrl.algorithms.ddpg import DDPG as DDPG
 from fastrl.algorithms.diverse import Diverse as Diverse
 from fastrl.algorithms.dqn import DQN as DQN
 from fastrl.algorithms.es import ES as ES
-from fastrl.algorithms.evolution.ask_tell import ESOptimizer as ESOptimizer
+from fastrl.algorithms.es_optimizer import ESOptimizer as ESOptimizer
 from fastrl.algorithms.gail import GAIL as GAIL
 from fastrl.algorithms.hapg import HAPG as HAPG
 from fastrl.algorithms.hgail import HGAIL as HGAIL
@@ -18,7 +18,7 @@ from fastrl.algorithms.reps import REPS as REPS
 from fastrl.algorithms.sac import SAC as SAC
 from fastrl.algorithms.td3 import TD3 as TD3
 from fastrl.algorithms.tenpo import TENPO as TENPO
-from fastrl.algorithms.trpo import TNPG as TNPG
+from fastrl.algorithms.tnpg import TNPG as TNPG
 from fastrl.algorithms.trpo import TRPO as TRPO
 from fastrl.algorithms.vpg import VPG as VPG
 from fastrl.arrays import ActionBins as ActionBins

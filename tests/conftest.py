@@ -23,6 +23,13 @@ def pytest_configure():
 
 
 @pytest.fixture
+def eager(monkeypatch):
+    from tests.updates.support import run_eagerly
+
+    run_eagerly(monkeypatch)
+
+
+@pytest.fixture
 def run_python(tmp_path):
     """run_python(code, *arguments, **variables) runs a new interpreter in tmp_path and returns what it printed."""
 

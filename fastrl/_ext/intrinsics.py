@@ -31,7 +31,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.width))
 
 
-def _address(
+def _address_of(
     context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values, vector: Vector
 ) -> ir.Value:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
@@ -70,7 +70,7 @@ def load(_: Context, array: types.Type, index: types.Type, width: types.Type) ->
     vector = Vector(width.literal_value)
 
     def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
-        return builder.load(_address(context, builder, signature, arguments, vector), align=4)
+        return builder.load(_address_of(context, builder, signature, arguments, vector), align=4)
 
     return vector(array, index, width), codegen
 
@@ -78,7 +78,7 @@ def load(_: Context, array: types.Type, index: types.Type, width: types.Type) ->
 @intrinsic
 def store(_: Context, array: types.Type, index: types.Type, vector: types.Type) -> Definition:
     def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments, vector), align=4)
+        builder.store(arguments[2], _address_of(context, builder, signature, arguments, vector), align=4)
 
     return types.void(array, index, vector), codegen
 
@@ -203,7 +203,7 @@ def prefetch(_: Context, array: types.Type, index: types.Type) -> Definition:
     """Start fetching array[index] into the second-level cache. Any index is harmless."""
 
     def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
-        address = _address(context, builder, signature, arguments, Vector(1))
+        address = _address_of(context, builder, signature, arguments, Vector(1))
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(hint, [address, _INT32(0), _INT32(2), _INT32(1)])

@@ -1,1 +1,1 @@
-"""One file for each algorithm: its settings and its iteration. `core` holds what they share."""
+"""One file for each algorithm, with its settings, its loss, its learner and its agent."""

@@ -6,8 +6,6 @@ from typing import Any
 
 from fastrl._base import checks
 from fastrl._base.treefile import FilePath, read_tree
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.settings import as_data
 from fastrl.algorithms.ddpg import DDPG
 from fastrl.algorithms.diverse import Diverse
 from fastrl.algorithms.dqn import DQN
@@ -22,15 +20,18 @@ from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.td3 import TD3
 from fastrl.algorithms.tenpo import TENPO
-from fastrl.algorithms.trpo import TNPG, TRPO
+from fastrl.algorithms.tnpg import TNPG
+from fastrl.algorithms.trpo import TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, is_same_task
+from fastrl.training.agent import AnyAgent
+from fastrl.training.fields import as_data
 
-_CLASSES: tuple[type[Agent[Any]], ...] = (
+_CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
     *(DQN, DDPG, TD3, SAC),
     *(GAIL, InfoGAIL, HGAIL),
@@ -48,10 +49,10 @@ def load(
     cluster: str | None = None,
     total_steps: int | None = None,
     threads: int | None = None,
-    feedback: Callable[..., Any] | None = None,
-    expert: Any = None,
-    reward_sources: Any = None,
-) -> Agent[Any]:
+    feedback: Callable[..., object] | None = None,
+    expert: object = None,
+    reward_sources: object = None,
+) -> AnyAgent:
     """The agent in a checkpoint or run folder, ready to go on.
 
     Arguments replace what was stored, except `env_kwargs`, which join the stored ones.
@@ -63,28 +64,37 @@ def load(
     tree = read_tree(checkpoint_file(path), ["agent"])
     with interpreting(path):
         algorithm = ALGORITHMS[checks.choice("algorithm", tree["algorithm"], ALGORITHMS)]
-        settings, policy = algorithm._settings_class(**tree["settings"]), policy_from_tree(tree["policy"])
-        steps, planned = checks.integer("steps", tree["counters"]["steps"]), settings.total_steps
-        stored_env, preset = tree["environment"], tree["preset"] and str(tree["preset"])
+        stored = algorithm.settings_class(**tree["settings"])
+        policy = policy_from_tree(tree["policy"])
+        steps = checks.integer("steps", tree["counters"]["steps"])
+        stored_env = tree["environment"]
+        preset = tree["preset"] and str(tree["preset"])
     changes = {"total_steps": total_steps, "threads": threads}
-    settings = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
-    if settings.total_steps < min(steps, planned):
+    settings = dataclasses.replace(stored, **{key: value for key, value in changes.items() if value is not None})  # type: ignore[arg-type]
+    if settings.total_steps < min(steps, stored.total_steps):
         raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {steps:,} steps")
+
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
-    arguments |= as_data(settings) | {"preset": False, "cluster": cluster}
-    code = {"feedback": feedback, "expert": expert, "reward_sources": reward_sources}
-    given = {name: value for name, value in code.items() if value is not None}
-    arguments |= algorithm._arguments_to_restore(tree, policy, given)
+    arguments |= as_data(settings) | {"preset": False, "cluster": cluster, "initial_policy": None}
+    given = {"feedback": feedback, "expert": expert, "reward_sources": reward_sources}
+    for name, restore in algorithm.restored_arguments.items():
+        arguments |= restore(tree, policy, given.pop(name, None))
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"{name} does not apply to {algorithm.__name__}")
+
     agent = algorithm(**arguments)
+    run = agent.run
     try:
-        check_fits(policy, *agent._engine.spaces)
+        check_fits(policy, *run.envs.spaces)
         with interpreting(path):
             agent.load_state_dict(tree)
     except BaseException:
         agent.close()
         raise
-    agent._settings, agent._preset = settings, preset
-    if agent._best and not is_same_task(stored_env, describe_env(agent._source)):
-        agent._best = None  # Its score belongs to another task.
-    agent._horizon_is_open &= total_steps is None
+    run.change_settings(**vars(settings))
+    run.preset = preset
+    if run.best and not is_same_task(stored_env, describe_env(run.source)):
+        run.best = None  # Its score belongs to another task.
+    run.horizon_is_open &= total_steps is None
     return agent

@@ -1,61 +1,161 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2015, arXiv 1509.02971)."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule, check_schedule
-from fastrl.algorithms.core.settings import setting
-from fastrl.algorithms.off_policy.actor_critic import ActorCritic, ActorCriticSettings
-from fastrl.algorithms.off_policy.exploration import Habits
-from fastrl.algorithms.off_policy.loop import Arrays
+from fastrl._base.schedules import Schedule
+from fastrl.graphs.library import Tensor
+from fastrl.graphs.seam import Outputs
+from fastrl.options import expert, pretraining
+from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
+from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training import q_queries
+from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
+from fastrl.training.agent import Agent
+from fastrl.training.exploration import Exploration, Explorer
+from fastrl.training.fields import setting
+from fastrl.training.replay import Replay, Sample
+from fastrl.training.run import Run
+from fastrl.training.settings import MemorySettings
+from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
+from fastrl.updates.adam import AdamState
+from fastrl.updates.losses import Loss, gradient_of
+from fastrl.updates.transitions import Transitions, polyak
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DDPGSettings(ActorCriticSettings):
+class DDPGSettings(ParameterNoiseSettings, expert.ExpertSettings, MemorySettings, ActorCriticSettings):
     action_noise: str | None = setting(
-        "gaussian", s.optional(s.one_of(("gaussian", "ou"))), "gaussian, ou (Ornstein-Uhlenbeck) or none."
+        "gaussian", f.optional(f.one_of(("gaussian", "ou"))), "gaussian, ou (Ornstein-Uhlenbeck) or none."
     )
-    action_noise_std: Schedule = setting(0.1, check_schedule, "The noise's sigma, with the bounds at -1 and 1.")
-    ou_theta: float = setting(0.15, s.non_negative, "How strongly Ornstein-Uhlenbeck noise returns to 0.")
-    ou_dt: float = setting(0.01, s.positive, "The time step of Ornstein-Uhlenbeck noise.")
+    action_noise_std: Schedule = setting(0.1, f.schedule, "The noise's sigma, with the bounds at -1 and 1.")
+    ou_theta: float = setting(0.15, f.non_negative, "How strongly Ornstein-Uhlenbeck noise returns to 0.")
+    ou_dt: float = setting(0.01, f.positive, "The time step of Ornstein-Uhlenbeck noise.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        s.fraction("ou_theta * ou_dt", self.ou_theta * self.ou_dt)
-
-
-SettingsT = TypeVar("SettingsT", bound=DDPGSettings)
+    def check_together(self) -> None:
+        f.fraction("ou_theta * ou_dt", self.ou_theta * self.ou_dt)
 
 
-class DDPG(ActorCritic[SettingsT]):
+class DDPGState(NamedTuple):
+    actor: AdamState
+    critics: AdamState
+    actor_target: Tensor
+    critics_target: Tensor
+
+    @classmethod
+    def start(cls, actor: np.ndarray, critics: np.ndarray) -> "DDPGState":
+        return cls(AdamState.start(actor), AdamState.start(critics), actor, critics)
+
+
+@dataclasses.dataclass(frozen=True)
+class DDPGStep:
+    """One update of algorithm 1."""
+
+    model: ActorCritic
+
+    def policy_loss(
+        self, actor: Tensor, critics: Tensor, inputs: Inputs, batch: Transitions, scalars: ActorCriticScalars
+    ) -> Loss:
+        """-mean Q(s, actor(s)), whose gradient is the deterministic policy gradient (eq. 6)."""
+        actions = self.model.action(actor, inputs)
+        q = self.model.q(critics, inputs, actions)[0]
+        loss = expert.imitation_loss(actions, q, batch, scalars.imitation_coef) - self.model.mean(q, batch)
+        return Loss.of(loss, policy_loss=loss)
+
+    def improve_critics(
+        self, state: DDPGState, inputs: Inputs, next_value: Tensor, batch: Transitions, scalars: ActorCriticScalars
+    ) -> tuple[DDPGState, dict[str, Tensor]]:
+        """A step towards reward + discount * next_value (eqs. 4 and 5)."""
+        targets = batch.rewards + batch.discounts * next_value
+        gradient, loss = gradient_of(self.model.bellman_error, state.critics.weights, inputs, batch, targets)
+        critics = self.model.step_critics(state.critics, gradient, batch.number, scalars)
+        return state._replace(critics=critics), loss.metrics
+
+    def improve_actor(
+        self, state: DDPGState, inputs: Inputs, number: Tensor, batch: Transitions, scalars: ActorCriticScalars
+    ) -> tuple[DDPGState, Tensor]:
+        """The actor's step with that number, after which both targets follow. Also returns its loss."""
+        critics = state.critics.weights
+        gradient, loss = gradient_of(self.policy_loss, state.actor.weights, critics, inputs, batch, scalars)
+        actor = self.model.step_actor(state.actor, gradient, number, scalars.actor)
+        actor_target = polyak(state.actor_target, actor.weights, scalars.tau)
+        critics_target = polyak(state.critics_target, critics, scalars.tau)
+        return DDPGState(actor, state.critics, actor_target, critics_target), loss.total
+
+    def __call__(
+        self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
+    ) -> tuple[DDPGState, dict[str, Tensor]]:
+        inputs, next_inputs = self.model.inputs(batch)
+        next_actions = self.model.action(state.actor_target, next_inputs)
+        (next_value,) = self.model.q(state.critics_target, next_inputs, next_actions)
+        state, metrics = self.improve_critics(state, inputs, next_value, batch, scalars)
+        state, policy_loss = self.improve_actor(state, inputs, batch.number, batch, scalars)
+        return state, metrics | {"policy_loss": policy_loss}
+
+
+class DDPGLearner:
+    def __init__(self, run: Run[DDPGSettings]) -> None:
+        self.run = run
+        self.networks = ActorAndCritics(run, 1, DDPGState.start)
+        self.step = DDPGStep(self.networks.model)
+
+    def learn(self, sample: Sample) -> Outputs:
+        scalars = self.networks.scalars(sample, expert.imitation_coef(self.run, sample))
+        return self.networks.update(self.step, sample.minibatches, scalars)
+
+
+def action_noise(run: Run[DDPGSettings], warming_up: bool) -> Exploration:
+    settings = run.settings
+    spread = run.scheduled(settings.action_noise_std) if settings.action_noise else 0
+    if settings.action_noise != "ou":
+        return Exploration(run.actor, warming_up, spread=spread)
+    keep = 1 - settings.ou_theta * settings.ou_dt
+    return Exploration(run.actor, warming_up, keep=keep, spread=spread * math.sqrt(settings.ou_dt))
+
+
+def action_distance(clean: np.ndarray, noisy: np.ndarray, masks: np.ndarray | None) -> float:
+    """The root mean square change of the actions, by which parameter noise is measured."""
+    return math.sqrt(np.square(np.tanh(clean) - np.tanh(noisy)).mean())
+
+
+class DDPG(Agent[DDPGSettings]):
     """Deep deterministic policy gradient, for Box actions with finite bounds."""
 
     name = "ddpg"
-    _settings_class = DDPGSettings
-    _action_head = "tanh"
-    _critic_count = 1
-    _loss_names = ("value_loss", "policy_loss", "q_mean")
+    settings_class = DDPGSettings
+    uses_clusters = False
+    restored_arguments = expert.RESTORED_EXPERT
+    act = q_queries.act
+    q_values = q_queries.q_values
+    clone_behavior = pretraining.clone_behavior
+    learner_class = DDPGLearner
 
-    def _initial_nets(self) -> Arrays:
-        nets = super()._initial_nets()
-        return {**nets, "actor_target": nets["actor"].copy()}
+    def build(self, run: Run[DDPGSettings]) -> None:
+        guided = expert.has_expert(run)
+        engine = run.open_engine(stepped=guided)
+        run.start(expert.with_any_expert(run, squashed_policy(run, type(self).__name__, "tanh", guided)))
+        self.learner = self.learner_class(run)
+        self.networks = self.learner.networks
+        self.estimate_q = self.networks.q
+        explorer = Explorer(run, functools.partial(action_noise, run), run.settings.param_noise_std)
+        self.explorer = run.add(explorer, "exploration")
+        self.parameter_noise = ParameterNoise.if_enabled(run, explorer, action_distance, self.networks.connections)
+        self.replay = Replay(run, engine, explorer)
 
-    def _habits(self, warming_up: bool) -> Habits:
-        chosen = self._settings
-        habits = Habits(
-            float(warming_up), spread=self._scheduled(chosen.action_noise_std) if chosen.action_noise else 0
-        )
-        if chosen.action_noise == "ou":
-            return habits._replace(
-                keep=1 - chosen.ou_theta * chosen.ou_dt, spread=habits.spread * math.sqrt(chosen.ou_dt)
-            )
-        return habits
-
-    def _prepare(self, rows: Arrays, positions: np.ndarray, rng: np.random.Generator) -> tuple[Any, dict[str, float]]:
-        from fastrl.graphs.actor_critic import DeterministicLearner
-
-        return DeterministicLearner(self._networks()), self._shared_knobs(positions[0])
+    def iterate(self, run: Run[DDPGSettings]) -> Metrics:
+        cycle = self.replay.fill()
+        for sample in self.replay.samples(cycle):
+            outputs = self.learner.learn(sample)
+            self.replay.prioritize(sample, outputs)
+            cycle.record(outputs)
+            if self.parameter_noise:
+                cycle.record(self.parameter_noise.adapt(sample, run.settings.param_noise_target or 0.0))
+        metrics = cycle.means("value_loss", "policy_loss", "q_mean")
+        if self.parameter_noise:
+            metrics |= self.parameter_noise.metrics(cycle)
+        return metrics | {"learning_rate": cycle.learning_rate}

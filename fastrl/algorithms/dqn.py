@@ -1,231 +1,293 @@
-"""Deep Q-learning (Mnih et al. 2015), with parameter noise (arXiv 1706.01905) and learning from feedback."""
+"""Deep Q-learning (Mnih et al. 2015), with double Q-learning (arXiv 1509.06461) and dueling (arXiv 1511.06581)."""
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from fastrl._base import checks, seeds
+from fastrl._base import checks
+from fastrl._base.buffers import frozen
+from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
-from fastrl.algorithms.architecture import MEMORY
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting, without
-from fastrl.algorithms.off_policy.exploration import Habits
-from fastrl.algorithms.off_policy.feedback import FeedbackLog
-from fastrl.algorithms.off_policy.loop import Arrays, OffPolicyAgent, with_moments
-from fastrl.algorithms.off_policy.settings import OffPolicySettings, share_schedule
 from fastrl.envs.source import EnvLike
+from fastrl.envs.spaces import ActionCodec
+from fastrl.graphs.library import Tensor, tf
+from fastrl.graphs.seam import Outputs
+from fastrl.networks.forward import forward, unflatten
+from fastrl.networks.spec import NetworkSpec
+from fastrl.options.feedback import RESTORED_FEEDBACK, Feedback, FeedbackSettings, Rate
+from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
 from fastrl.policies.actor import Actor
-from fastrl.policies.policy import OUTPUT_GAIN, Policy, Query, actor_of
+from fastrl.policies.policy import Policy, Query
 from fastrl.storage.history import Metrics
-
-# Feedback actions are drawn from softmax(SHARPNESS * predicted feedback).
-SHARPNESS = 10.0
-_FOLLOW_SCHEDULE = -1.0
+from fastrl.training import fields as f
+from fastrl.training import q_queries
+from fastrl.training.agent import Agent
+from fastrl.training.exploration import Exploration, Explorer
+from fastrl.training.fields import same_as, setting
+from fastrl.training.nets import Nets
+from fastrl.training.parts import Group
+from fastrl.training.replay import OffPolicySettings, Replay, Sample
+from fastrl.training.run import Run
+from fastrl.updates.adam import AdamScalars, AdamState
+from fastrl.updates.losses import Loss, gradient_of
+from fastrl.updates.transitions import ADAM_EPSILON, Transitions, at_actions, polyak
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without(*MEMORY)
-class DQNSettings(OffPolicySettings):
-    layer_norm: bool = inherited(OffPolicySettings, "layer_norm", True)
-    n_step: int = inherited(OffPolicySettings, "n_step", 3)
-    learning_rate: Schedule = inherited(OffPolicySettings, "learning_rate", "linear:1e-3,5e-5")
-    buffer_size: int = inherited(OffPolicySettings, "buffer_size", 100_000)
-    gradient_steps: int = inherited(OffPolicySettings, "gradient_steps", 32)
-    batch_size: int = inherited(OffPolicySettings, "batch_size", 64)
-    tau: float = inherited(OffPolicySettings, "tau", 1.0)
-    max_grad_norm: float | None = inherited(OffPolicySettings, "max_grad_norm", 10.0)
-    param_noise_std: float = inherited(OffPolicySettings, "param_noise_std", 0.01)
+class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
+    layer_norm: bool = same_as(OffPolicySettings, "layer_norm", True)
+    n_step: int = same_as(OffPolicySettings, "n_step", 3)
+    learning_rate: Schedule = same_as(OffPolicySettings, "learning_rate", "linear:1e-3,5e-5")
+    buffer_size: int = same_as(OffPolicySettings, "buffer_size", 100_000)
+    gradient_steps: int = same_as(OffPolicySettings, "gradient_steps", 32)
+    batch_size: int = same_as(OffPolicySettings, "batch_size", 64)
+    tau: float = same_as(OffPolicySettings, "tau", 1.0)
+    max_grad_norm: float | None = same_as(OffPolicySettings, "max_grad_norm", 10.0)
+    param_noise_std: float = same_as(ParameterNoiseSettings, "param_noise_std", 0.01)
     param_noise_target: float | None = setting(
-        None, s.optional(s.positive), "The KL divergence to aim at; none means that of epsilon-greedy."
+        None, f.optional(f.positive), "The KL divergence to aim at; none means that of epsilon-greedy."
     )
-    target_update_every: int = setting(256, s.count, "Steps between moves of the target network.")
-    epsilon: Schedule = setting("linear:1,0.02,0.2", share_schedule, "Share of random actions.")
-    double_q: bool = setting(True, s.flag, "Let the online network choose the action that the target scores.")
-    dueling: bool = setting(False, s.flag, "Split the last hidden layer into a value and an advantage stream.")
-    huber_delta: float | None = setting(20.0, s.optional(s.positive), "Where the loss turns linear; none means never.")
-    rl_importance: Schedule = setting("linear:0,1,0.5", share_schedule, "With feedback, the share of Q's actions.")
+    target_update_every: int = setting(256, f.count, "Steps between moves of the target network.")
+    epsilon: Schedule = setting("linear:1,0.02,0.2", f.share_schedule, "Share of random actions.")
+    double_q: bool = setting(True, f.flag, "Let the online network choose the action that the target scores.")
+    dueling: bool = setting(False, f.flag, "Split the last hidden layer into a value and an advantage stream.")
+    huber_delta: float | None = setting(20.0, f.optional(f.positive), "Where the loss turns linear; none means never.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         if self.dueling and (not self.hidden or self.hidden[-1] < 2):
             raise ValueError(f"dueling needs a last hidden layer of at least 2 units, got hidden={self.hidden}")
 
 
-class DQN(OffPolicyAgent[DQNSettings]):
+class DQNState(NamedTuple):
+    q: AdamState
+    q_target: Tensor
+
+
+class DQNScalars(NamedTuple):
+    adam: AdamScalars
+    huber_delta: float
+
+
+@dataclasses.dataclass(frozen=True)
+class DQNStep:
+    """One update. The batch brings `tau`, how far the target network then moves, which is mostly 0."""
+
+    spec: NetworkSpec
+    double: bool
+    dueling: bool
+
+    def q(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        named = unflatten(self.spec, weights)
+        if self.dueling:
+            # The first half of the last layer gives V, and the second half advantages of mean 0.
+            output = named["out/w"]
+            mean = tf.reduce_mean(output, axis=1, keepdims=True)
+            is_value = tf.range(output.shape[0])[:, None] < output.shape[0] // 2
+            named["out/w"] = tf.where(is_value, mean, output - mean)
+        return forward(self.spec, named, inputs)
+
+    def targets(self, state: DQNState, batch: Transitions) -> Tensor:
+        """reward + discount * Q_target(s', the best action that s' allows)"""
+        next_inputs = batch.scaled(batch.next_observations)
+        next_q = self.q(state.q_target, next_inputs)
+        ranking = self.q(state.q.weights, next_inputs) if self.double else next_q
+        if batch.next_masks is not None:
+            ranking = tf.where(batch.next_masks, ranking, -1e30)
+        return batch.rewards + batch.discounts * at_actions(next_q, tf.argmax(ranking, 1, tf.int32)[:, None])
+
+    def huber_loss(self, weights: Tensor, batch: Transitions, targets: Tensor, delta: Tensor) -> Loss:
+        q = at_actions(self.q(weights, batch.scaled(batch.observations)), batch.actions)
+        errors = tf.abs(q - targets)
+        quadratic = tf.minimum(errors, delta)
+        loss = batch.weighted_mean(quadratic * (errors - 0.5 * quadratic))
+        return Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
+
+    def __call__(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> tuple[DQNState, dict[str, Tensor]]:
+        targets = self.targets(state, batch)
+        gradient, loss = gradient_of(self.huber_loss, state.q.weights, batch, targets, scalars.huber_delta)
+        q = state.q.step(gradient, batch.number, scalars.adam, ADAM_EPSILON)
+        return DQNState(q, polyak(state.q_target, q.weights, batch.tau)), loss.metrics
+
+
+class DQNLearner:
+    def __init__(self, run: Run[DQNSettings], nets: Group) -> None:
+        self.run = run
+        self.step = DQNStep(run.actor.spec, run.settings.double_q, run.settings.dueling)
+        self.nets = nets.add(Nets(run, DQNState(AdamState.start(run.weights), run.weights)))
+
+    def learn(self, sample: Sample) -> Outputs:
+        settings = self.run.settings
+        target_moves = np.diff(sample.positions // settings.target_update_every)
+        minibatches = sample.minibatches.with_columns(tau=1 - (1 - settings.tau) ** target_moves)
+        scalars = DQNScalars(AdamScalars(sample.learning_rate, settings.max_grad_norm), settings.huber_delta or 1e30)
+        outputs = self.nets.update(self.step, minibatches, scalars)
+        self.run.updates += minibatches.count
+        return outputs
+
+    def acting_weights(self) -> np.ndarray:
+        """A dueling head is linear, so for acting it folds into a plain output layer."""
+        weights = self.nets.state.q.weights
+        if self.step.dueling:
+            weights = weights.copy()
+            output = self.step.spec.named(weights)["out/w"]
+            mean = output.mean(axis=1, keepdims=True)
+            half = len(output) // 2
+            output[:half] = mean[:half]
+            output[half:] -= mean[half:]
+        return weights
+
+
+def choice_distance(clean: np.ndarray, noisy: np.ndarray, masks: np.ndarray | None) -> float:
+    """The mean KL divergence between the softmaxes of two Qs, by which parameter noise is measured."""
+
+    def log_softmax(q: np.ndarray) -> np.ndarray:
+        q = q if masks is None else np.where(masks, q, -1e300)
+        return q - np.logaddexp.reduce(q, axis=1, keepdims=True)
+
+    log_probs = log_softmax(clean)
+    return float((np.exp(log_probs) * (log_probs - log_softmax(noisy))).sum(axis=1).mean())
+
+
+class Share:
+    """A setting's scheduled value from 0 to 1, unless the user has assigned one."""
+
+    FOLLOW_SCHEDULE = -1.0
+
+    def __init__(self, run: Run[DQNSettings], name: str) -> None:
+        self._run = run
+        self._name = name
+        self._assigned = self.FOLLOW_SCHEDULE
+
+    @property
+    def is_assigned(self) -> bool:
+        return self._assigned != self.FOLLOW_SCHEDULE
+
+    @property
+    def value(self) -> float:
+        return self._assigned if self.is_assigned else self._run.scheduled(getattr(self._run.settings, self._name))
+
+    def assign(self, value: float | None) -> None:
+        self._assigned = self.FOLLOW_SCHEDULE if value is None else checks.real(self._name, value, 0, 1)
+
+    def state_dict(self) -> Tree:
+        return {self._name: self._assigned}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self._assigned = state[self._name]
+
+
+class DQN(Agent[DQNSettings]):
     """Deep Q-learning, for Discrete actions.
 
     In Python, `feedback(observation, action)` may rate each step just taken with a number, or return None.
     """
 
     name = "dqn"
-    _settings_class = DQNSettings
-    _loss_names = ("value_loss", "q_mean", "feedback_loss")
+    settings_class = DQNSettings
+    uses_clusters = False
+    restored_arguments = RESTORED_FEEDBACK
+    act = q_queries.act
+    q_values = q_queries.q_values
 
-    def __init__(
-        self, env: EnvLike, *, feedback: Callable[[Any, Any], float | None] | None = None, **rest: Any
-    ) -> None:
+    def __init__(self, env: EnvLike, *, feedback: Rate | None = None, **rest: Any) -> None:
         if feedback is not None and not callable(feedback):
             raise TypeError(f"feedback must be a function of (observation, action), got {feedback!r}")
         if feedback is None and rest.get("rl_importance", 1) not in (1, DQNSettings.rl_importance):
             raise ValueError(f"rl_importance is 1 without feedback, got {rest['rl_importance']!r}")
-        self._ask = feedback
+        self._rate = feedback
         super().__init__(env, **rest)
 
-    @classmethod
-    def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
-        feedback, parts = given.pop("feedback", None), checkpoint.get("parts")
-        if (isinstance(parts, dict) and "feedback" in parts) != (feedback is not None):
-            missing = "the run learned from a function; pass it again as fastrl.load(path, feedback=...)"
-            raise ValueError(missing if feedback is None else "feedback was given, but the run had none")
-        return {
-            **super()._arguments_to_restore(checkpoint, policy, given),
-            **({"feedback": feedback} if feedback else {"rl_importance": 1}),
-        }
+    def build(self, run: Run[DQNSettings]) -> None:
+        settings = run.settings
+        engine = run.open_engine(stepped=self._rate is not None)
+        if not isinstance(action_space := engine.spaces[1], spaces.Discrete):
+            others = "DDPG, TD3, SAC, PPO or ES" if isinstance(action_space, spaces.Box) else "PPO or ES"
+            raise ValueError(f"DQN needs Discrete actions, got {action_space}; use {others}")
+        run.start(Policy(*engine.spaces, **run.architecture, layer_norm=settings.layer_norm, seed=settings.seed))
+        nets = run.learned.add(Group(), "nets")
+        self.learner = DQNLearner(run, nets)
+        self.estimate_q = self._estimate_q
+        self.feedback = Feedback(run, self._rate, nets) if self._rate else None
+        self._epsilon = run.learned.add(Share(run, "epsilon"))
+        self._rl_importance = run.learned.add(Share(run, "rl_importance"))
+        self.explorer = run.add(Explorer(run, self._exploration, settings.param_noise_std), "exploration")
+        self.parameter_noise = ParameterNoise.if_enabled(run, self.explorer, choice_distance)
+        self.replay = Replay(run, engine, self.explorer)
+        self._publish()
 
-    def _objects_given(self) -> set[str]:
-        return super()._objects_given() | ({"feedback"} if self._ask else set())
+    def iterate(self, run: Run[DQNSettings]) -> Metrics:
+        shares = {"epsilon": self.epsilon, **({"rl_importance": self.rl_importance} if self.feedback else {})}
+        cycle = self.replay.fill(self.feedback.watch if self.feedback else None)
+        for sample in self.replay.samples(cycle):
+            outputs = self.learner.learn(sample)
+            if self.feedback:
+                outputs |= self.feedback.learn(sample)
+            self._publish()
+            self.replay.prioritize(sample, outputs)
+            cycle.record(outputs)
+            if self.parameter_noise:
+                cycle.record(self.parameter_noise.adapt(sample, self._noise_target()))
+        metrics = cycle.means("value_loss", "q_mean", *(["feedback_loss"] if self.feedback else []))
+        if self.parameter_noise:
+            metrics |= self.parameter_noise.metrics(cycle)
+        metrics |= {"learning_rate": cycle.learning_rate, **shares}
+        metrics["target_updates"] = run.steps // run.settings.target_update_every
+        if self.feedback:
+            self._publish()  # The larger share may have changed hands.
+            metrics["feedback_count"] = len(self.feedback.ratings)
+        return metrics
 
     @property
     def epsilon(self) -> float:
         """The share of random actions. Assign a number to override the schedule, and None to follow it again."""
-        return self._overridable("epsilon", self._settings.epsilon)
+        return self._epsilon.value
 
     @epsilon.setter
     def epsilon(self, value: float | None) -> None:
-        self._state["epsilon"] = _FOLLOW_SCHEDULE if value is None else checks.real("epsilon", value, 0, 1)
+        self._epsilon.assign(value)
 
     @property
     def rl_importance(self) -> float:
         """The share of actions that come from Q rather than from feedback. It can be assigned like `epsilon`."""
-        return self._overridable("rl_importance", self._settings.rl_importance) if self._ask else 1.0
+        return self._rl_importance.value if self.feedback else 1.0
 
     @rl_importance.setter
     def rl_importance(self, value: float | None) -> None:
-        share = _FOLLOW_SCHEDULE if value is None else checks.real("rl_importance", value, 0, 1)
-        if self._ask is None and value not in (None, 1):
+        if self.feedback is None and value is not None and checks.real("rl_importance", value, 0, 1) != 1:
             raise ValueError(f"rl_importance is 1 without feedback, got {value!r}")
-        self._state["rl_importance"] = share
+        self._rl_importance.assign(value)
         self._publish()
 
-    def _overridable(self, name: str, schedule: Schedule) -> float:
-        return self._scheduled(schedule) if self._state[name] == _FOLLOW_SCHEDULE else self._state[name]
-
-    def _calls_python_each_step(self) -> bool:
-        return self._ask is not None or super()._calls_python_each_step()
-
-    def _new_policy(self) -> Policy:
-        chosen, action_space = self._settings, self._engine.spaces[1]
-        if not isinstance(action_space, spaces.Discrete):
-            others = "DDPG, TD3, SAC, PPO or ES" if isinstance(action_space, spaces.Box) else "PPO or ES"
-            raise ValueError(f"DQN needs Discrete actions, got {action_space}; use {others}")
-        policy = Policy(
-            *self._engine.spaces,
-            hidden=chosen.hidden,
-            activation=chosen.activation,
-            layer_norm=chosen.layer_norm,
-            seed=chosen.seed,
-            **chosen._architecture(),
-        )
-        if self._ask and actor_of(policy).frames:
-            raise ValueError(
-                "feedback rates observations as they came, so images cannot be resized, stacked or reordered"
-            )
-        return policy
-
-    def _set_up(self) -> None:
-        self._state = {"epsilon": _FOLLOW_SCHEDULE, "rl_importance": _FOLLOW_SCHEDULE}
-        super()._set_up()
-        self._feedback = None
-        if self._ask:
-            field, seed = self._observation_field, self._derived_seed("feedback")
-            self._feedback = FeedbackLog(self._ask, self._engine.spaces, field, self._settings.buffer_size, seed)
-            self._parts["feedback"] = self._feedback.buffer
-
-    def _initial_nets(self) -> Arrays:
-        actor = actor_of(self._policy)
-        nets = {**with_moments("q", actor.weights), "q_target": actor.weights.copy()}
-        if self._ask:
-            rng = seeds.generator(self._settings.seed, "feedback weights")
-            nets |= with_moments("feedback", actor.spec.initial_weights(rng, OUTPUT_GAIN))
-        return nets
-
-    def _q_weights(self) -> np.ndarray:
-        """A dueling head is linear, so for acting it folds into a plain output layer."""
-        weights = self._state["nets"]["q"].copy()
-        if self._settings.dueling:
-            output = actor_of(self._policy).spec.named(weights)["out/w"]
-            value_units, mean = len(output) // 2, output.mean(axis=1, keepdims=True)
-            output[:value_units], output[value_units:] = mean[:value_units], (output - mean)[value_units:]
-        return weights
-
-    def _feedback_weights(self) -> np.ndarray:
-        weights = self._state["nets"]["feedback"].copy()
-        parts = actor_of(self._policy).spec.named(weights)
-        parts["out/w"] *= SHARPNESS
-        parts["out/b"] *= SHARPNESS
-        return weights
-
     def _publish(self) -> None:
-        self._policy = self._policy.with_weights(
-            self._q_weights() if self.rl_importance >= 0.5 else self._feedback_weights()
-        )
+        """The policy is whichever network has the larger share of the actions."""
+        mentor = self.feedback.mentor if self.feedback and self.rl_importance < 0.5 else None
+        self.run.weights = mentor.weights if mentor else self.learner.acting_weights()
 
-    def _exploring_actor(self) -> Actor:
-        return self._actor_with(self._q_weights()) if self._ask else actor_of(self._policy)
+    def _q_actor(self) -> Actor:
+        if self.feedback is None:
+            return self.run.actor
+        return dataclasses.replace(self.run.actor, weights=frozen(self.learner.acting_weights(), np.float32))
 
-    def _watcher(self) -> Callable[..., None] | None:
-        return self._feedback.watch if self._feedback else None
-
-    def _habits(self, warming_up: bool) -> Habits:
-        if warming_up and self._state["epsilon"] == _FOLLOW_SCHEDULE:
+    def _exploration(self, warming_up: bool) -> Exploration:
+        if warming_up and not self._epsilon.is_assigned:
             random_share = 1.0
         else:
-            random_share = 0.0 if self._settings.param_noise else self.epsilon
-        mentor = self._actor_with(self._feedback_weights()) if self._ask else None
-        return Habits(random_share, mentor, 1 - self.rl_importance)
+            random_share = 0.0 if self.settings.param_noise else self.epsilon
+        mentor = self.feedback.mentor if self.feedback else None
+        return Exploration(self._q_actor(), random_share, mentor, 1 - self.rl_importance)
 
-    def _prepare(self, rows: Arrays, positions: np.ndarray, rng: np.random.Generator) -> tuple[Any, dict[str, float]]:
-        from fastrl.graphs.dqn import QLearner
+    def _noise_target(self) -> float:
+        """By default, the KL divergence of epsilon-greedy from greedy."""
+        choices = self.run.actor.spec.outputs
+        return self.settings.param_noise_target or -math.log(1 - self.epsilon + self.epsilon / choices)
 
-        chosen = self._settings
-        moves = np.diff(positions // chosen.target_update_every)
-        rows["tau"] = (1 - (1 - chosen.tau) ** moves).astype(np.float32)
-        if self._feedback:
-            rows |= self._feedback.minibatches(len(moves), chosen.batch_size)
-        knobs = {"huber_delta": chosen.huber_delta or 1e30, "has_feedback": float(self._feedback_count > 0)}
-        return QLearner(actor_of(self._policy).spec, chosen.double_q, chosen.dueling), knobs
-
-    @property
-    def _feedback_count(self) -> int:
-        return len(self._feedback.buffer) if self._feedback else 0
-
-    def _noise_gap(self, rows: Arrays) -> tuple[Callable[..., float], float]:
-        choices, allowed = actor_of(self._policy).spec.outputs, rows.get("mask", True)
-
-        def mean_kl(*outputs: np.ndarray) -> float:
-            scores = (np.where(allowed, q, -1e300) for q in outputs)
-            clean, noisy = (q - np.logaddexp.reduce(q, axis=1, keepdims=True) for q in scores)
-            return float((np.exp(clean) * (clean - noisy)).sum(axis=1).mean())
-
-        return mean_kl, self._settings.param_noise_target or -math.log(1 - self.epsilon + self.epsilon / choices)
-
-    def _q(self, query: Query, actions: Any) -> np.ndarray:
-        actor = self._exploring_actor()
-        q = actor.spec.predict(actor.weights, actor.scaling, query.rows, self._threads)
+    def _estimate_q(self, query: Query, actions: object) -> np.ndarray:
+        actor = self._q_actor()
+        q = actor.spec.predict(actor.weights, actor.scaling, query.rows, self.run.threads)
         if actions is None:
             return q.reshape(*query.batch_shape, actor.spec.outputs)
-        columns = self._actions.encode(actions, query.batch_shape) - actor.head.table[0, 0]
+        columns = ActionCodec(self.policy.action_space).encode(actions, query.batch_shape) - actor.head.table[0, 0]
         return np.take_along_axis(q, columns.astype(np.int64), axis=1).reshape(query.batch_shape)
-
-    def _iterate(self) -> Metrics:
-        shares = {"epsilon": self.epsilon, "rl_importance": self.rl_importance}
-        metrics = super()._iterate() | shares | {"target_updates": self._steps // self._settings.target_update_every}
-        if self._feedback:
-            self._publish()  # The larger share may have changed hands.
-            return metrics | {"feedback_count": self._feedback_count}
-        return {name: value for name, value in metrics.items() if name not in ("feedback_loss", "rl_importance")}

@@ -3,139 +3,233 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from fastrl._base import checks, seeds
 from fastrl._base.errors import NonFiniteError
+from fastrl._base.schedules import Schedule, check_schedule, value_at
+from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import UNLIMITED, Population
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.schedules import Schedule, check_schedule, value_at
-from fastrl.algorithms.core.settings import Settings, inherited, setting
-from fastrl.algorithms.evolution.cutoff import check_cutoff, read_cutoff
-from fastrl.algorithms.evolution.search import SIGN_TRANSFORMS, Search, SearchSettings
-from fastrl.policies.policy import Policy, actor_of
+from fastrl.arrays import NoiseTable, centered_ranks
+from fastrl.options.episode_cutoff import CutoffSettings, EpisodeCutoff
+from fastrl.policies.policy import Policy
 from fastrl.rollouts.episodes import play_pairs
 from fastrl.rollouts.populations import require_float_actions, unperturbed
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.agent import Agent
+from fastrl.training.baselines import FittingSettings
+from fastrl.training.fields import same_as, setting
+from fastrl.training.run import Run
+from fastrl.training.settings import GrowthSettings, RunSettings, SamplingSettings
 
 
-def _check_sigma(name: str, value: Any) -> Schedule:
+def _standardized(scores: np.ndarray) -> np.ndarray:
+    scaled = scores / (np.abs(scores).max() or 1.0)  # Squares of large scores would overflow.
+    return scaled / (scaled.std() or 1.0)
+
+
+TRANSFORMS = {
+    "centered_rank": centered_ranks,
+    "standardized": _standardized,
+    # These two are given sums of the rewards' signs.
+    "sign": np.asarray,
+    "centered_sign_rank": centered_ranks,
+}
+SIGN_TRANSFORMS = ("sign", "centered_sign_rank")
+
+
+def _check_population(name: str, value: object) -> int:
+    population = checks.integer(name, value, 2)
+    if population % 2:
+        raise ValueError(f"{name} must be even, since members come in mirrored pairs; got {population}")
+    return population
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.")
+    return_transform: str = setting(
+        "centered_rank", f.one_of(TRANSFORMS), "centered_rank, standardized, sign or centered_sign_rank."
+    )
+    top_directions: int | None = setting(
+        None, f.optional(f.count), "Use only this many pairs: those whose better member is best."
+    )
+    optimizer: str = setting("adam", f.one_of(("adam", "sgd")), "adam or sgd.")
+    momentum: float = setting(
+        0.9, functools.partial(checks.real, minimum=0, maximum=0.9999), "Decay of the gradients' running mean."
+    )
+    weight_decay: float = setting(0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.")
+    noise_table_size: int = setting(25_000_000, f.count, "Numbers in the shared noise table.")
+    noise_table_seed: int = setting(0, checks.integer, "The table's own seed; runs that agree on it share it.")
+
+
+def _check_sigma(name: str, value: object) -> Schedule:
     schedule = check_schedule(name, value, positive=True)
     checks.real(f"the end of {name}", value_at(schedule, 1.0), positive=True)  # At 0 nothing is left to compare.
     return schedule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ESSettings(SearchSettings, Settings):
-    total_steps: int = inherited(Settings, "total_steps", 10_000_000)
-    num_envs: int = inherited(Settings, "num_envs", 16)
-    activation: str = inherited(Settings, "activation", "relu")  # With tanh, Pendulum stays in a local optimum.
-    learning_rate: Schedule = inherited(Settings, "learning_rate", 0.03)
-    observation_clip: float = inherited(Settings, "observation_clip", 5.0)
-    min_observation_std: float = inherited(Settings, "min_observation_std", 0.01)
+class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
+    total_steps: int = same_as(RunSettings, "total_steps", 10_000_000)
+    num_envs: int = same_as(RunSettings, "num_envs", 16)
+    activation: str = same_as(RunSettings, "activation", "relu")  # With tanh, Pendulum stays in a local optimum.
+    learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 0.03)
+    observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
+    min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
     sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.")
-    action_head: str = setting(
-        "scaled", s.check_action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
-    )
-    clip_actions: bool = setting(True, s.flag, "Clip continuous actions to their bounds.")
-    max_episode_steps: int | None = setting(None, s.optional(s.count), "Cut training episodes at this length.")
-    episode_cutoff: str | None = setting(
-        None,
-        s.optional(check_cutoff),
-        "adaptive:L,P,K cuts training episodes at L steps, and multiplies L by K when a share P reach it.",
-    )
+    action_head: str = same_as(SamplingSettings, "action_head")
+    clip_actions: bool = same_as(SamplingSettings, "clip_actions")
+    max_episode_steps: int | None = setting(None, f.optional(f.count), "Cut training episodes at this length.")
     min_steps: int = setting(0, checks.integer, "Add pairs to a generation until it has this many steps.")
-    action_noise_std: float = setting(0.0, s.non_negative, "Deviation of noise on Box actions in training.")
+    action_noise_std: float = setting(0.0, f.non_negative, "Deviation of noise on Box actions in training.")
     survival_bonus: float = setting(0.0, checks.real, "Taken off each step's reward before members are compared.")
     noiseless_episodes: int = setting(0, checks.integer, "Episodes that each generation's center plays, for the log.")
-    observation_stats_rate: float = setting(1.0, s.fraction, "Share of episodes that feed the statistics.")
+    observation_stats_rate: float = setting(1.0, f.fraction, "Share of episodes that feed the statistics.")
+
+
+class Search:
+    """From the scores of mirrored perturbations to the next center (algorithm 2)."""
+
+    def __init__(self, settings: SearchSettings, size: int) -> None:
+        if settings.noise_table_size <= size:
+            raise ValueError(f"noise_table_size must exceed the {size:,} weights, got {settings.noise_table_size:,}")
+        if (settings.top_directions or 0) > settings.population // 2:
+            raise ValueError(
+                f"top_directions must be at most the {settings.population // 2} pairs, got {settings.top_directions}"
+            )
+        checks.fits_in_memory(f"population={settings.population}", 128 * settings.population)
+        self._settings = settings
+        self._size = size
+        self.table = NoiseTable(settings.noise_table_size, seed=settings.noise_table_seed)
+
+    def initial_moments(self) -> Tree:
+        return {"mean": np.zeros(self._size), "square": np.zeros(self._size)}
+
+    def gradient(self, offsets: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Uphill. Each offset has two scores in a row: for adding its noise, and for subtracting it."""
+        pairs = scores.astype(np.float64).reshape(-1, 2)
+        if top := self._settings.top_directions:
+            kept = np.argsort(-pairs.max(axis=1), kind="stable")[:top]
+            offsets = offsets[kept]
+            pairs = pairs[kept]
+        utilities = TRANSFORMS[self._settings.return_transform](pairs)  # type: ignore[operator]
+        return self.table.weighted_sum(offsets, utilities[:, 0] - utilities[:, 1], self._size) / pairs.size
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def climb(
+        self, center: np.ndarray, gradient: np.ndarray, moments: Tree, number: int, rate: float
+    ) -> tuple[np.ndarray, Tree]:
+        """The center and the moments after step `number`, counted from 1."""
+        momentum = self._settings.momentum
+        descent = self._settings.weight_decay * center.astype(np.float64) - gradient
+        step = mean = momentum * moments["mean"] + (1 - momentum) * descent
+        square = moments["square"]
+        if self._settings.optimizer == "adam":
+            square = 0.999 * square + 0.001 * descent**2
+            step = math.sqrt(1 - 0.999**number) / (1 - momentum**number) * mean / (np.sqrt(square) + 1e-8)
+        return (center - rate * step).astype(center.dtype), {"mean": mean, "square": square}
+
+
+class ESLearner:
+    def __init__(self, run: Run[ESSettings]) -> None:
+        self.run = run
+        self.search = Search(run.settings, len(run.weights))
+        self.moments = self.search.initial_moments()
+        self.max_episode_return = -math.inf
+
+    def draw(self, rng: np.random.Generator, sigma: float, max_steps: int, pairs: int) -> Population:
+        settings = self.run.settings
+        center = self.run.actor.weights
+        return Population(
+            center=center,
+            noise=self.search.table,
+            offsets=self.search.table.sample_offsets(rng, pairs, len(center)).repeat(2),
+            sigmas=np.tile(np.array([sigma, -sigma], np.float32), pairs),
+            # A pair meets the same episode, so its difference is due to the weights alone.
+            streams=seeds.streams(rng, pairs, 2).repeat(2, axis=0),
+            observed=(rng.random(2 * pairs) < settings.observation_stats_rate) & settings.normalize_observations,
+            max_steps=max_steps,
+            action_noise=settings.action_noise_std,
+            survival_bonus=settings.survival_bonus,
+        )
+
+    def learn(self, members: Population, scores: np.ndarray) -> Metrics:
+        run = self.run
+        rate = run.scheduled(run.settings.learning_rate)
+        gradient = self.search.gradient(members.offsets[::2], scores)
+        weights, self.moments = self.search.climb(run.weights, gradient, self.moments, run.updates + 1, rate)
+        run.require_finite(weights, self.moments["square"])
+        run.weights = weights
+        run.updates += 1
+        return {"gradient_norm": math.sqrt(np.square(gradient).sum()), "learning_rate": rate}
+
+    def state_dict(self) -> Tree:
+        return {**self.moments, "max_episode_return": self.max_episode_return}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self.moments = {name: state[name] for name in self.moments}
+        self.max_episode_return = state["max_episode_return"]
 
 
 class ES(Agent[ESSettings]):
     """Evolution strategies: mirrored perturbations of the weights, ranked by their episodes' returns."""
 
     name = "es"
-    _settings_class = ESSettings
+    settings_class = ESSettings
 
-    def _new_policy(self) -> Policy:
-        chosen = self._settings
-        return Policy(
+    def build(self, run: Run[ESSettings]) -> None:
+        settings = run.settings
+        self._engine = run.open_engine(max_episode_steps=settings.max_episode_steps)
+        policy = Policy(
             *self._engine.spaces,
-            hidden=chosen.hidden,
-            activation=chosen.activation,
-            action_head=chosen.action_head,
-            clip_actions=chosen.clip_actions,
-            seed=chosen.seed,
+            hidden=settings.hidden,
+            activation=settings.activation,
+            action_head=settings.action_head,
+            clip_actions=settings.clip_actions,
+            seed=settings.seed,
         )
+        run.start(policy)
+        require_float_actions(settings.action_noise_std, policy.action_space)
+        checks.fits_in_memory(f"noiseless_episodes={settings.noiseless_episodes}", 128 * settings.noiseless_episodes)
+        self.learner = run.learned.add(ESLearner(run))
+        self.cutoff = EpisodeCutoff.if_enabled(run)
 
-    def _set_up(self) -> None:
-        chosen = self._settings
-        require_float_actions(chosen.action_noise_std, self._policy.action_space)
-        checks.fits_in_memory(f"noiseless_episodes={chosen.noiseless_episodes}", 128 * chosen.noiseless_episodes)
-        self._search = Search(chosen, len(self._policy.weights))
-        self._state = {**self._search.initial_moments(), "max_episode_return": -math.inf}
-        self._cutoff = None if chosen.episode_cutoff is None else read_cutoff(chosen.episode_cutoff)
-        if self._cutoff:
-            self._state["cutoff"] = self._cutoff.first
-
-    def _iterate(self) -> Metrics:
-        chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
-        sigma, rate = self._scheduled(chosen.sigma), self._scheduled(chosen.learning_rate)
-        draw = functools.partial(self._draw, seeds.generator(chosen.seed, "generation", self._updates), sigma)
-        members, outcomes, info = play_pairs(self._engine, actor, draw, chosen.population // 2, chosen.min_steps)
-        scores = outcomes.returns - chosen.survival_bonus * outcomes.lengths
+    def iterate(self, run: Run[ESSettings]) -> Metrics:
+        settings = run.settings
+        learner = self.learner
+        sigma = run.scheduled(settings.sigma)
+        max_steps = self.cutoff.steps if self.cutoff else UNLIMITED
+        draw = functools.partial(learner.draw, run.rng("generation", run.updates), sigma, max_steps)
+        members, outcomes, info = play_pairs(
+            self._engine, run.actor, draw, settings.population // 2, settings.min_steps
+        )
+        scores = outcomes.returns - settings.survival_bonus * outcomes.lengths
         if not np.isfinite(scores).all():
             raise NonFiniteError("an episode's rewards add up to infinity; scale them down")
-        metrics = self._play_center()
+        noiseless = self._play_center()
 
-        scores = outcomes.signs if chosen.return_transform in SIGN_TRANSFORMS else scores
-        gradient = self._search.gradient(members.offsets[::2], scores)
-        weights, moments = self._search.climb(actor.weights, gradient, state, self._updates + 1, rate)
-        self._require_finite(weights, moments["square"])
-        state |= moments | {"max_episode_return": max(state["max_episode_return"], float(outcomes.returns.max()))}
-        if self._cutoff:
-            metrics["episode_cutoff"] = state["cutoff"]
-            state["cutoff"] = self._cutoff.after(state["cutoff"], outcomes.lengths)
-        self._policy, self._state = self._policy.with_weights(weights), state
+        learner.max_episode_return = max(learner.max_episode_return, float(outcomes.returns.max()))
+        metrics = {"max_episode_return": learner.max_episode_return, "return_std": float(outcomes.returns.std())}
+        metrics |= learner.learn(members, outcomes.signs if settings.return_transform in SIGN_TRANSFORMS else scores)
+        metrics |= {"sigma": sigma, **noiseless}
+        if self.cutoff:
+            metrics |= self.cutoff.adapt(outcomes.lengths)
 
         if members.observed.any():
             counts = outcomes.lengths[members.observed]
-            self._observation_stats.merge_moments(counts, outcomes.means, outcomes.squared_deviations)
-            self._adopt_observation_stats()
-        self._recent.add(outcomes.returns, outcomes.lengths, info)
-        self._steps += int(outcomes.lengths.sum())
-        self._updates += 1
-        return {
-            "max_episode_return": state["max_episode_return"],
-            "return_std": float(outcomes.returns.std()),
-            "gradient_norm": math.sqrt(np.square(gradient).sum()),
-            "learning_rate": rate,
-            "sigma": sigma,
-            **metrics,
-        }
-
-    def _draw(self, rng: np.random.Generator, sigma: float, pairs: int) -> Population:
-        chosen, center, table = self._settings, actor_of(self._policy).weights, self._search.table
-        return Population(
-            center=center,
-            noise=table,
-            offsets=table.sample_offsets(rng, pairs, len(center)).repeat(2),
-            sigmas=np.tile(np.array([sigma, -sigma], np.float32), pairs),
-            # A pair meets the same episode, so its difference is due to the weights alone.
-            streams=seeds.streams(rng, pairs, 2).repeat(2, axis=0),
-            observed=(rng.random(2 * pairs) < chosen.observation_stats_rate) & chosen.normalize_observations,
-            max_steps=checks.integer("the episode cutoff", self._state.get("cutoff", UNLIMITED), 1, UNLIMITED),
-            action_noise=chosen.action_noise_std,
-            survival_bonus=chosen.survival_bonus,
-        )
+            run.observation_stats.merge_moments(counts, outcomes.means, outcomes.squared_deviations)
+            run.adopt_observation_stats()
+        run.recent.add(outcomes.returns, outcomes.lengths, info)
+        run.steps += int(outcomes.lengths.sum())
+        return metrics
 
     def _play_center(self) -> Metrics:
-        chosen, actor = self._settings, actor_of(self._policy)
-        if not chosen.noiseless_episodes:
+        run = self.run
+        if not run.settings.noiseless_episodes:
             return {}
-        streams = seeds.streams(seeds.generator(chosen.seed, "noiseless", self._updates), chosen.noiseless_episodes, 2)
-        outcomes, _ = self._engine.play(actor, unperturbed(actor, streams), explore=False)
+        streams = seeds.streams(run.rng("noiseless", run.updates), run.settings.noiseless_episodes, 2)
+        outcomes, _ = self._engine.play(run.actor, unperturbed(run.actor, streams), explore=False)
         return {"noiseless_return": float(outcomes.returns.mean()), "noiseless_length": float(outcomes.lengths.mean())}

@@ -1,101 +1,185 @@
 """Generative adversarial imitation learning (Ho and Ermon 2016, arXiv 1606.03476)."""
 
 import dataclasses
-import os
-import reprlib
+import functools
+import itertools
+import math
 import warnings
-from typing import Any, ClassVar, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from fastrl._base import checks
+from fastrl._base import checks, seeds
+from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import IMAGES
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting, without
-from fastrl.algorithms.core.warm_start import INHERITED_COUNT
-from fastrl.algorithms.imitation.cloning import cloned
-from fastrl.algorithms.imitation.critic import Critic
-from fastrl.algorithms.imitation.expert import fitted
-from fastrl.algorithms.imitation.settings import CriticSettings
-from fastrl.algorithms.npo import NPO, NPOSettings
-from fastrl.policies.policy import Policy, actor_of
-from fastrl.rewards.source import RewardSource
-from fastrl.storage.checkpoints import interpreting
-from fastrl.storage.demonstrations.loading import load_demonstrations
-from fastrl.storage.demonstrations.steps import Demonstrations, demonstrations_from_tree, demonstrations_to_tree
+from fastrl.algorithms.npo import NPO, OptimizationSettings, chosen_optimization
+from fastrl.arrays import ReplayBuffer
+from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.forward import pair_scores
+from fastrl.networks.pairs import PairNetwork
+from fastrl.networks.spec import InputScaling, check_hidden
+from fastrl.options.cloning import Cloning, CloningSettings
+from fastrl.options.reward_sources import RESTORED_SOURCES, Rewards, trained_sources
+from fastrl.rewards.fitting import Fitted, padded_table
+from fastrl.rewards.pairs import ACTION_NORMALIZATIONS, Pairs
+from fastrl.rewards.source import Context, RewardSource
+from fastrl.rewards.steps import Steps
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.agent import Agent
+from fastrl.training.demonstrations import (
+    RESTORED_DEMONSTRATIONS,
+    DemonstrationSettings,
+    ExpertCycle,
+    ExpertSteps,
+    expert_steps_of,
+)
+from fastrl.training.fields import same_as, setting
+from fastrl.training.policy_gradient import learn_from
+from fastrl.training.run import Run
+from fastrl.training.sampling import Collector, sampling_policy
+from fastrl.training.settings import GrowthSettings, MemorySettings
+from fastrl.updates.descent import adam_scalars
+from fastrl.updates.losses import Loss
+from fastrl.updates.tables import Minibatch
 
-
-def _demonstrations_or_path(name: str, value: Any) -> Demonstrations | str:
-    if not isinstance(value, Demonstrations | str | os.PathLike):
-        raise TypeError(f"{name} must be a fastrl.Demonstrations or the path of some, got {reprlib.repr(value)}")
-    return value if isinstance(value, Demonstrations) else os.fspath(value)
-
-
-@dataclasses.dataclass(frozen=True)
-class _ByLearner:
-    """A fixed setting whose value follows `learner`."""
-
-    trpo: str
-    ppo: str
-
-    def __get__(self, settings: Any, owner: Any) -> Any:
-        return self if settings is None else self.ppo if settings.learner == "ppo" else self.trpo
+RMSPROP = (0.0, 0.9)  # Adam's betas without momentum
+MAX_GRAD_NORM = 1e4
+SLOPE_EPSILON = 1e-8
+# The gradient penalty bounds the critic's slope, so the absorbing state must lie far from the others.
+ABSORBING_DISTANCE = 5.0
+MAX_ABSORBED_STEPS = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without("lbfgs_iterations", "log_kl", *IMAGES)
-class GAILSettings(CriticSettings, NPOSettings):
-    demonstrations: Demonstrations | str | None = setting(
-        None, s.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari dataset's folder. Required."
+class CriticSettings:
+    critic: str = setting(
+        "discriminator",
+        f.one_of(("discriminator", "wasserstein")),
+        "discriminator (a classifier, D = sigmoid of its score) or wasserstein.",
     )
-    demonstration_episodes: int | None = setting(None, s.optional(s.count), "Read only that many episodes of the file.")
-    learner: str = setting("trpo", s.one_of(("trpo", "ppo")), "What improves the policy: trpo or ppo.")
-    cloning_epochs: int = setting(0, checks.integer, "Passes of behaviour cloning before the first iteration.")
-    cloning_learning_rate: float = setting(1e-3, s.positive, "Step size of behaviour cloning.")
-    learning_rate: Schedule = setting(1e-3, s.positive_schedule, "Step size of PPO, or of the value network for TRPO.")
-    epochs: int = inherited(NPOSettings, "epochs", 4)
-    batch_size: int = inherited(NPOSettings, "batch_size", 256)
-    use_env_rewards: bool = inherited(NPOSettings, "use_env_rewards", False)
-    loss: str = inherited(NPOSettings, "loss", _ByLearner("surrogate", "surrogate_clip"), fixed=True)
-    optimizer: str = inherited(NPOSettings, "optimizer", _ByLearner("trust_region", "adam"), fixed=True)
+    critic_reward: str = setting(
+        "logit",
+        f.one_of(("logit", "positive")),
+        "logit (the raw score) or, for the discriminator, positive: -log(1 - D).",
+    )
+    absorbing_states: bool = setting(True, f.flag, "Let the critic also judge ending an episode, as one more state.")
+    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.")
+    critic_clip_low: float | None = setting(None, f.optional(checks.real), "Floor on the critic's reward.")
+    critic_clip_high: float | None = setting(None, f.optional(checks.real), "Ceiling on the critic's reward.")
+    normalize_learned_rewards: bool = setting(False, f.flag, "Divide the learned rewards each by its moving deviation.")
+    critic_hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the critic's joint ReLU layers.")
+    critic_observation_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the observation.")
+    critic_action_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the action.")
+    critic_dropout: float = setting(
+        0.0, functools.partial(checks.real, minimum=0, maximum=0.99), "Share of its hidden units dropped in training."
+    )
+    gradient_penalty_coef: float = setting(1.0, f.non_negative, "Weight of the penalty on a slope other than 1.")
+    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.")
+    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.")
+    critic_batch_size: int = setting(256, f.count, "The policy's rows in its minibatch, and as many of the expert's.")
+    critic_buffer_size: int = setting(0, checks.integer, "Draw the policy's rows from that many latest; 0 is off.")
+    normalize_critic_observations: bool = setting(True, f.flag, "Standardise the observations that it sees.")
+    action_normalization: str = setting(
+        "range",
+        f.one_of(ACTION_NORMALIZATIONS),
+        "For the Box actions that it sees: range (bounds to -1 and 1), standardized (by statistics) or none.",
+    )
 
-
-SettingsT = TypeVar("SettingsT", bound=GAILSettings)
-
-
-class GAIL(NPO[SettingsT]):
-    """Generative adversarial imitation: TRPO or PPO on the reward of a critic that tells the expert from the policy."""
-
-    name = "gail"
-    _settings_class: ClassVar[Any] = GAILSettings
-
-    def _set_up(self) -> None:
-        chosen, given = self._settings, self._settings.demonstrations
-        if given is None:
+    def check_together(self) -> None:
+        if self.critic == "wasserstein" and self.critic_reward != "logit":
+            raise ValueError(f"critic_reward={self.critic_reward!r} needs critic='discriminator'")
+        if self.critic == "wasserstein" and not self.gradient_penalty_coef:
             raise ValueError(
-                f"{type(self).__name__} needs demonstrations= (or --demonstrations FILE); `fastrl record` writes some"
+                "critic='wasserstein' needs a gradient_penalty_coef above 0, or its scores grow without limit"
             )
-        if isinstance(given, str):
-            given = load_demonstrations(given, max_episodes=chosen.demonstration_episodes)
-        elif len(given.lengths) > (chosen.demonstration_episodes or len(given.lengths)):
-            raise ValueError(
-                "demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)"
-            )
-        self._expert = fitted(given, self._policy.observation_space, self._policy.action_space, self._source.time_limit)
-        # All that a checkpoint needs of them. Their rewards are never used.
-        ends = {"terminated": self._expert.terminated}
-        self._demonstrations = Demonstrations(given.observations, given.actions, lengths=given.lengths, extras=ends)
-        super()._set_up()
-        self._state["cloned"] = False
-        self._bias_to_report = chosen.critic_reward == "positive" and not chosen.absorbing_states
-        self._warn_of_bias(self._expert.terminated)
+        if self.critic_clip_low is not None and self.critic_clip_high is not None:
+            checks.real("critic_clip_high", self.critic_clip_high, self.critic_clip_low)
 
-    def _own_reward_sources(self) -> list[RewardSource]:
-        return [Critic(self._settings, self._expert, self._settings.gamma, self._settings.critic_scale)]
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, OptimizationSettings):
+    """What GAIL, InfoGAIL and HGAIL have."""
+
+    learner: str = setting("trpo", f.one_of(("trpo", "ppo")), "What improves the policy: trpo or ppo.")
+    learning_rate: Schedule = setting(1e-3, f.positive_schedule, "Step size of PPO, or of the value network for TRPO.")
+    epochs: int = same_as(OptimizationSettings, "epochs", 4)
+    batch_size: int = same_as(OptimizationSettings, "batch_size", 256)
+    use_env_rewards: bool = same_as(OptimizationSettings, "use_env_rewards", False)
+
+    @property
+    def loss(self) -> str:
+        return "surrogate_clip" if self.learner == "ppo" else "surrogate"
+
+    @property
+    def optimizer(self) -> str:
+        return "adam" if self.learner == "ppo" else "trust_region"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GAILSettings(GrowthSettings, MemorySettings, ImitationSettings):
+    pass
+
+
+class CriticScalars(NamedTuple):
+    """Each is None where it is off."""
+
+    gradient_penalty_coef: float | None
+    dropout: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class CriticLoss:
+    """Tells the batch's `expert` rows from the policy's inputs, by the cross-entropy (eq. 17) or as in a Wasserstein
+    GAN. The penalty on a slope other than 1 is taken at the points `blend` between the two (arXiv 1704.00028)."""
+
+    network: PairNetwork
+    wasserstein: bool
+
+    def __call__(self, weights: Tensor, batch: Minibatch, scalars: CriticScalars) -> Loss:
+        layers = itertools.count(1)
+
+        def dropout(x: Tensor) -> Tensor:
+            if scalars.dropout is None:
+                return x
+            seed = tf.stack([tf.cast(batch.seeds[0], tf.int32), next(layers)])
+            kept = tf.random.stateless_uniform(x.shape, seed, dtype=x.dtype) >= scalars.dropout
+            return tf.where(kept, x / (1 - scalars.dropout), tf.zeros_like(x))
+
+        both = tf.concat([batch.expert, batch.inputs], axis=0)
+        expert, policy = tf.split(pair_scores(self.network, weights, both, dropout), 2)
+        loss = batch.mean(policy - expert if self.wasserstein else tf.nn.softplus(policy) + tf.nn.softplus(-expert))
+        penalty = tf.zeros_like(loss)
+        if scalars.gradient_penalty_coef is not None:
+            between = batch.inputs + batch.blend[:, None] * (batch.expert - batch.inputs)
+            with tf.GradientTape() as tape:
+                tape.watch(between)
+                scores = pair_scores(self.network, weights, between, dropout)
+            slopes = tf.sqrt(tf.reduce_sum(tf.square(tape.gradient(scores, between)), axis=1) + SLOPE_EPSILON)
+            penalty = batch.mean(tf.square(slopes - 1))
+            loss += scalars.gradient_penalty_coef * penalty
+        return Loss.of(
+            loss, loss=loss, expert_score=batch.mean(expert), policy_score=batch.mean(policy), gradient_penalty=penalty
+        )
+
+
+class Critic(RewardSource):
+    """A row is a flag for the absorbing state, an observation and an action.
+
+    With `absorbing_states`, each termination leads to that state for good. The critic scores it like any other, so
+    whether a long episode pays more than a short one is up to the expert, and not to the sign of the rewards.
+    """
+
+    name = "critic"
+
+    def __init__(self, settings: CriticSettings, expert: ExpertSteps, gamma: float, scale: Schedule) -> None:
+        self._settings = settings
+        self._expert = expert
+        self.scale = scale
+        self.normalize = settings.normalize_learned_rewards
+        self._bias_to_report = settings.critic_reward == "positive" and not settings.absorbing_states
+        self._warn_of_bias(expert.terminated)
+        self._absorbed_steps = min(gamma / (1 - gamma) if gamma < 1 else math.inf, MAX_ABSORBED_STEPS)
 
     def _warn_of_bias(self, terminated: np.ndarray) -> None:
         if self._bias_to_report and terminated.any():
@@ -106,36 +190,113 @@ class GAIL(NPO[SettingsT]):
                 stacklevel=5,
             )
 
-    def _iterate(self) -> Metrics:
-        cloning = self._clone() if self._settings.cloning_epochs and not self._state["cloned"] else {}
-        return super()._iterate() | cloning
+    def start(self, context: Context) -> None:
+        settings = self._settings
+        self._context = context
+        self._pairs = Pairs(context, settings.normalize_critic_observations, settings.action_normalization)
+        branches = settings.critic_observation_hidden, settings.critic_action_hidden
+        self._network = PairNetwork((1 + self._pairs.sizes[0], self._pairs.sizes[1]), branches, settings.critic_hidden)
+        self._fitted = Fitted(self._network.initial_weights(seeds.generator(context.seed, "critic weights"), 0.01))
+        self._expert_rows = self._rows(self._expert)
+        self._cycle = ExpertCycle(len(self._expert_rows), context.seed)
+        self._rows_drawn = 0
+        self._replay = None
+        if size := settings.critic_buffer_size:
+            checks.fits_in_memory(f"critic_buffer_size={size}", 4 * size * self._expert_rows.shape[1])
+            fields = {"rows": (self._expert_rows.shape[1:], "float32")}
+            self._replay = ReplayBuffer(size, fields, seed=context.seed)
 
-    def _rewarded(self, batch: Batch, first: bool = True) -> Batch:
-        self._warn_of_bias(batch.terminated & batch.valid)
-        return super()._rewarded(batch, first)
+    def _rows(self, steps: Steps | ExpertSteps) -> np.ndarray:
+        """The steps' rows, then an absorbing one for each termination."""
+        pairs = self._pairs.rows(steps.observations, steps.actions)
+        rows = np.pad(pairs, [(0, int(steps.terminated.sum()) * self._settings.absorbing_states), (1, 0)])
+        rows[len(pairs) :, 0] = 1
+        return rows
 
-    def _expert_inputs(self) -> np.ndarray:
-        """What the policy would have seen at the expert's steps."""
-        return np.array(self._expert.observations)
+    def _inputs(self, rows: np.ndarray) -> np.ndarray:
+        flags = rows[:, :1]
+        return np.concatenate([ABSORBING_DISTANCE * flags, (1 - flags) * self._pairs.scaled(rows[:, 1:])], axis=1)
 
-    def _clone(self) -> Metrics:
-        chosen, inputs = self._settings, self._expert_inputs()
-        if chosen.normalize_observations and not self._observation_stats.count:
-            mean, variance = inputs.mean(axis=0, dtype=np.float64), inputs.var(axis=0, dtype=np.float64)
-            self._observation_stats.merge_moments([INHERITED_COUNT], [mean], [INHERITED_COUNT * variance])
-            self._adopt_observation_stats()
-        self._graph_threads.start()
-        actor = actor_of(self._policy)
-        weights, loss = cloned(actor, inputs, self._expert, chosen, chosen.cloning_epochs, chosen.cloning_learning_rate)
-        self._require_finite(weights)
-        self._policy, self._state["cloned"] = self._policy.with_weights(weights), True
-        return {"cloning_loss": loss}
+    def score(self, steps: Steps) -> np.ndarray:
+        settings = self._settings
+        inputs = self._inputs(self._rows(steps))
+        scores = self._network.predict(self._fitted.weights, inputs, self._context.threads).astype(np.float64)
+        if len(scores) > len(steps) and steps.terminated.mean() > self._expert.terminated.mean():
+            # Where both rarely terminate, the score of that state drifts, and would pay for failing on purpose.
+            scores[len(steps) :] = np.minimum(scores[len(steps) :], scores[: len(steps)].mean())
+        rewards = np.logaddexp(0, scores) if settings.critic_reward == "positive" else scores
+        # Here and not when merging, since the absorbing state's reward counts many times over.
+        low = settings.critic_clip_low
+        high = settings.critic_clip_high
+        rewards = rewards.clip(-math.inf if low is None else low, math.inf if high is None else high)
+        own, absorbed = np.split(rewards, [len(steps)])
+        if len(absorbed):
+            own[steps.terminated] += self._absorbed_steps * absorbed
+        return own
 
-    def _checkpoint(self) -> Tree:
-        return super()._checkpoint() | {"demonstrations": demonstrations_to_tree(self._demonstrations)}
+    def _draw(self, steps: Steps, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The policy's rows and the expert's, for all epochs."""
+        rows = self._rows(steps)
+        epochs = self._settings.critic_epochs
+        count = epochs * len(steps)  # Not of the rows, so that the number of updates is steady.
+        checks.fits_in_memory(f"critic_epochs={epochs}", 64 * count * rows.shape[1])
+        expert = self._expert_rows[self._cycle.take(self._rows_drawn, count)]
+        self._rows_drawn += count
+        seen = np.concatenate([rows, expert[: len(rows)]])
+        self._pairs.stats.update(seen[seen[:, 0] == 0, 1:])
+        if self._replay is None:
+            return rows[np.concatenate([rng.permutation(len(rows))[: len(steps)] for _ in range(epochs)])], expert
+        self._replay.add(rows=rows)
+        return self._replay.sample(count)["rows"], expert
 
-    @classmethod
-    def _arguments_to_restore(cls, checkpoint: Tree, policy: Policy, given: dict[str, Any]) -> dict[str, Any]:
-        with interpreting("the checkpoint"):
-            stored = demonstrations_from_tree(checkpoint["demonstrations"])
-        return {**super()._arguments_to_restore(checkpoint, policy, given), "demonstrations": stored}
+    def train(self, steps: Steps) -> Metrics:
+        self._warn_of_bias(steps.terminated)
+        settings = self._settings
+        rng = seeds.generator(self._context.seed, "critic", self._fitted.updates)
+        policy, expert = map(self._inputs, self._draw(steps, rng))
+        columns = {"expert": expert, "blend": rng.random(len(policy)), "seeds": rng.integers(2**24, size=len(policy))}
+        table = padded_table(policy, InputScaling.identity(policy.shape[1]), columns)
+        return self._fitted.fit(
+            self._context.runner,
+            CriticLoss(self._network, wasserstein=settings.critic == "wasserstein"),
+            table,
+            table.shuffled(rng, settings.critic_batch_size, 1),
+            adam_scalars(settings.critic_learning_rate, MAX_GRAD_NORM, RMSPROP),
+            CriticScalars(settings.gradient_penalty_coef or None, settings.critic_dropout or None),
+        )
+
+    def state_dict(self) -> Tree:
+        state = {"network": self._fitted.state_dict(), "inputs": self._pairs.stats.state_dict()}
+        replay = {} if self._replay is None else {"replay": self._replay.state_dict()}
+        return {**state, "expert_rows_drawn": self._rows_drawn, **replay}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self._rows_drawn = checks.integer("the critic's expert_rows_drawn", state["expert_rows_drawn"])
+        self._fitted.load_state_dict(state["network"])
+        self._pairs.stats.load_state_dict(state["inputs"])
+        if self._replay is not None:
+            self._replay.load_state_dict(state["replay"])
+
+
+@NPO.register
+class GAIL(Agent[GAILSettings]):
+    """Generative adversarial imitation: TRPO or PPO on the reward of a critic that tells the expert from the policy."""
+
+    name = "gail"
+    settings_class = GAILSettings
+    restored_arguments = RESTORED_SOURCES | RESTORED_DEMONSTRATIONS
+    reward_sources = property(trained_sources)
+
+    def build(self, run: Run[GAILSettings]) -> None:
+        settings = run.settings
+        self.collector = Collector(run)
+        run.start(sampling_policy(run))
+        expert = expert_steps_of(run, type(self).__name__)
+        self.cloning = run.learned.add(Cloning(run, expert))
+        self.rewards = Rewards(run, [Critic(settings, expert, settings.gamma, settings.critic_scale)])
+        self.optimization = chosen_optimization(run, run, run.learned)
+        run.add(self.optimization.advantages, "reward_scaler")
+
+    def iterate(self, run: Run[GAILSettings]) -> Metrics:
+        cloning = self.cloning.clone_if_due()
+        return learn_from(run, self.collector.collect(), self.rewards, self.optimization) | cloning

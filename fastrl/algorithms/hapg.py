@@ -1,147 +1,228 @@
 """Hessian-aided policy gradient (Shen et al., ICML 2019): variance reduction without importance weights."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
-from fastrl._base.treefile import Tree
+from fastrl._base.schedules import Schedule
 from fastrl._ext.rollout import Batch
-from fastrl.algorithms.architecture import IMAGES, MEMORY
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule
-from fastrl.algorithms.core.settings import inherited, setting, without
-from fastrl.algorithms.on_policy.agent import OnPolicyAgent
-from fastrl.algorithms.on_policy.baselines import explained_variance, new_baseline
-from fastrl.algorithms.on_policy.settings import (
-    BaselineSettings,
-    EpisodeSettings,
-    TrustRegionSettings,
-)
+from fastrl.algorithms.trpo import LineSearchSettings, SurrogateLoss, TrustRegionSettings, trust_region_of
+from fastrl.algorithms.vpg import VanillaLoss
 from fastrl.arrays import RewardScaler, gae
-from fastrl.policies.policy import Policy, actor_of
+from fastrl.graphs.library import Tensor, tf
+from fastrl.options.reward_sources import RESTORED_SOURCES, Rewards, RewardSettings, trained_sources
 from fastrl.rollouts.populations import unperturbed
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.advantages import explained_variance
+from fastrl.training.agent import Agent
+from fastrl.training.baselines import BaselineSettings, FittingSettings, ValueRateSettings, new_baseline
+from fastrl.training.fields import same_as, setting
+from fastrl.training.run import Rollout, Run
+from fastrl.training.sampling import EpisodeSettings, horizon_of, sampling_policy, table_of
+from fastrl.training.settings import GradientSettings, GrowthSettings, RunSettings, SamplingSettings
+from fastrl.updates.descent import whole_gradient
+from fastrl.updates.divergence import measure_kl
+from fastrl.updates.models import PolicyAndValue, PolicyModel
+from fastrl.updates.policy_gradient import Coefficients, EntropyBonus
+from fastrl.updates.tables import Minibatch, Table
 
-if TYPE_CHECKING:
-    from fastrl.graphs.tables import Table
-
-_NO_BONUS = {"entropy_coef": 0.0}
+_NO_BONUS = Coefficients(entropy_coef=0.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without(*MEMORY, *IMAGES)
-class HAPGSettings(TrustRegionSettings, BaselineSettings, EpisodeSettings):
+class HAPGSettings(
+    RewardSettings,
+    GrowthSettings,
+    LineSearchSettings,
+    TrustRegionSettings,
+    ValueRateSettings,
+    FittingSettings,
+    BaselineSettings,
+    EpisodeSettings,
+    SamplingSettings,
+    GradientSettings,
+    RunSettings,
+):
     optimizer: str = setting(
-        "normalized", s.one_of(("normalized", "trust_region")), "normalized (steps of one length) or trust_region."
+        "normalized", f.one_of(("normalized", "trust_region")), "normalized (steps of one length) or trust_region."
     )
-    learning_rate: Schedule = setting(0.03, s.positive_schedule, "The length of a normalized step.")
-    rollout_episodes: int = setting(20, s.count, "Whole episodes for each fresh gradient.")
+    learning_rate: Schedule = setting(0.03, f.positive_schedule, "The length of a normalized step.")
+    rollout_episodes: int = setting(20, f.count, "Whole episodes for each fresh gradient.")
     inner_updates: int = setting(5, checks.integer, "Steps on corrected gradients after each fresh one.")
-    inner_episodes: int = setting(4, s.count, "Episodes for each correction.")
-    baseline: str = inherited(BaselineSettings, "baseline", "linear")
-    value_learning_rate: Schedule | None = inherited(BaselineSettings, "value_learning_rate", 1e-3)
+    inner_episodes: int = setting(4, f.count, "Episodes for each correction.")
+    baseline: str = same_as(BaselineSettings, "baseline", "linear")
+    value_learning_rate: Schedule | None = same_as(ValueRateSettings, "value_learning_rate", 1e-3)
 
 
-class HAPG(OnPolicyAgent[HAPGSettings]):
-    """Hessian-aided policy gradient: a gradient from many episodes, carried along several steps by few."""
+class EpisodeSums(NamedTuple):
+    """With F = sum(A log p) and l = sum(log p) over an episode."""
 
-    name = "hapg"
-    _settings_class = HAPGSettings
+    score: Tensor  # grad l . step
+    gradient: Tensor  # grad F
+    curvature: Tensor  # Hessian(F) step
 
-    def _new_policy(self) -> Policy:
-        return self._settings._new_policy(*self._engine.spaces)
 
-    def _set_up(self) -> None:
-        super()._set_up()
-        chosen = self._settings
-        self._horizon = chosen._horizon(
-            self._source, max(chosen.rollout_episodes, chosen.inner_updates * chosen.inner_episodes)
-        )
-        self._baseline = new_baseline(chosen, actor_of(self._policy).spec, self._threads, chosen.rollout_episodes)
-        self._state |= self._baseline.initial_state()
-        self._reward_scaler = self._parts["reward_scaler"] = RewardScaler(
-            chosen.rollout_episodes, gamma=chosen.gamma, clip=None
-        )
+class Segment(NamedTuple):
+    """An episode was played at before + blend * step."""
 
-    def _iterate(self) -> Metrics:
-        chosen, actor, state = self._settings, actor_of(self._policy), dict(self._state)
-        rng = seeds.generator(chosen.seed, "episodes", self._updates)
-        population = unperturbed(actor, seeds.streams(rng, chosen.rollout_episodes, 2))
-        first = self._engine.record(actor, population, self._horizon)
-        batch = self._rewarded(first[0])
-        if chosen.normalize_rewards:  # Only here, so that one scale holds throughout the iteration.
-            self._reward_scaler(batch.rewards, batch.terminated, batch.truncated, valid=batch.valid)
-        table, explained = self._advantages(state, batch)
-        gradient, entropy = self._gradient(table, actor.weights)
-        metrics = {"entropy": entropy, "gradient_norm": _norm(gradient), "explained_variance": explained}
-        rate = self._scheduled(chosen.value_learning_rate or chosen.learning_rate)
-        fit = self._baseline.fit(state, batch, table, rate)
+    before: Tensor
+    step: Tensor
+    blend: float
 
-        before, collected = actor.weights, [first]
-        weights, figures = self._step(table, before, gradient)
-        steps = [figures]
-        for _ in range(chosen.inner_updates):
-            # Each episode is played at its own point between the last two weights.
-            step, blends = frozen(weights - before, np.float32), rng.random(chosen.inner_episodes, np.float32)
-            population = unperturbed(actor, seeds.streams(rng, chosen.inner_episodes, 2))
-            population = population._replace(center=before, noise=step, sigmas=blends)
-            collected.append(self._engine.record(actor, population, self._horizon))
-            table, _ = self._advantages(state, self._rewarded(collected[-1][0], first=False))
-            gradient = gradient + self._gradient_change(table, before, step, blends)
-            before, (weights, figures) = weights, self._step(table, weights, gradient)
-            steps.append(figures)
 
-        metrics = {**metrics, **fit, **{name: float(np.mean([each[name] for each in steps])) for name in figures}}
-        metrics["largest_kl"] = max(each["largest_kl"] for each in steps)
-        return metrics | self._commit(weights, state, self._updates + len(steps), collected)
+@dataclasses.dataclass(frozen=True)
+class AddEpisodePiece:
+    policy: PolicyModel
 
-    def _advantages(self, state: Tree, batch: Batch) -> tuple["Table", float]:
-        """The table with gamma^t (return - baseline), neither averaged nor standardised, as both would bias it."""
-        chosen = self._settings
-        rewards = self._reward_scaler.scale(batch.rewards) if chosen.normalize_rewards else batch.rewards
-        values = self._baseline.values(state, batch, actor_of(self._policy))
-        self._require_finite(values.now, values.next)
-        flags, valid = (batch.terminated, batch.truncated), batch.valid
-        errors, returns = gae(rewards, values.now, values.next, *flags, gamma=chosen.gamma, gae_lambda=1, valid=valid)
-        table = self._table(batch, advantages=chosen.gamma**batch.episode_steps * errors, returns=returns)
-        return table, explained_variance(errors, returns, valid)
+    def __call__(self, sums: EpisodeSums, batch: Minibatch, segment: Segment) -> tuple[EpisodeSums, dict[str, Tensor]]:
+        weights = segment.before + segment.blend * segment.step
+        coefficients = batch.advantages * batch.shares
+        with tf.GradientTape() as outer:
+            outer.watch([weights, coefficients])
+            with tf.GradientTape() as inner:
+                inner.watch(weights)
+                log_probs = self.policy(weights, batch)[0].log_prob(batch.actions)
+            gradient = inner.gradient(log_probs, weights, output_gradients=coefficients)
+        # The gradient is linear in the coefficients, so the same pass yields each row's grad log p . step.
+        curvature, scores = outer.gradient(gradient, [weights, coefficients], output_gradients=segment.step)
+        score = tf.reduce_sum(scores * batch.shares)
+        return EpisodeSums(sums.score + score, sums.gradient + gradient, sums.curvature + curvature), {}
 
-    def _gradient(self, table: "Table", weights: np.ndarray) -> tuple[np.ndarray, float]:
-        """The mean over episodes of the gradient of sum(A log p), and the policy's entropy."""
-        from fastrl.graphs.descent import batch_slope
-        from fastrl.graphs.npo import Surrogate
 
-        objective = Surrogate(self._model(), "vanilla")
-        slope, figures = table.run(batch_slope, objective, table.in_order(), _NO_BONUS, weights)
-        return -slope * np.float32(table.valid.sum(axis=0).mean()), float(
-            figures[1 + objective.figures.index("entropy")]
-        )
+@dataclasses.dataclass(frozen=True)
+class AddEpisode:
+    """Adds (grad l . step) grad F + Hessian(F) step to a total, whose mean over `episodes` is the output."""
 
-    def _gradient_change(self, table: "Table", before: np.ndarray, step: np.ndarray, blends: np.ndarray) -> np.ndarray:
-        from fastrl.graphs.hapg import gradient_change
-        from fastrl.graphs.npo import PolicyObjective
+    episodes: int
 
-        order, ends = table.by_episode()
-        return table.run(gradient_change, PolicyObjective(self._model()), order, {}, before, step, blends, ends)[0]
-
-    def _step(self, table: "Table", weights: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, Metrics]:
-        from fastrl.algorithms.on_policy import updates
-        from fastrl.graphs.npo import Surrogate
-
-        self._require_finite(gradient)
-        chosen, objective, norm = self._settings, Surrogate(self._model(), "surrogate"), _norm(gradient)
-        if chosen.optimizer == "trust_region":
-            max_kl = self._scheduled(chosen.max_kl)
-            moved, metrics = updates.natural_step(objective, table, weights, _NO_BONUS, chosen, max_kl, -gradient)
-        else:
-            moved = weights + self._scheduled(chosen.learning_rate) * (gradient.astype(np.float64) / (norm or 1.0))
-            moved = frozen(moved, np.float32)
-            metrics = {**updates.measure_kl(objective, table, weights, moved), "step_skipped": float(norm == 0)}
-        return frozen(moved, np.float32), {**metrics, "step_length": _norm(moved - weights)}
+    def __call__(self, so_far: Tensor, sums: EpisodeSums) -> tuple[Tensor, dict[str, Tensor]]:
+        so_far = so_far + sums.score * sums.gradient + sums.curvature
+        return so_far, {"mean": so_far / self.episodes}
 
 
 def _norm(vector: np.ndarray) -> float:
     return float(np.sqrt(np.square(vector, dtype=np.float64).sum()))
+
+
+class HAPGLearner:
+    def __init__(self, run: Run[HAPGSettings]) -> None:
+        self.run = run
+        self.policy = PolicyModel.of(run.actor)
+        self.vanilla = VanillaLoss(PolicyAndValue(self.policy), EntropyBonus())
+        self.surrogate = SurrogateLoss(PolicyAndValue(self.policy), EntropyBonus())
+
+    def gradient(self, table: Table, weights: np.ndarray) -> tuple[np.ndarray, float]:
+        """The mean over episodes of the gradient of sum(A log p), and the policy's entropy."""
+        descent = whole_gradient(self.run.runner, self.vanilla, table, weights, _NO_BONUS)
+        mean_length = np.float32(table.valid.sum(axis=0).mean())
+        return -descent.vector * mean_length, descent.metrics["entropy"]
+
+    def gradient_change(self, table: Table, before: np.ndarray, step: np.ndarray, blends: np.ndarray) -> np.ndarray:
+        """The Hessian-aided estimate of how that gradient changes from `before` to `before + step`."""
+        runner = self.run.runner
+        so_far = zeros = np.zeros_like(step)
+        for episode, blend in enumerate(blends):
+            start = EpisodeSums(0.0, zeros, zeros)
+            segment = Segment(before, step, blend)
+            sums, _ = table.scan(runner, AddEpisodePiece(self.policy), start, table.episode(episode), segment)
+            so_far, outputs = runner.call(AddEpisode(len(blends)), so_far, sums)
+        return outputs["mean"]
+
+    def climb(self, table: Table, weights: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, Metrics]:
+        """One step along the gradient: of a fixed length, or within the trust region."""
+        run = self.run
+        run.require_finite(gradient)
+        if run.settings.optimizer == "trust_region":
+            moved, metrics = trust_region_of(run, self.surrogate).step(table, weights, -gradient, _NO_BONUS)
+        else:
+            norm = _norm(gradient)
+            direction = gradient.astype(np.float64) / (norm or 1.0)
+            moved = (weights + run.scheduled(run.settings.learning_rate) * direction).astype(np.float32)
+            metrics = measure_kl(run.runner, self.policy, table, weights, moved) | {"step_skipped": float(norm == 0)}
+        return frozen(moved, np.float32), metrics | {"step_length": _norm(moved - weights)}
+
+
+class HAPG(Agent[HAPGSettings]):
+    """Hessian-aided policy gradient: a gradient from many episodes, carried along several steps by few."""
+
+    name = "hapg"
+    settings_class = HAPGSettings
+    restored_arguments = RESTORED_SOURCES
+    reward_sources = property(trained_sources)
+
+    def build(self, run: Run[HAPGSettings]) -> None:
+        settings = run.settings
+        self._engine = run.open_engine(max_episode_steps=settings.max_episode_steps)
+        run.start(sampling_policy(run))
+        most_episodes = max(settings.rollout_episodes, settings.inner_updates * settings.inner_episodes)
+        self.horizon = horizon_of(run, run.source, most_episodes)
+        self.rewards = Rewards(run)
+        self.baseline = run.learned.add(new_baseline(run, run, jointly=False, lanes=settings.rollout_episodes))
+        scaler = RewardScaler(settings.rollout_episodes, gamma=settings.gamma, clip=None)
+        self.reward_scaler = run.add(scaler, "reward_scaler")
+        self.learner = HAPGLearner(run)
+
+    def iterate(self, run: Run[HAPGSettings]) -> Metrics:
+        settings = run.settings
+        actor = run.actor
+        rng = run.rng("episodes", run.updates)
+
+        # A fresh gradient from many episodes.
+        population = unperturbed(actor, seeds.streams(rng, settings.rollout_episodes, 2))
+        rollouts = [Rollout(*self._engine.record(actor, population, self.horizon))]
+        batch = self.rewards.score(rollouts[0].batch)
+        if settings.normalize_rewards:  # Only here, so that one scale holds throughout the iteration.
+            self.reward_scaler(batch.rewards, batch.terminated, batch.truncated, valid=batch.valid)
+        table, explained = self._advantages(batch)
+        gradient, entropy = self.learner.gradient(table, actor.weights)
+        metrics = {"entropy": entropy, "gradient_norm": _norm(gradient), "explained_variance": explained}
+        metrics |= self.baseline.fit(batch, table)
+        before = actor.weights
+        weights, outcome = self.learner.climb(table, before, gradient)
+        outcomes = [outcome]
+
+        # Corrections from a few, each played at its own point between the last two weights.
+        for _ in range(settings.inner_updates):
+            step = frozen(weights - before, np.float32)
+            blends = rng.random(settings.inner_episodes, np.float32)
+            population = unperturbed(actor, seeds.streams(rng, settings.inner_episodes, 2))
+            population = population._replace(center=before, noise=step, sigmas=blends)
+            rollouts.append(Rollout(*self._engine.record(actor, population, self.horizon)))
+            table, _ = self._advantages(self.rewards.score(rollouts[-1].batch, first=False))
+            gradient = gradient + self.learner.gradient_change(table, before, step, blends)
+            before = weights
+            weights, outcome = self.learner.climb(table, before, gradient)
+            outcomes.append(outcome)
+
+        metrics |= {name: float(np.mean([each[name] for each in outcomes])) for name in outcome}
+        metrics["largest_kl"] = max(each["largest_kl"] for each in outcomes)
+        run.require_finite(weights)
+        run.weights = weights
+        run.updates += len(outcomes)
+        metrics |= self.rewards.train()
+        run.count(*rollouts)
+        return metrics
+
+    def _advantages(self, batch: Batch) -> tuple[Table, float]:
+        """The table with gamma^t (return - baseline), neither averaged nor standardised, as both would bias it."""
+        run = self.run
+        gamma = run.settings.gamma
+        rewards = self.reward_scaler.scale(batch.rewards) if run.settings.normalize_rewards else batch.rewards
+        values = self.baseline.values(run.actor, batch)
+        run.require_finite(values.now, values.next)
+        errors, returns = gae(
+            rewards,
+            values.now,
+            values.next,
+            batch.terminated,
+            batch.truncated,
+            gamma=gamma,
+            gae_lambda=1,
+            valid=batch.valid,
+        )
+        table = table_of(run, run.actor, batch, advantages=gamma**batch.episode_steps * errors, returns=returns)
+        return table, explained_variance(errors, returns, batch.valid)

@@ -2,32 +2,60 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import reprlib
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from fastrl._base import checks, seeds
+from fastrl._base import checks
+from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule, check_schedule
-from fastrl.algorithms.core.settings import setting
-from fastrl.algorithms.imitation.coded_agent import CodedAgent, CodedSettings
-from fastrl.algorithms.imitation.critic import Critic
-from fastrl.algorithms.imitation.level import Level
-from fastrl.algorithms.imitation.recognition import Recognition
-from fastrl.algorithms.imitation.settings import for_each_level
-from fastrl.algorithms.on_policy.learner import Update
+from fastrl.algorithms.gail import GAIL, Critic
+from fastrl.algorithms.infogail import CodedSettings, Recognition, recognize
+from fastrl.algorithms.npo import chosen_optimization
+from fastrl.options.cloning import Cloning
+from fastrl.options.codes import CodedRollout, Codes, coded_policy_of, initial_levels
+from fastrl.options.reward_sources import Rewards, trained_sources
+from fastrl.policies.actor import Actor
 from fastrl.policies.coded import MAX_CODES, MAX_INTERVAL, MAX_LEVELS, CodedPolicy
-from fastrl.policies.policy import Policy
-from fastrl.rewards.source import RewardSource
-from fastrl.rewards.steps import on_grid
+from fastrl.policies.policy import Policy, actor_of
+from fastrl.rewards.mixer import RewardMixer
+from fastrl.rewards.source import Context, RewardSource
+from fastrl.rewards.steps import Steps, on_grid, steps_of
 from fastrl.rollouts.tasks import with_inputs
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.agent import Agent
+from fastrl.training.demonstrations import expert_steps_of
+from fastrl.training.fields import setting
+from fastrl.training.parts import Checked, Group
+from fastrl.training.run import Run
+from fastrl.training.sampling import Collector
+from fastrl.training.warm_start import has_same_shape
 
-_scales = for_each_level(check_schedule, ";")
+
+def for_each_level(check: f.Check, separator: str | None = None) -> f.Check:
+    """A list with a value for each level, or one value as a list of one. `separator` divides text into several."""
+
+    def read(part: str) -> float | str:
+        try:
+            return float(part)
+        except ValueError:
+            return part.strip()
+
+    def checked(name: str, value: object) -> tuple[object, ...]:
+        if separator and isinstance(value, str):
+            value = [read(part) for part in value.split(separator)]
+        values = value if isinstance(value, list | tuple) else [value]
+        if not 1 <= len(values) <= MAX_LEVELS:
+            raise ValueError(f"{name} must have 1 to {MAX_LEVELS} values, got {reprlib.repr(value)}")
+        return tuple(check(name, each) for each in values)
+
+    return checked
+
+
+_scales = for_each_level(f.schedule, ";")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,17 +64,17 @@ class HGAILSettings(CodedSettings):
 
     codes: tuple[int, ...] = setting(
         (2,),
-        for_each_level(functools.partial(s.count, maximum=MAX_CODES)),
+        for_each_level(functools.partial(f.count, maximum=MAX_CODES)),
         "For each level but the top, the number of its codes. Its length sets the number of levels.",
     )
     code_interval: tuple[int, ...] = setting(
-        (5,), for_each_level(functools.partial(s.count, maximum=MAX_INTERVAL)), "The steps for which those codes hold."
+        (5,), for_each_level(functools.partial(f.count, maximum=MAX_INTERVAL)), "The steps for which those codes hold."
     )
     level_starts: tuple[int, ...] = setting(
         (0,), for_each_level(checks.integer), "For each level, the iterations that pass before it learns."
     )
     level_ends: tuple[int, ...] | None = setting(
-        None, s.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
+        None, f.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
         (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'."
@@ -55,106 +83,200 @@ class HGAILSettings(CodedSettings):
         (1.0,), _scales, "Weight of the recognition reward at each level but the top; with 0 it has no such model."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_together(self) -> None:
         levels = checks.integer("the number of levels, one more than codes has", len(self.codes) + 1, 2, MAX_LEVELS)
         counts = dict.fromkeys(("level_starts", "level_ends", "critic_scale"), levels)
         for name, count in {**counts, "code_interval": levels - 1, "recognition_scale": levels - 1}.items():
             if (values := getattr(self, name)) and len(values) not in (1, count):
                 raise ValueError(f"with codes={self.codes}, {name} must have one value or {count}, got {values}")
         for level in range(levels if self.level_ends else 0):
-            checks.integer(f"level {level}'s end", self._at("level_ends", level), self._at("level_starts", level))
+            checks.integer(
+                f"level {level}'s end", self.at_level("level_ends", level), self.at_level("level_starts", level)
+            )
 
-    def _at(self, name: str, level: int) -> Any:
+    def at_level(self, name: str, level: int) -> Any:
         values = getattr(self, name)
         return values[level if len(values) > 1 else 0]
 
+    def learns(self, level: int, iteration: int) -> bool:
+        ended = self.level_ends is not None and iteration >= self.at_level("level_ends", level)
+        return iteration >= self.at_level("level_starts", level) and not ended
 
-class HGAIL(CodedAgent[HGAILSettings]):
+
+def _levels_above(run: Run[HGAILSettings]) -> list[Policy]:
+    """New policies, but for those of an initial policy that have the same shape."""
+    settings = run.settings
+    observation_space = run.envs.spaces[0]
+    code_spaces = [spaces.Discrete(count) for count in settings.codes]
+    seen = [*(spaces.Tuple([observation_space, space]) for space in code_spaces[1:]), observation_space]
+    levels = [
+        Policy(
+            seen[i],
+            code_space,
+            hidden=settings.hidden,
+            activation=settings.activation,
+            orthogonal_init=settings.orthogonal_init,
+            value_head=settings.baseline == "shared",
+            seed=int(run.rng("levels", i).integers(2**63)),
+        )
+        for i, code_space in enumerate(code_spaces)
+    ]
+    for i, given in enumerate(initial_levels(run, code_spaces[0])[: len(levels)]):
+        if has_same_shape(given, levels[i]):
+            levels[i] = given
+    return levels
+
+
+def _recognition_at(settings: HGAILSettings, level: int) -> list[Recognition]:
+    """The level's recognition model, if it has one."""
+    if level == len(settings.codes) or not (scale := settings.at_level("recognition_scale", level)):
+        return []
+    return [Recognition(settings, spaces.Discrete(settings.codes[level]), scale)]
+
+
+class _SharedCritic(RewardSource):
+    """Passes on what the one critic made of the lowest level's steps."""
+
+    name = Critic.name
+
+    def __init__(self, scale: Schedule, normalize: bool) -> None:
+        self.scale = scale
+        self.normalize = normalize
+
+    def score(self, steps: Steps) -> np.ndarray:
+        return steps.extras["critic"]
+
+
+class LevelPolicy:
+    """One of the higher levels of the run's policy, as a learner's trainee."""
+
+    def __init__(self, run: Run, index: int) -> None:
+        self._run = run
+        self._index = index
+        self.updates = 0
+
+    @property
+    def policy(self) -> Policy:
+        return coded_policy_of(self._run).levels[self._index]
+
+    @property
+    def actor(self) -> Actor:
+        return actor_of(self.policy)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.policy.weights
+
+    @weights.setter
+    def weights(self, weights: np.ndarray) -> None:
+        whole = coded_policy_of(self._run)
+        levels = list(whole.levels)
+        levels[self._index] = self.policy.with_weights(weights)
+        self._run.policy = CodedPolicy(levels, whole.intervals)
+
+    def rng(self, purpose: str, index: int = 0) -> np.random.Generator:
+        return self._run.rng(purpose, index)
+
+    def state_dict(self) -> Tree:
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self.updates = state["updates"]
+
+
+class Level:
+    """A level above the lowest. Its actions are codes, and it learns only from the steps where it chose."""
+
+    def __init__(self, run: Run[HGAILSettings], index: int, context: Context) -> None:
+        settings = run.settings
+        self._run = run
+        self._index = index
+        learned = Group()
+        run.undo_too(learned)
+        self._trainee = learned.add(LevelPolicy(run, index))
+        self._optimization = chosen_optimization(run, self._trainee, learned.add(Group(), "learner"))
+        critic = _SharedCritic(settings.at_level("critic_scale", index), settings.normalize_learned_rewards)
+        context = dataclasses.replace(context, action_space=self._trainee.policy.action_space)
+        self._mixer = RewardMixer([critic, *_recognition_at(settings, index)], context, settings.use_env_rewards)
+
+        stored = run.add(Group(), f"level{index}")
+        stored.add(Checked(learned, "a level's state"), "own")
+        stored.add(self._optimization.advantages, "reward_scaler")
+        stored.add(self._mixer, "mixer")
+
+    def learns_from(self, played: CodedRollout) -> bool:
+        chose = played.decisions[self._index - 1].chose & played.without_codes.valid
+        return self._run.settings.learns(self._index, len(self._run.history)) and bool(chose.any())
+
+    def improve(self, played: CodedRollout, scores: np.ndarray) -> Metrics:
+        """`scores` are the critic's, as (T, N)."""
+        own, *higher = played.decisions[self._index - 1 :]
+        batch = played.without_codes
+        no_masks = batch.masks[..., :0]
+        batch = batch._replace(samples=own.samples, log_probs=own.log_probs, masks=no_masks, next_masks=no_masks)
+        extras = {"critic": scores, **({"latents": higher[0].code} if higher else {})}
+        steps = steps_of(batch, self._trainee.actor, self._trainee.policy.action_space, **extras)
+        batch = batch._replace(rewards=on_grid(self._mixer.merge(steps, self._run.progress), batch.valid))
+        if higher:
+            batch = with_inputs(batch, higher[0].code)
+        metrics = self._optimization.improve(batch, only=own.chose)
+        return self._named(metrics | {"choices": int((own.chose & batch.valid).sum())})
+
+    def train_rewards(self) -> Metrics:
+        return self._named(self._mixer.train())
+
+    def _named(self, metrics: Metrics) -> Metrics:
+        return {f"level{self._index}/{name}": value for name, value in metrics.items()}
+
+
+@GAIL.register
+class HGAIL(Agent[HGAILSettings]):
     """Hierarchical GAIL: levels that choose the codes of the level below, all rewarded by one critic."""
 
     name = "hgail"
-    _settings_class = HGAILSettings
+    settings_class = HGAILSettings
+    uses_clusters = False
+    restored_arguments = GAIL.restored_arguments
+    reward_sources = property(trained_sources)
+    recognize = recognize
 
-    def _levels_above(self, observation_space: spaces.Space) -> tuple[list[Policy], Sequence[int | None]]:
-        chosen, levels = self._settings, []
-        own = [spaces.Discrete(count) for count in chosen.codes]
-        seen = [*(spaces.Tuple([observation_space, space]) for space in own[1:]), observation_space]
-        shape: Tree = {name: getattr(chosen, name) for name in ("hidden", "activation", "orthogonal_init")}
-        for i, pair in enumerate(zip(seen, own, strict=True)):
-            seed = int(seeds.generator(chosen.seed, "levels", i).integers(2**63))
-            levels.append(Policy(*pair, **shape, value_head=chosen.baseline == "shared", seed=seed))
-        return levels, [chosen._at("code_interval", i) for i in range(len(levels))]
+    @property
+    def policy(self) -> CodedPolicy:
+        return coded_policy_of(self.run)
 
-    def _takes_over_levels(self) -> bool:
-        return True
+    def build(self, run: Run[HGAILSettings]) -> None:
+        settings = run.settings
+        collector = Collector(run, stepped=True)
+        above = _levels_above(run)
+        intervals = [settings.at_level("code_interval", i) for i in range(len(above))]
+        self.codes = run.learned.add(Codes(run, collector, above, intervals, settings.learns))
+        expert = expert_steps_of(run, type(self).__name__)
+        self.cloning = run.learned.add(Cloning(run, expert, self.codes.with_random_codes))
+        self.critic = Critic(settings, expert, settings.gamma, settings.at_level("critic_scale", 0))
+        self.recognition = _recognition_at(settings, 0)
+        self.rewards = Rewards(run, [self.critic, *self.recognition], self.codes.size)
+        self.optimization = chosen_optimization(run, run, run.learned)
+        run.add(self.optimization.advantages, "reward_scaler")
+        self.levels = [Level(run, index, self.rewards.context) for index in range(1, len(above) + 1)]
 
-    def _learns(self, level: int, iteration: int) -> bool:
-        chosen = self._settings
-        ended = chosen.level_ends is not None and iteration >= chosen._at("level_ends", level)
-        return iteration >= chosen._at("level_starts", level) and not ended
+    def iterate(self, run: Run[HGAILSettings]) -> Metrics:
+        cloning = self.cloning.clone_if_due()
+        played = self.codes.collect()
+        if not played.rollout.batch.valid.any():  # The environments did nothing but reset.
+            return cloning
+        batch = self.rewards.score(played.rollout.batch)
+        lowest_learns = run.settings.learns(0, len(run.history))
+        metrics = self.optimization.improve(batch) if lowest_learns else {}
 
-    def _recognition_for(self, level: int) -> Recognition | None:
-        chosen = self._settings
-        if level == len(chosen.codes) or not (scale := chosen._at("recognition_scale", level)):
-            return None
-        return Recognition(chosen, self._policy.levels[level + 1].action_space, scale)
+        scores = on_grid(self.critic.score(self.rewards.steps_of(batch)), batch.valid)
+        learning = [level for level in self.levels if level.learns_from(played)]
+        for level in learning:
+            metrics |= level.improve(played, scores)
 
-    def _own_reward_sources(self) -> list[RewardSource]:
-        self._critic = Critic(self._settings, self._expert, self._settings.gamma, self._settings._at("critic_scale", 0))
-        self._recognition = self._recognition_for(0)
-        return [self._critic, *([self._recognition] if self._recognition else [])]
-
-    def _set_up(self) -> None:
-        super()._set_up()
-        chosen, context = self._settings, self._context_for_sources()
-        self._levels = {
-            i: Level(
-                chosen, policy, context, chosen._at("critic_scale", i), self._recognition_for(i), self._require_finite
-            )
-            for i, policy in enumerate(self._policy.levels[1:], 1)
-        }
-        self._parts |= {f"level{i}": level for i, level in self._levels.items()}
-
-    def _forget_episodes(self) -> None:
-        super()._forget_episodes()
-        for level in self._levels.values():
-            level.forget_episodes()
-
-    def _collect(self) -> tuple[Batch, np.ndarray]:
-        self._played, info, self._decisions = self._play()
-        return with_inputs(self._played, self._decisions[0].code), info
-
-    def _update(self, state: Tree, batch: Batch) -> Update:
-        iteration, policies = len(self._history), self._policy.levels
-        metrics: Metrics = {}
-        scores = on_grid(self._critic.score(self._steps_for_sources(batch)), batch.valid)
-        self._improved: dict[int, np.ndarray] = {}
-        for (i, level), own, above in zip(
-            self._levels.items(), self._decisions, [*self._decisions[1:], None], strict=True
-        ):
-            if self._learns(i, iteration) and (own.chose & batch.valid).any():
-                self._improved[i], figures = level.improve(
-                    policies[i], self._played, own, above, scores, self._share_done
-                )
-                metrics |= _of_level(i, figures)
-        learns = self._learns(0, iteration)
-        if self._recognition:
-            self._recognition.paused = not learns
-        weights, updates, lowest = super()._update(state, batch) if learns else (policies[0].weights, self._updates, {})
-        return weights, updates, lowest | metrics
-
-    def _commit(
-        self, weights: np.ndarray, state: Tree, updates: int, collected: Sequence[tuple[Batch, np.ndarray]]
-    ) -> Metrics:
-        metrics = super()._commit(weights, state, updates, collected)  # The critic trains first.
-        policies = list(self._policy.levels)
-        for i, improved in self._improved.items():
-            metrics |= _of_level(i, self._levels[i].commit())
-            policies[i] = policies[i].with_weights(improved)
-        self._policy = CodedPolicy(policies, self._policy.intervals)
-        return metrics
-
-
-def _of_level(level: int, metrics: Metrics) -> Metrics:
-    return {f"level{level}/{name}": value for name, value in metrics.items()}
+        for model in self.recognition:
+            model.paused = not lowest_learns
+        metrics |= self.rewards.train()
+        for level in learning:
+            metrics |= level.train_rewards()
+        run.count(played.rollout)
+        return metrics | cloning

@@ -1,125 +1,123 @@
-"""On-policy optimisation of a surrogate objective: the core that PPO, VPG, TRPO and TNPG configure."""
+"""Policy optimisation with any of the losses and learners of VPG, TRPO and PPO."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from fastrl._base import checks
-from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.schedules import Schedule, check_schedule
-from fastrl.algorithms.core.settings import setting
-from fastrl.algorithms.on_policy.agent import OnPolicyAgent
-from fastrl.algorithms.on_policy.learner import Learner, Update
-from fastrl.algorithms.on_policy.settings import BaselineSettings, TrustRegionSettings, iterations
-from fastrl.networks.spec import NetworkSpec
-from fastrl.policies.policy import Policy, actor_of
+from fastrl._base.schedules import Schedule
+from fastrl.algorithms.ppo import PPO, PPOLearner, PPOLoss, PPOSettings
+from fastrl.algorithms.tnpg import TNPG
+from fastrl.algorithms.trpo import (
+    TRPO,
+    LineSearchSettings,
+    PenalizedLearner,
+    PenaltySettings,
+    SurrogateLoss,
+    TRPOLearner,
+    TrustRegionSettings,
+)
+from fastrl.algorithms.vpg import VPG, VanillaLoss, VPGLearner
+from fastrl.options.reward_sources import RESTORED_SOURCES, Rewards, RewardSettings, trained_sources
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.advantages import EntropySettings
+from fastrl.training.agent import Agent
+from fastrl.training.baselines import ValueRateSettings
+from fastrl.training.fields import same_as, setting
+from fastrl.training.parts import Group
+from fastrl.training.policy_gradient import (
+    KLSettings,
+    LearnerClass,
+    LossClass,
+    PolicyGradientSettings,
+    PolicyOptimization,
+    learn_from,
+)
+from fastrl.training.run import Run
+from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
+from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
+from fastrl.training.trainees import Trainee
 
-LOSSES = ("vanilla", "surrogate", "surrogate_clip")
-OPTIMIZERS = ("adam", "batch_adam", "trust_region", "penalized")
-ENTROPY_METHODS = ("regularized", "max", "no_entropy")
+LOSSES: dict[str, LossClass] = {"vanilla": VanillaLoss, "surrogate": SurrogateLoss, "surrogate_clip": PPOLoss}
+LEARNERS: dict[str, LearnerClass] = {
+    "adam": PPOLearner,
+    "batch_adam": VPGLearner,
+    "trust_region": TRPOLearner,
+    "penalized": PenalizedLearner,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NPOSettings(TrustRegionSettings, BaselineSettings):
-    loss: str = setting("surrogate_clip", s.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.")
+class ChoiceSettings(PenaltySettings, KLSettings):
+    """Which loss is minimised, and by what."""
+
+    loss: str = setting("surrogate_clip", f.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.")
     optimizer: str = setting(
         "adam",
-        s.one_of(OPTIMIZERS),
+        f.one_of(LEARNERS),
         "adam (minibatches), batch_adam (one step), trust_region, or penalized (L-BFGS with a KL penalty).",
     )
-    lbfgs_iterations: int = setting(20, iterations, "L-BFGS iterations for each penalty that is tried.")
-    rollout_steps: int = setting(256, s.count, "Steps per environment and iteration.")
-    gae_lambda: float = setting(0.95, s.fraction, "Trades the advantages' bias (0) against their variance (1).")
-    clip_range: Schedule = setting(0.2, s.positive_schedule, "How far the probability ratio may move from 1.")
-    entropy_coef: Schedule = setting(0.0, check_schedule, "Weight of the entropy bonus.")
-    entropy_method: str = setting(
-        "regularized",
-        s.one_of(ENTROPY_METHODS),
-        "The bonus joins the loss (regularized), the reward (max), or no_entropy.",
-    )
-    sampled_entropy: bool = setting(False, s.flag, "Take -log p of the action drawn for the entropy.")
-    softplus_entropy: bool = setting(False, s.flag, "Pass the entropy through softplus, which keeps it positive.")
-    value_coef: float = setting(0.5, s.non_negative, "Weight of the value loss, where adam minimises both.")
-    normalize_advantages: bool = setting(True, s.flag, "Standardise each iteration's advantages.")
-    positive_advantages: bool = setting(False, s.flag, "Then shift them so that all are above 0.")
-    log_kl: bool = setting(True, s.flag, "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.")
-    _centres_with_max_entropy: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.entropy_method == "no_entropy" and self.entropy_coef != 0:
-            raise ValueError(f"entropy_method='no_entropy' needs entropy_coef=0, got {self.entropy_coef!r}")
-        if self.entropy_method == "max" and self.normalize_advantages and not self._centres_with_max_entropy:
-            raise ValueError("entropy_method='max' needs normalize_advantages=False")
-        if self.value_learning_rate is not None and self._fits_jointly:
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizationSettings(
+    RewardSettings,
+    LineSearchSettings,
+    TrustRegionSettings,
+    ValueRateSettings,
+    EntropySettings,
+    RolloutSettings,
+    PolicyGradientSettings,
+):
+    """What the losses and learners read. A subclass says which `loss` and `optimizer` it has."""
+
+    clip_range: Schedule = same_as(PPOSettings, "clip_range")
+    value_coef: float = same_as(PPOSettings, "value_coef")
+
+    if TYPE_CHECKING:
+
+        @property
+        def loss(self) -> str: ...
+        @property
+        def optimizer(self) -> str: ...
+
+    def check_together(self) -> None:
+        if self.value_learning_rate is not None and self.optimizer == "adam" and self.baseline != "linear":
             raise ValueError(
                 "value_learning_rate does not apply to optimizer='adam', which has one rate for both networks"
             )
 
-    @property
-    def _fits_jointly(self) -> bool:
-        """Whether one optimiser moves the policy and the baseline."""
-        return self.optimizer == "adam" and self.baseline != "linear"
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NPOSettings(GrowthSettings, ImageSettings, MemorySettings, ChoiceSettings, OptimizationSettings):
+    pass
 
 
-SettingsT = TypeVar("SettingsT", bound=NPOSettings)
+def chosen_optimization(run: Run[OptimizationSettings], trainee: Trainee, learned: Group) -> PolicyOptimization:
+    """With the loss and the learner that the settings name."""
+    settings = run.settings
+    jointly = settings.optimizer == "adam"
+    return PolicyOptimization(run, trainee, learned, LOSSES[settings.loss], LEARNERS[settings.optimizer], jointly)
 
 
-class NPO(OnPolicyAgent[SettingsT]):
+class NPO(Agent[NPOSettings]):
     """Policy optimisation with a choice of loss, optimiser, entropy method and baseline, and GAE."""
 
     name = "npo"
-    _settings_class: ClassVar[Any] = NPOSettings
+    settings_class = NPOSettings
+    restored_arguments = RESTORED_SOURCES
+    reward_sources = property(trained_sources)
 
-    def _settings_for_envs(self, num_envs: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = self._settings_class()
-        steps = math.ceil(defaults.rollout_steps * defaults.num_envs / num_envs)
-        return {"num_envs": num_envs, "rollout_steps": given.get("rollout_steps", max(steps, 16))}
+    def build(self, run: Run[NPOSettings]) -> None:
+        self.collector = Collector(run)
+        run.start(sampling_policy(run))
+        self.rewards = Rewards(run)
+        self.optimization = chosen_optimization(run, run, run.learned)
+        run.add(self.optimization.advantages, "reward_scaler")
 
-    def _steps_per_iteration(self) -> int | None:
-        return math.prod(self._batch_shape())
+    def iterate(self, run: Run[NPOSettings]) -> Metrics:
+        return learn_from(run, self.collector.collect(), self.rewards, self.optimization)
 
-    def _batch_shape(self) -> tuple[int, int]:
-        return self._settings.rollout_steps, self._settings.num_envs
 
-    def _baseline_spec(self) -> NetworkSpec:
-        return actor_of(self._policy).spec
-
-    def _new_policy(self) -> Policy:
-        return self._settings._new_policy(*self._engine.spaces, value_head=self._settings.baseline == "shared")
-
-    def _set_up(self) -> None:
-        super()._set_up()
-        chosen, (steps, lanes) = self._settings, self._batch_shape()
-        checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * lanes * chosen.epochs)
-        self._learner = Learner(chosen, self._baseline_spec(), self._threads, lanes, self._require_finite)
-        self._state |= self._learner.initial_state(self._moved_weights())
-        self._parts["reward_scaler"] = self._learner.reward_scaler
-
-    def _moved_weights(self) -> np.ndarray:
-        """What the optimiser moves, besides any baseline."""
-        return self._policy.weights
-
-    def _forget_episodes(self) -> None:
-        self._learner.forget_episodes(self._state)
-
-    def _iterate(self) -> Metrics:
-        batch, info = self._collect()
-        if not batch.valid.any():
-            return {}
-        self._graph_threads.start()
-        state = dict(self._state)
-        weights, updates, metrics = self._update(state, self._rewarded(batch))
-        return metrics | self._commit(weights, state, updates, [(batch, info)])
-
-    def _collect(self) -> tuple[Batch, np.ndarray]:
-        return self._engine.collect(actor_of(self._policy), self._settings.rollout_steps)
-
-    def _update(self, state: Tree, batch: Batch) -> Update:
-        return self._learner.step(state, actor_of(self._policy), batch, self._updates, self._share_done)
+# They are NPO with its choices made, and `isinstance` says so.
+for special_case in (VPG, TRPO, TNPG, PPO):
+    NPO.register(special_case)

@@ -1,103 +1,150 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347)."""
 
 import dataclasses
+from typing import NamedTuple
 
-import numpy as np
-
-from fastrl._base import seeds
+from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
-from fastrl._ext.rollout import Batch
-from fastrl.algorithms.core.settings import inherited, without
-from fastrl.algorithms.npo import NPO, NPOSettings
-from fastrl.algorithms.on_policy import adversary
-from fastrl.algorithms.on_policy.adversary import AdversarySettings
-from fastrl.algorithms.on_policy.learner import Update
-from fastrl.algorithms.on_policy.relearning import RelearningSettings, Student
-from fastrl.algorithms.on_policy.settings import TRUST_REGION
-from fastrl.policies.policy import actor_of
+from fastrl.graphs.library import Tensor, tf
+from fastrl.options.adversary import Adversary, AdversarySettings
+from fastrl.options.relearning import RelearningSettings, Student
+from fastrl.options.reward_sources import RESTORED_SOURCES, Rewards, RewardSettings, trained_sources
 from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.advantages import Advantages, EntropySettings, entropy_bonus
+from fastrl.training.agent import Agent
+from fastrl.training.baselines import Baseline, new_baseline
+from fastrl.training.fields import same_as, setting
+from fastrl.training.policy_gradient import KLSettings, PolicyAdam, PolicyGradientSettings, model_of
+from fastrl.training.run import Run
+from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
+from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
+from fastrl.training.trainees import Trainee
+from fastrl.updates.descent import descend
+from fastrl.updates.losses import Loss
+from fastrl.updates.models import PolicyAndValue
+from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
+from fastrl.updates.tables import Minibatch, Table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without(*TRUST_REGION, "lbfgs_iterations", "value_learning_rate")
-class PPOSettings(AdversarySettings, RelearningSettings, NPOSettings):
-    loss: str = inherited(NPOSettings, "loss", "surrogate_clip", fixed=True)
-    optimizer: str = inherited(NPOSettings, "optimizer", "adam", fixed=True)
-    log_kl: bool = inherited(NPOSettings, "log_kl", False)
+class PPOSettings(
+    AdversarySettings,
+    RelearningSettings,
+    RewardSettings,
+    GrowthSettings,
+    ImageSettings,
+    MemorySettings,
+    KLSettings,
+    EntropySettings,
+    RolloutSettings,
+    PolicyGradientSettings,
+):
+    clip_range: Schedule = setting(0.2, f.positive_schedule, "How far the probability ratio may move from 1.")
+    value_coef: float = setting(0.5, f.non_negative, "Weight of the value loss, where adam minimises both.")
+    log_kl: bool = same_as(KLSettings, "log_kl", False)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for option in ("relearn_phases", "adversarial_iterations"):
-            if getattr(self, option) and self.baseline == "linear":
-                raise ValueError(f"{option} needs a value network: baseline='network' or 'shared', not 'linear'")
+    # As NPO's settings would say it.
+    loss = "surrogate_clip"
+    optimizer = "adam"
 
 
-class PPO(NPO[PPOSettings]):
+class PPOScalars(NamedTuple):
+    clip_range: float
+    entropy_coef: float
+    value_coef: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PPOLoss:
+    """The clipped surrogate (eq. 7), with the value loss and the entropy bonus (eq. 9)."""
+
+    model: PolicyAndValue
+    bonus: EntropyBonus
+    scalars = PPOScalars
+
+    def __call__(self, weights: Tensor, batch: Minibatch, scalars: PPOScalars) -> Loss:
+        actions, values = self.model(weights, batch)
+        log_prob = actions.log_prob(batch.actions)
+        log_ratio = log_prob - batch.log_probs
+        ratio = tf.exp(log_ratio)
+        surrogate = ratio * batch.advantages
+        entropy = actions.entropy()
+        clipped = tf.clip_by_value(ratio, 1 - scalars.clip_range, 1 + scalars.clip_range) * batch.advantages
+        policy_loss = batch.mean(-tf.minimum(surrogate, clipped))
+        total = policy_loss - scalars.entropy_coef * batch.mean(self.bonus(entropy, log_prob, ratio))
+        value_loss = None
+        if values is not None:  # A linear baseline is fitted apart.
+            value_loss = batch.mean(tf.square(values - batch.returns))
+            total += scalars.value_coef * value_loss
+        return Loss.of(
+            total,
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+            entropy=batch.mean(entropy),
+            approx_kl=batch.mean(ratio - 1 - log_ratio),
+            clip_fraction=batch.mean(tf.cast(tf.abs(ratio - 1) > scalars.clip_range, ratio.dtype)),
+        )
+
+
+class PPOLearner:
+    """Several epochs of Adam over shuffled minibatches (algorithm 1)."""
+
+    def __init__(self, run: Run, trainee: Trainee, baseline: Baseline, loss: PolicyLoss) -> None:
+        self.run = run
+        self.loss = loss
+        self.adam = PolicyAdam(run, trainee, baseline)
+
+    def learn(self, table: Table) -> Metrics:
+        minibatches = self.adam.minibatches(table)
+        scalars = self.adam.scalars(self.loss)
+        state, metrics = descend(self.run.runner, self.loss, table, minibatches, self.adam.state, scalars)
+        metrics |= self.adam.report(self.loss, table, state)
+        self.adam.adopt(state, minibatches.count, metrics)
+        return metrics
+
+    def state_dict(self) -> Tree:
+        return self.adam.state_dict()
+
+    def load_state_dict(self, state: Tree) -> None:
+        self.adam.load_state_dict(state)
+
+
+class PPO(Agent[PPOSettings]):
     """Proximal policy optimisation: the clipped surrogate, minimised by Adam over minibatches."""
 
     name = "ppo"
-    _settings_class = PPOSettings
+    settings_class = PPOSettings
+    restored_arguments = RESTORED_SOURCES
+    reward_sources = property(trained_sources)
 
-    def _set_up(self) -> None:
-        super()._set_up()
-        if self._settings.relearn_phases:
-            self._student = Student(self._settings, self._learner, actor_of(self._policy).spec)
-            self._state["student"] = self._student.initial_state()
+    def build(self, run: Run[PPOSettings]) -> None:
+        self.collector = Collector(run)
+        run.start(sampling_policy(run))
+        self.rewards = Rewards(run)
+        self.baseline = run.learned.add(new_baseline(run, run, jointly=True))
+        self.advantages = run.add(Advantages(run, run, self.baseline), "reward_scaler")
+        loss = PPOLoss(model_of(run, self.baseline), entropy_bonus(run.settings))
+        self.learner = run.learned.add(PPOLearner(run, run, self.baseline, loss))
+        self.adversary = Adversary.if_enabled(run, loss.model, self.learner.adam)
+        self.student = Student.if_enabled(run, self.collector.engine, self.baseline, loss, self.learner.adam)
 
-    def _forget_episodes(self) -> None:
-        super()._forget_episodes()
-        for name in self._state.get("student", {}).keys() & {"memories", "value_memories"}:
-            self._state["student"][name][:] = 0
-
-    def _check_horizon(self, steps: int) -> None:
-        super()._check_horizon(steps)
-        self._settings._require_room_to_relearn(self._settings.rollout_steps * self._settings.num_envs)
-
-    def _iterate(self) -> Metrics:
-        if not self._settings.relearn_phases:
-            return super()._iterate()
-        phase, metrics = self._phase(), super()._iterate()
-        if phase and self._steps >= phase[1]:
-            self._hand_over()
-        return metrics | {"handovers": self._state["student"]["generation"]}
-
-    def _phase(self) -> tuple[int, int] | None:
-        student = self._state.get("student")
-        return self._settings._phase_under_way(student, self._steps) if student else None
-
-    def _update(self, state: Tree, batch: Batch) -> Update:
-        chosen, phase = self._settings, self._phase()
-        if not (phase or chosen.adversarial_iterations):
-            return super()._update(state, batch)
-        learner, actor, progress = self._learner, actor_of(self._policy), self._share_done
-        values, rewards = learner.baseline.values(state, batch, actor), learner.rewards(actor, batch, progress)
-        columns, explained = learner.targets(batch, rewards, values)
-        table, metrics = self._table(batch, **columns), {"explained_variance": explained}
-        if chosen.adversarial_iterations:
-            objective, flat = learner.objective(self._model(), progress)[0], learner.flat(state, actor.weights)
-            rng = seeds.generator(chosen.seed, "adversarial shares", self._updates)
-            blend = adversary.blend(chosen, objective, flat, table, values.now, rng)
-            self._require_finite(blend.inputs, blend.values)
-            baseline = blend.values if chosen.adversarial_values else values.now
-            advantages = learner.adjusted(columns["returns"] - baseline, batch.valid)
-            table = adversary.with_inputs(table, blend.inputs).with_columns(advantages=advantages)
-            metrics["adversarial_distance"] = blend.distance
-        if phase:
-            table = table.with_columns(**self._student.follow(state, actor, batch, rewards))
-            weight = float(np.interp(self._steps, phase, (1, 0)))
-            weights, updates, figures = self._student.learn(state, actor, table, self._updates, progress, weight)
-            self._require_finite(np.array([*figures.values()]))
+    def iterate(self, run: Run[PPOSettings]) -> Metrics:
+        rollout = self.collector.collect()
+        if not rollout.batch.valid.any():  # The environments did nothing but reset.
+            return {}
+        batch = self.rewards.score(rollout.batch)
+        estimate = self.advantages.estimate(batch)
+        if self.adversary:
+            estimate = self.adversary.perturb(estimate)
+        if self.student and self.student.in_phase():
+            metrics = self.student.learn_with_teacher(batch, estimate)
         else:
-            weights, updates, figures = learner.learn(state, actor, batch, table, self._updates, progress)
-        return weights, updates, figures | metrics
-
-    def _hand_over(self) -> None:
-        memories = self._state["student"].get("memories")
-        weights, self._state = self._student.successor(self._state)
-        self._policy = self._policy.with_weights(weights)
-        if memories is not None:  # The teacher's mean nothing to the student.
-            envs = self._engine.state_dict()
-            if "memories" in (running := envs.get("running", envs)):
-                running["memories"] = memories
-            if not self._engine.load_state_dict(envs):
-                self._forget_episodes()
+            metrics = self.learner.learn(estimate.table)
+        metrics |= self.baseline.fit(batch, estimate.table)
+        metrics |= estimate.metrics
+        metrics |= self.rewards.train()
+        run.count(rollout)
+        if self.student:
+            metrics |= self.student.take_over_when_due()
+        return metrics

@@ -2,53 +2,154 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from fastrl._base import checks
-from fastrl.algorithms.architecture import MEMORY
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.settings import setting, without
-from fastrl.algorithms.off_policy.actor_critic import ActorCritic, ActorCriticSettings
-from fastrl.algorithms.off_policy.exploration import Habits
-from fastrl.algorithms.off_policy.loop import Arrays, with_moments
-
-# The policy's own randomness explores.
-_PARAM_NOISE = ("param_noise", "param_noise_std", "param_noise_target", "param_noise_layers", "param_noise_adapt_every")
+from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
+from fastrl.graphs.library import Tensor, tf
+from fastrl.graphs.seam import Outputs
+from fastrl.options import expert, pretraining
+from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training import q_queries
+from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
+from fastrl.training.agent import Agent
+from fastrl.training.exploration import Exploration, Explorer
+from fastrl.training.fields import setting
+from fastrl.training.replay import Replay, Sample
+from fastrl.training.run import Run
+from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
+from fastrl.updates.adam import AdamState
+from fastrl.updates.losses import Loss, gradient_of
+from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-@without(*MEMORY, *_PARAM_NOISE)
-class SACSettings(ActorCriticSettings):
-    entropy_coef: float = setting(0.2, s.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
-    tune_entropy: bool = setting(True, s.flag, "Adjust entropy_coef until the policy has target_entropy.")
+class SACSettings(expert.ExpertSettings, ActorCriticSettings):
+    entropy_coef: float = setting(0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
+    tune_entropy: bool = setting(True, f.flag, "Adjust entropy_coef until the policy has target_entropy.")
     target_entropy: float | None = setting(
-        None, s.optional(checks.real), "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry."
+        None, f.optional(checks.real), "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry."
     )
 
 
-class SAC(ActorCritic[SACSettings]):
+class SACState(NamedTuple):
+    actor: AdamState
+    critics: AdamState
+    critics_target: Tensor
+    log_entropy_coef: AdamState  # the log of the paper's temperature alpha
+
+
+class SACScalars(NamedTuple):
+    shared: ActorCriticScalars
+    target_entropy: float
+    tune_entropy: float  # 1 or 0
+
+
+@dataclasses.dataclass(frozen=True)
+class SACStep:
+    """One gradient step of algorithm 1. The batch brings standard normal `noise` and `target_noise`."""
+
+    model: ActorCritic
+
+    def draw(self, actor: Tensor, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A squashed Gaussian action (eq. 8) and its log-density (appendix C)."""
+        mean, log_std = tf.split(inputs.outputs(self.model.actor, actor), 2, axis=1)
+        log_std = tf.clip_by_value(log_std, MIN_LOG_STD, MAX_LOG_STD)
+        raw = mean + tf.exp(log_std) * noise
+        log_slope = 2 * (math.log(2) - raw - tf.nn.softplus(-2 * raw))  # log(1 - tanh^2), without cancellation
+        return tf.tanh(raw), -tf.reduce_sum(0.5 * noise**2 + log_std + 0.5 * math.log(math.tau) + log_slope, axis=1)
+
+    def policy_loss(
+        self, actor: Tensor, critics: Tensor, alpha: Tensor, inputs: Inputs, batch: Transitions, scalars: SACScalars
+    ) -> Loss:
+        """mean(alpha log p - Q) (eq. 9)."""
+        actions, log_prob = self.draw(actor, inputs, batch.noise)
+        q = self.model.least_q(critics, inputs, actions)
+        entropy = -tf.reduce_mean(log_prob)
+        imitation = expert.imitation_loss(actions, q, batch, scalars.shared.imitation_coef)
+        loss = imitation - tf.reduce_mean(q) - alpha * entropy
+        return Loss.of(loss, policy_loss=loss, entropy=entropy)
+
+    def __call__(self, state: SACState, batch: Transitions, scalars: SACScalars) -> tuple[SACState, dict[str, Tensor]]:
+        model = self.model
+        shared = scalars.shared
+        inputs, next_inputs = model.inputs(batch)
+        alpha = tf.exp(state.log_entropy_coef.weights[0])
+
+        # The critics approach the soft Bellman target (eqs. 3 and 5).
+        next_actions, next_log_prob = self.draw(state.actor.weights, next_inputs, batch.target_noise)
+        next_value = model.least_q(state.critics_target, next_inputs, next_actions) - alpha * next_log_prob
+        targets = batch.rewards + batch.discounts * next_value
+        gradient, value_loss = gradient_of(model.bellman_error, state.critics.weights, inputs, batch, targets)
+        critics = model.step_critics(state.critics, gradient, batch.number, shared)
+
+        gradient, policy_loss = gradient_of(
+            self.policy_loss, state.actor.weights, critics.weights, alpha, inputs, batch, scalars
+        )
+        actor = model.step_actor(state.actor, gradient, batch.number, shared.actor)
+
+        # The temperature falls while the entropy is above its target (eq. 18, by log alpha).
+        surplus = scalars.tune_entropy * (policy_loss.metrics["entropy"] - scalars.target_entropy)
+        log_alpha = state.log_entropy_coef.step(surplus[None], batch.number, shared.actor, ADAM_EPSILON)
+
+        critics_target = polyak(state.critics_target, critics.weights, shared.tau)
+        metrics = value_loss.metrics | policy_loss.metrics | {"entropy_coef": alpha}
+        return SACState(actor, critics, critics_target, log_alpha), metrics
+
+
+class SACLearner:
+    def __init__(self, run: Run[SACSettings]) -> None:
+        self.run = run
+        self.networks = ActorAndCritics(run, 2, self._first_state)
+        self.step = SACStep(self.networks.model)
+
+    def _first_state(self, actor: np.ndarray, critics: np.ndarray) -> SACState:
+        log_alpha = np.array([math.log(self.run.settings.entropy_coef)], np.float32)
+        return SACState(AdamState.start(actor), AdamState.start(critics), critics, AdamState.start(log_alpha))
+
+    def learn(self, sample: Sample) -> Outputs:
+        settings = self.run.settings
+        shape = sample.minibatches.columns["actions"].shape
+        noise, target_noise = sample.rng.standard_normal((2, *shape), np.float32)
+        scalars = SACScalars(
+            self.networks.scalars(sample, expert.imitation_coef(self.run, sample)),
+            target_entropy=-shape[-1] if settings.target_entropy is None else settings.target_entropy,
+            tune_entropy=settings.tune_entropy,
+        )
+        minibatches = sample.minibatches.with_columns(noise=noise, target_noise=target_noise)
+        return self.networks.update(self.step, minibatches, scalars)
+
+
+class SAC(Agent[SACSettings]):
     """Soft actor-critic, for Box actions with finite bounds."""
 
     name = "sac"
-    _settings_class = SACSettings
-    _action_head = "tanh_gaussian"
-    _critic_count = 2
-    _loss_names = ("value_loss", "policy_loss", "q_mean", "entropy", "entropy_coef")
+    settings_class = SACSettings
+    uses_clusters = False
+    restored_arguments = expert.RESTORED_EXPERT
+    act = q_queries.act
+    q_values = q_queries.q_values
+    clone_behavior = pretraining.clone_behavior
 
-    def _initial_nets(self) -> Arrays:
-        log_coef = np.array([math.log(self._settings.entropy_coef)], np.float32)
-        return {**super()._initial_nets(), **with_moments("log_entropy_coef", log_coef)}
+    def build(self, run: Run[SACSettings]) -> None:
+        guided = expert.has_expert(run)
+        engine = run.open_engine(stepped=guided)
+        run.start(expert.with_any_expert(run, squashed_policy(run, type(self).__name__, "tanh_gaussian", guided)))
+        self.learner = SACLearner(run)
+        self.networks = self.learner.networks
+        self.estimate_q = self.networks.q
+        # After the warm-up, the policy's own randomness explores.
+        self.explorer = run.add(Explorer(run, lambda warming_up: Exploration(run.actor, warming_up)), "exploration")
+        self.replay = Replay(run, engine, self.explorer)
 
-    def _habits(self, warming_up: bool) -> Habits:
-        return Habits(float(warming_up))
-
-    def _prepare(self, rows: Arrays, positions: np.ndarray, rng: np.random.Generator) -> tuple[Any, dict[str, float]]:
-        from fastrl.graphs.actor_critic import SoftLearner
-
-        chosen = self._settings
-        rows["noise"], rows["target_noise"] = rng.standard_normal((2, *rows["action"].shape), np.float32)
-        target = -self._actions.size if chosen.target_entropy is None else chosen.target_entropy
-        knobs = {"target_entropy": target, "tune_entropy": float(chosen.tune_entropy)}
-        return SoftLearner(self._networks()), self._shared_knobs(positions[0]) | knobs
+    def iterate(self, run: Run[SACSettings]) -> Metrics:
+        cycle = self.replay.fill()
+        for sample in self.replay.samples(cycle):
+            outputs = self.learner.learn(sample)
+            self.replay.prioritize(sample, outputs)
+            cycle.record(outputs)
+        metrics = cycle.means("value_loss", "policy_loss", "q_mean", "entropy", "entropy_coef")
+        return metrics | {"learning_rate": cycle.learning_rate}

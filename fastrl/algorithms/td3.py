@@ -1,35 +1,93 @@
 """Twin delayed DDPG (Fujimoto et al. 2018, arXiv 1802.09477)."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from fastrl.algorithms.core import settings as s
-from fastrl.algorithms.core.settings import setting
-from fastrl.algorithms.ddpg import DDPG, DDPGSettings
-from fastrl.algorithms.off_policy.loop import Arrays
+from fastrl.algorithms.ddpg import DDPG, DDPGSettings, DDPGState, DDPGStep
+from fastrl.graphs.library import Tensor, tf
+from fastrl.graphs.seam import Outputs
+from fastrl.options import expert, pretraining
+from fastrl.training import fields as f
+from fastrl.training import q_queries
+from fastrl.training.actor_critic import ActorAndCritics
+from fastrl.training.agent import Agent
+from fastrl.training.fields import setting
+from fastrl.training.replay import Sample
+from fastrl.training.run import Run
+from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
+from fastrl.updates.adam import AdamState
+from fastrl.updates.transitions import Transitions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3Settings(DDPGSettings):
-    policy_delay: int = setting(2, s.count, "Critic updates for each update of the actor and the targets.")
-    target_noise_std: float = setting(0.2, s.non_negative, "Deviation of the noise on the target's action.")
-    target_noise_clip: float = setting(0.5, s.non_negative, "Limit on that noise.")
+    policy_delay: int = setting(2, f.count, "Critic updates for each update of the actor and the targets.")
+    target_noise_std: float = setting(0.2, f.non_negative, "Deviation of the noise on the target's action.")
+    target_noise_clip: float = setting(0.5, f.non_negative, "Limit on that noise.")
 
 
-class TD3(DDPG[TD3Settings]):
+@dataclasses.dataclass(frozen=True)
+class TD3Step:
+    """One update of algorithm 1. The batch brings `target_noise`, and `actor_number`, which is 0 if the actor waits."""
+
+    model: ActorCritic
+
+    def __call__(
+        self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
+    ) -> tuple[DDPGState, dict[str, Tensor]]:
+        ddpg = DDPGStep(self.model)
+        inputs, next_inputs = self.model.inputs(batch)
+        # The lesser of two critics (eq. 10), at a smoothed action (eq. 14).
+        next_actions = self.model.action(state.actor_target, next_inputs)
+        next_actions = tf.clip_by_value(next_actions + batch.target_noise, -1.0, 1.0)
+        next_value = self.model.least_q(state.critics_target, next_inputs, next_actions)
+        state, metrics = ddpg.improve_critics(state, inputs, next_value, batch, scalars)
+
+        def move() -> tuple[AdamState, Tensor, Tensor, Tensor]:
+            moved, loss = ddpg.improve_actor(state, inputs, batch.actor_number, batch, scalars)
+            return moved.actor, moved.actor_target, moved.critics_target, loss
+
+        def wait() -> tuple[AdamState, Tensor, Tensor, Tensor]:
+            return state.actor, state.actor_target, state.critics_target, tf.constant(0.0)
+
+        actor, actor_target, critics_target, policy_loss = tf.cond(batch.actor_number > 0, move, wait)
+        return DDPGState(actor, state.critics, actor_target, critics_target), metrics | {"policy_loss": policy_loss}
+
+
+class TD3Learner:
+    def __init__(self, run: Run[TD3Settings]) -> None:
+        self.run = run
+        self.networks = ActorAndCritics(run, 2, DDPGState.start)
+        self.step = TD3Step(self.networks.model)
+
+    def learn(self, sample: Sample) -> Outputs:
+        settings = self.run.settings
+        minibatches = sample.minibatches
+        noise = settings.target_noise_std * sample.rng.standard_normal(minibatches.columns["actions"].shape, np.float32)
+        turns, waits = np.divmod(minibatches.numbers, settings.policy_delay)
+        minibatches = minibatches.with_columns(
+            target_noise=noise.clip(-settings.target_noise_clip, settings.target_noise_clip),
+            actor_number=np.where(waits == 0, turns, 0),
+        )
+        scalars = self.networks.scalars(sample, expert.imitation_coef(self.run, sample))
+        outputs = self.networks.update(self.step, minibatches, scalars)
+        # Its mean is taken over all updates, the waiting ones included.
+        return outputs | {"policy_loss": outputs["policy_loss"] * settings.policy_delay}
+
+
+@DDPG.register
+class TD3(Agent[TD3Settings]):
     """DDPG with the lesser of two critics, a smoothed target and a delayed actor."""
 
     name = "td3"
-    _settings_class = TD3Settings
-    _critic_count = 2
-
-    def _prepare(self, rows: Arrays, positions: np.ndarray, rng: np.random.Generator) -> tuple[Any, dict[str, float]]:
-        chosen = self._settings
-        noise = chosen.target_noise_std * rng.standard_normal(rows["action"].shape, np.float32)
-        rows["target_noise"] = noise.clip(-chosen.target_noise_clip, chosen.target_noise_clip)
-        turns, waits = np.divmod(self._updates + np.arange(1, len(positions)), chosen.policy_delay)
-        rows["actor_step"] = np.where(waits == 0, turns, 0).astype(np.float32)
-        learner, knobs = super()._prepare(rows, positions, rng)
-        return learner, knobs | {"policy_delay": chosen.policy_delay}
+    settings_class = TD3Settings
+    uses_clusters = False
+    restored_arguments = expert.RESTORED_EXPERT
+    act = q_queries.act
+    q_values = q_queries.q_values
+    clone_behavior = pretraining.clone_behavior
+    # All but the learner is DDPG's.
+    learner_class = TD3Learner
+    build = DDPG.build
+    iterate = DDPG.iterate

@@ -4,7 +4,6 @@ import click
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.settings import presets_of
 from fastrl.cli.evaluate import evaluate_command
 from fastrl.cli.options import NamedCommands
 from fastrl.cli.plot import plot
@@ -13,6 +12,7 @@ from fastrl.cli.resume import resume
 from fastrl.cli.train import train
 from fastrl.cli.video import video
 from fastrl.envs.registry import compiled_ids
+from fastrl.training.settings import presets_of
 
 
 @click.group(

@@ -6,12 +6,12 @@ import click
 
 from fastrl._base.errors import FileFormatError
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.settings import arguments_of
 from fastrl.cli.options import Arguments, SettingType
 from fastrl.runs.config import Config, config_file, read_config
 from fastrl.storage.environments import merged
+from fastrl.training.fields import fields_of
 
-_FIELDS = {name: {f.name: f for f in arguments_of(each._settings_class)} for name, each in ALGORITHMS.items()}
+_FIELDS = {name: {f.name: f for f in fields_of(each.settings_class)} for name, each in ALGORITHMS.items()}
 
 
 def checked_config(path: Path, algorithm: str | None = None) -> Config:

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import click
 
 from fastrl._base import checks
-from fastrl.algorithms.core.settings import arguments_of
 from fastrl.envs.source import ENGINES
 from fastrl.envs.spaces import Options
 from fastrl.runs.config import parse_env_kwargs
+from fastrl.training.fields import fields_of
 
 # Keyword arguments by name, as flags and config files give them.
 Arguments = dict[str, Any]
@@ -106,7 +106,7 @@ def _setting_option(field: dataclasses.Field[object]) -> click.Option:
 
 
 def setting_options(settings_class: type) -> list[click.Option]:
-    return [_setting_option(field) for field in arguments_of(settings_class)]
+    return [_setting_option(field) for field in fields_of(settings_class)]
 
 
 def typed_values(context: click.Context, values: Arguments) -> Arguments:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastrl._base.threads import core_count, thread_count
-from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.cluster_seats import Cluster, RemoteSeat
 from fastrl.cli.options import Arguments
 from fastrl.runs.seats import Job, Seat, deal_cores
+from fastrl.training.agent import AnyAgent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,12 @@ def _files_among(arguments: Arguments) -> list[Path]:
 
 
 def plan_seeds(
-    algorithm: type[Agent], arguments: Arguments, seeds: Sequence[int], out: Path, jobs: int | None, address: str | None
+    algorithm: type[AnyAgent],
+    arguments: Arguments,
+    seeds: Sequence[int],
+    out: Path,
+    jobs: int | None,
+    address: str | None,
 ) -> InTurn | SideBySide:
     wanted = min(len(seeds), jobs or len(seeds))
     threads = arguments.get("threads")
@@ -52,11 +57,11 @@ def plan_seeds(
     if not seats:
         obstacle: str | None = f"no machine has the {cores_needed} cores that a seed needs"
     # Few seeds would leave most of the cluster idle, where one seed's environments could fill it.
-    elif algorithm._uses_clusters and (wanted == 1 or (jobs is None and wanted < sum(cluster.cores) // cores_needed)):
+    elif algorithm.uses_clusters and (wanted == 1 or (jobs is None and wanted < sum(cluster.cores) // cores_needed)):
         return InTurn(address)
     elif (obstacle := cluster.obstacle(out, _files_among(arguments))) is None:
         return SideBySide(seats, cores_each, cluster)
-    if not algorithm._uses_clusters:
+    if not algorithm.uses_clusters:
         raise ValueError(f"the seeds cannot train on the cluster, since {obstacle}")
     warnings.warn(f"the seeds train in turn, with their environments on the cluster, since {obstacle}", stacklevel=2)
     return InTurn(address)

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from fastrl.algorithms.catalog import ALGORITHMS, load
-from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.cli.options import (
     Arguments,
@@ -24,14 +23,15 @@ from fastrl.cli.seeds import Training, run_seeds
 from fastrl.runs.config import CONFIG_NAME
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
+from fastrl.training.agent import AnyAgent
 
 
-def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> Agent:
+def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> AnyAgent:
     agent = load(run, **changes)
     if tensorboard is not None:
-        agent._settings = dataclasses.replace(agent.settings, tensorboard=tensorboard)
+        agent.run.change_settings(tensorboard=tensorboard)
     if agent.settings.total_steps < at_least:
-        agent._settings = dataclasses.replace(agent.settings, total_steps=at_least)
+        agent.run.change_settings(total_steps=at_least)
     return agent
 
 
@@ -49,7 +49,7 @@ def _resume_seeds(
     arguments = agent_arguments(config, changes, env_flag="--env ")
     algorithm = ALGORITHMS[str(config.algorithm)]
 
-    def agent_for(seed: int, cluster: str | None) -> Agent:
+    def agent_for(seed: int, cluster: str | None) -> AnyAgent:
         folder = seed_folder(run, seed)
         if (folder / CHECKPOINT_NAME).exists():
             # The config has the length that an earlier resume may have given to only some of the seeds.

@@ -11,11 +11,11 @@ import click
 from tqdm import tqdm
 
 from fastrl._ext import jit
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.periodic_evaluation import episode_limit
 from fastrl.cli.evaluate import echo_scores, mean_of, scores_of
 from fastrl.runs.folder import BEST_NAME
 from fastrl.storage.checkpoints import CHECKPOINT_NAME
+from fastrl.training.agent import AnyAgent
+from fastrl.training.periodic_evaluation import episode_limit
 
 
 class _AboveTheBar(logging.Handler):
@@ -37,8 +37,8 @@ def _compilations_shown() -> Iterator[None]:
         jit.log.setLevel(level)
 
 
-def resume_command(folder: Path, agent: Agent) -> str:
-    env = ["--env", f"{agent._source.module}:{agent._source.id}"] if agent._source.module else []
+def resume_command(folder: Path, agent: AnyAgent) -> str:
+    env = ["--env", f"{agent.run.source.module}:{agent.run.source.id}"] if agent.run.source.module else []
     return shlex.join(["fastrl", "resume", str(folder), *env])
 
 
@@ -51,22 +51,22 @@ def resume_offered(command: str) -> Iterator[None]:
         raise
 
 
-def learn_and_score(agent: Agent, out: Path, quiet: bool, episodes: int | None) -> float | None:
+def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | None) -> float | None:
     if agent.steps >= agent.settings.total_steps:
         click.echo(f"{out} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True)
     with agent, contextlib.nullcontext() if quiet else _compilations_shown():
         agent.learn(out=out, progress=not quiet)
     click.echo(f"saved {out / CHECKPOINT_NAME} after {agent.steps:,} steps")
-    if best := agent._best:
+    if best := agent.run.best:
         click.echo(f"saved {out / BEST_NAME}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps")
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
         return None
-    limit = episode_limit(agent.settings, agent._source)
+    limit = episode_limit(agent.settings, agent.run.source)
     scores = scores_of(out, episodes=episodes, threads=agent.settings.threads, max_episode_steps=limit)
     echo_scores(scores)
     return mean_of(scores)
 
 
-def run_one(agent: Agent, out: Path, quiet: bool, eval_episodes: int | None = None) -> None:
+def run_one(agent: AnyAgent, out: Path, quiet: bool, eval_episodes: int | None = None) -> None:
     with resume_offered(resume_command(out, agent)):
         learn_and_score(agent, out, quiet, eval_episodes)

@@ -14,8 +14,6 @@ import click
 import cloudpickle
 
 from fastrl._base.errors import FileFormatError
-from fastrl.algorithms.core.agent import Agent
-from fastrl.algorithms.core.interrupts import DeferredSignals
 from fastrl.cli.cluster_seats import RemoteSeat
 from fastrl.cli.evaluate import across_seeds
 from fastrl.cli.failures import FAILED, brief_warnings, explain
@@ -25,6 +23,8 @@ from fastrl.runs.config import Config, config_of, write_config
 from fastrl.runs.seats import Line, Outcome, Seat
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.runs.tensorboard_log import require_tensorboard
+from fastrl.training.agent import AnyAgent, description_of
+from fastrl.training.interrupts import DeferredSignals
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_LOOKS = 0.02
 class Training:
     """Trains any seed in its folder, in this process or another. A failure is printed, so that the others go on."""
 
-    agent_for: Callable[[int, str | None], Agent]  # by seed and cluster
+    agent_for: Callable[[int, str | None], AnyAgent]  # by seed and cluster
     out: Path
     quiet: bool
     eval_episodes: int | None = None
@@ -49,7 +49,7 @@ class Training:
             return Outcome(status=status or FAILED)
 
 
-def _any_agent(training: Training, seeds: Sequence[int], cluster: str | None) -> Agent:
+def _any_agent(training: Training, seeds: Sequence[int], cluster: str | None) -> AnyAgent:
     """Making one finds bad input before anything is written. A damaged checkpoint is only its own seed's trouble."""
     with warnings.catch_warnings(action="ignore"):  # Each seed gives them when its turn comes.
         for seed in seeds[:-1]:
@@ -58,9 +58,9 @@ def _any_agent(training: Training, seeds: Sequence[int], cluster: str | None) ->
         return training.agent_for(seeds[-1], cluster)
 
 
-def _shared_config(agent: Agent, seeds: Sequence[int]) -> Config:
+def _shared_config(agent: AnyAgent, seeds: Sequence[int]) -> Config:
     """The config of all the seeds, of which `agent` is one."""
-    config = config_of(agent._description())
+    config = config_of(description_of(agent))
     settings = {name: value for name, value in config.settings.items() if name != "seed"}
     return dataclasses.replace(config, seeds=tuple(seeds), settings=settings)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import click
 
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.agent import Agent
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.cli.options import (
     NamedCommands,
@@ -27,6 +26,7 @@ from fastrl.cli.seeds import Training, run_seeds
 from fastrl.runs.config import Config
 from fastrl.runs.folder import is_unused
 from fastrl.runs.seed_folders import check_seeds
+from fastrl.training.agent import AnyAgent
 
 
 class _Algorithms(NamedCommands):
@@ -67,7 +67,7 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
             os.removedirs(folder)  # Only if nothing was written.
 
 
-def _add_command(algorithm: type[Agent]) -> None:
+def _add_command(algorithm: type[AnyAgent]) -> None:
     @train.command(algorithm.name, help=algorithm.__doc__)
     @click.argument("env", required=False)
     @click.option("--config", type=Path, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
@@ -107,7 +107,7 @@ def _add_command(algorithm: type[Agent]) -> None:
         else:
             raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
 
-    command.params.extend(setting_options(algorithm._settings_class))
+    command.params.extend(setting_options(algorithm.settings_class))
 
 
 for _algorithm in ALGORITHMS.values():

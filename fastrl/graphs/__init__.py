@@ -1,1 +1,1 @@
-"""TensorFlow: networks built from specs, losses and optimiser steps. No other folder imports it."""
+"""Runs a traced step over minibatches. It knows nothing of RL, and no other folder imports TensorFlow."""

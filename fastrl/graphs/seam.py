@@ -37,11 +37,15 @@ class Signature(NamedTuple):
     """All that a scan's graph depends on, and no values. It is hashable."""
 
     step: Step
-    structure: trees.Structure  # of (state, data, scalars)
+    structure: trees.Branch  # of (state, data, scalars)
     state: tuple[Slot, ...]
     data: tuple[Slot, ...]
     scalars: tuple[Slot, ...]
     order_shape: tuple[int, ...]  # (steps,) or (steps, rows)
+
+    @property
+    def state_structure(self) -> trees.Structure:
+        return self.structure.children[0]
 
     def batch_shape(self, slot: Slot) -> tuple[int, ...]:
         """What one step sees of an array of the data."""
@@ -63,7 +67,7 @@ class Arguments(NamedTuple):
     data: list[np.ndarray]
     scalars: list[np.ndarray]
     order: np.ndarray  # int32; step i sees array[order[i]] of the data, or array[i] where that is per step
-    count: int  # the steps to play, at least 1; the order's further rows are padding
+    count: int  # type: ignore[assignment]  # the steps to play, at least 1; the order's further rows are padding
 
 
 # A compiled scan. It returns new arrays for the last state's leaves, and each output with a row for each step played.

@@ -83,7 +83,8 @@ def sources_of(entries: Sequence[Entry]) -> list[RewardSource]:
 
 def with_given(stored: Sequence[Entry], given: Any) -> tuple[Entry, ...]:
     """The stored entries, with the objects that were passed again in their places."""
-    entries, described = list(stored), as_stored(stored)
+    entries = list(stored)
+    described = as_stored(stored)
     passed = check_sources("reward_sources", given)
     for source, about in zip(passed, as_stored(passed), strict=True):
         at = next((i for i, each in enumerate(described) if each["name"] == about["name"]), None)

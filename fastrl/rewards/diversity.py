@@ -14,13 +14,18 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
 from fastrl.envs.spaces import numeric
+from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.distributions import Choices
 from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
+from fastrl.networks.forward import forward, unflatten
 from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.images import WHITE
 from fastrl.rewards.fitting import INPUT_CLIP, Fitted, Trained, standardising
 from fastrl.rewards.source import Context
 from fastrl.rewards.steps import Steps
 from fastrl.storage.history import Metrics
+from fastrl.updates.losses import Loss
+from fastrl.updates.tables import Minibatch
 
 MAX_POLICIES = 1024
 SMALLEST_NATURE_IMAGE = 36
@@ -36,6 +41,20 @@ def check_prior(name: str, value: Any) -> tuple[float, ...]:
     if not math.isclose(sum(prior), 1, abs_tol=1e-6):
         raise ValueError(f"{name} must add up to 1, got {sum(prior):g}")
     return prior
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy:
+    """Against the column of labels, weighted by that of importance."""
+
+    spec: NetworkSpec
+
+    def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
+        logits = forward(self.spec, unflatten(self.spec, weights), batch.inputs)
+        log_prob = Choices(logits, (self.spec.outputs,)).log_prob(batch.labels[:, None])
+        error = -batch.mean(log_prob * batch.importance)
+        right = tf.equal(tf.cast(tf.argmax(logits, axis=1), logits.dtype), batch.labels)
+        return Loss.of(error, loss=error, accuracy=batch.mean(tf.cast(right, logits.dtype) * batch.importance))
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -63,12 +82,14 @@ class Diversity(Trained):
             raise ValueError("last_rewarded cannot be combined with trains_first")
 
     def start(self, context: Context) -> None:
-        self._context, copies = context, 1 + self.last_rewarded
+        self._context = context
+        copies = 1 + self.last_rewarded
         height, width, channels = context.image_shape or (0, 0, 0)
         self._stack = height * width, context.frame_stack, channels // context.frame_stack
         self._pixels = height * width * self._stack[2]
         others = context.observation_size - math.prod(self._stack)
-        large, encoder = min(height, width) >= SMALLEST_NATURE_IMAGE, None
+        large = min(height, width) >= SMALLEST_NATURE_IMAGE
+        encoder = None
         if context.image_shape:
             given = ("nature" if large else ()) if self.convolutions is None else self.convolutions
             encoder = Encoder((height, width, copies * self._stack[2]), check_convolutions("convolutions", given), 0)
@@ -78,7 +99,8 @@ class Diversity(Trained):
         self._spec = NetworkSpec(copies * (self._pixels + others), hidden, self.policies, "lrelu", encoder=encoder)
         weights = self._spec.initial_weights(seeds.generator(context.seed, f"{self.name} weights"), 0, orthogonal=True)
         self._spec.named(weights)["out/b"][:] = np.log(self._prior)  # So q starts as p, and the reward as 0.
-        self._network, self._stats = Fitted(weights), RunningStats(copies * others)
+        self._network = Fitted(weights)
+        self._stats = RunningStats(copies * others)
         # For each environment whose episode goes on, its last rewarded frame.
         self._carried: Tree = {
             "envs": np.zeros(0, np.int64),
@@ -87,7 +109,8 @@ class Diversity(Trained):
 
     def _frames(self, steps: Steps) -> np.ndarray:
         """The next observations, with only the newest frame of any stack."""
-        rows, stacked = self._rows(steps.next_observations), math.prod(self._stack)
+        rows = self._rows(steps.next_observations)
+        stacked = math.prod(self._stack)
         newest = rows[:, :stacked].reshape(len(rows), *self._stack)[:, :, -1].reshape(len(rows), self._pixels)
         return np.concatenate([newest, rows[:, stacked:]], axis=1)
 
@@ -106,7 +129,8 @@ class Diversity(Trained):
         frames = self._frames(steps)
         if not self.last_rewarded:
             return frames, frames[:0]
-        rewarded, (points, _, channels) = self._last_rewarded(steps, frames), self._stack
+        rewarded = self._last_rewarded(steps, frames)
+        points, _, channels = self._stack
         images = [part[:, : self._pixels].reshape(len(steps), points, channels) for part in (frames, rewarded)]
         image = np.concatenate(images, axis=2).reshape(len(steps), 2 * self._pixels)
         return np.concatenate([image, frames[:, self._pixels :], rewarded[:, self._pixels :]], axis=1), rewarded
@@ -117,7 +141,8 @@ class Diversity(Trained):
     def _scaling(self, rows: np.ndarray) -> InputScaling:
         shift, scale, _ = standardising(self._stats, self._others(rows))
         pixels = rows.shape[1] - len(shift), 0
-        shift, scale = np.pad(shift, pixels), np.pad(scale, pixels, constant_values=1 / WHITE)
+        shift = np.pad(shift, pixels)
+        scale = np.pad(scale, pixels, constant_values=1 / WHITE)
         return InputScaling(frozen(shift, np.float32), frozen(scale, np.float32), INPUT_CLIP)
 
     def _labels(self, steps: Steps, labels: Any = None) -> np.ndarray:
@@ -149,14 +174,13 @@ class Diversity(Trained):
         return -self.classify(steps)["cross_entropy"] - np.log(self._prior)[labels]
 
     def train(self, steps: Steps) -> Metrics:
-        from fastrl.graphs.rewards import CrossEntropy
-
-        labels, (rows, rewarded) = self._labels(steps), self._inputs(steps)
+        labels = self._labels(steps)
+        rows, rewarded = self._inputs(steps)
         self._stats.update(self._others(rows))
         # As if the policies had been picked by the prior, however many steps each one took.
         importance = self._prior[labels] * len(labels) / np.bincount(labels)[labels]
-        objective = CrossEntropy(self._spec)
-        metrics = self._fit(self._network, objective, rows, self._scaling(rows), labels=labels, importance=importance)
+        loss = CrossEntropy(self._spec)
+        metrics = self._fit(self._network, loss, rows, self._scaling(rows), labels=labels, importance=importance)
         if self.last_rewarded:
             lasts = np.cumsum(steps.lengths) - 1
             lasts = lasts[~(steps.terminated[lasts] | steps.truncated[lasts])]
@@ -169,7 +193,8 @@ class Diversity(Trained):
         return {"network": self._network.state_dict(), "observations": self._stats.state_dict(), "carried": carried}
 
     def load_state_dict(self, state: Tree) -> None:
-        live, count = self.state_dict(), len(state["carried"]["envs"])
+        live = self.state_dict()
+        count = len(state["carried"]["envs"])
         carried = {name: np.zeros((count, *like.shape[1:]), like.dtype) for name, like in self._carried.items()}
         state = checked_like(live | {"carried": carried}, state, f"the state of {self.name}")
         self._stats.load_state_dict(state["observations"])

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,14 +11,17 @@ from fastrl._base.errors import NonFiniteError
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
+from fastrl.graphs.runner import Runner
 from fastrl.networks.spec import InputScaling
 from fastrl.rewards.source import Context, RewardSource
 from fastrl.storage.history import Metrics
+from fastrl.updates.adam import AdamScalars, AdamState
+from fastrl.updates.descent import DescentScalars, adam_scalars, descend, moments_of, new_moments
+from fastrl.updates.losses import LossFunction
+from fastrl.updates.tables import Pieces, Table
 
-if TYPE_CHECKING:
-    from fastrl.graphs.tables import Objective, Table
-
-INPUT_CLIP, MIN_INPUT_STD = 5.0, 1e-4
+INPUT_CLIP = 5.0
+MIN_INPUT_STD = 1e-4
 
 
 def standardising(stats: RunningStats, rows: np.ndarray) -> InputScaling:
@@ -28,10 +30,8 @@ def standardising(stats: RunningStats, rows: np.ndarray) -> InputScaling:
     return InputScaling(frozen(mean, np.float32), frozen(1 / np.maximum(std, MIN_INPUT_STD), np.float32), INPUT_CLIP)
 
 
-def padded_table(inputs: np.ndarray, scaling: InputScaling, columns: Mapping[str, np.ndarray]) -> "Table":
+def padded_table(inputs: np.ndarray, scaling: InputScaling, columns: Mapping[str, np.ndarray]) -> Table:
     """The rows, padded to a power of two so that few shapes are ever compiled."""
-    from fastrl.graphs.tables import Table
-
     count = len(inputs)
     room = 1 << (count - 1).bit_length()
 
@@ -47,34 +47,31 @@ class Fitted:
     """A flat vector and the state of its Adam."""
 
     def __init__(self, weights: np.ndarray) -> None:
-        self.weights, self.moments, self.updates = weights, np.zeros((2, len(weights)), np.float32), 0
+        self.weights = weights
+        self.moments = new_moments(len(weights))
+        self.updates = 0
 
     def fit(
         self,
-        objective: "Objective",
-        inputs: np.ndarray,
-        scaling: InputScaling,
-        columns: Mapping[str, np.ndarray],
-        rng: np.random.Generator,
-        *,
-        rate: float,
-        batch_size: int | None,
-        epochs: int,
-        max_grad_norm: float | None = None,
-        knobs: Mapping[str, float] | None = None,
+        runner: Runner,
+        loss: LossFunction,
+        table: Table,
+        minibatches: Pieces,
+        adam: AdamScalars,
+        scalars: object = None,
     ) -> Metrics:
-        """A step for each minibatch, or without a `batch_size` for each epoch. `knobs` may set beta1 and beta2."""
-        from fastrl.graphs.descent import Adam
-
-        table, adam = padded_table(inputs, scaling, columns), Adam(self.moments, self.updates, rate, max_grad_norm)
-        order = table.shuffled(rng, batch_size or table.valid.size, epochs)
-        weights, metrics = adam.descend(objective, table, self.weights, knobs or {}, order)
-        if not (np.isfinite(weights).all() and np.isfinite(adam.moments).all()):
+        """A step for each minibatch. `scalars` are the loss's own."""
+        state = AdamState(self.weights, *self.moments)
+        state, metrics = descend(runner, loss, table, minibatches, state, DescentScalars(adam, self.updates, scalars))
+        if not all(np.isfinite(array).all() for array in state):
             raise NonFiniteError(
                 "an update made a reward source's weights NaN or infinite, and was discarded; lower its learning rate"
             )
-        self.weights, self.moments, self.updates = weights, adam.moments, adam.updates
-        return {name: metrics[name] for name in objective.figures}
+        self.weights = state.weights
+        self.moments = moments_of(state)
+        self.updates += minibatches.count
+        del metrics["gradient_norm"]
+        return metrics
 
     def state_dict(self) -> Tree:
         return {"weights": self.weights.copy(), "moments": self.moments.copy(), "updates": self.updates}
@@ -119,8 +116,10 @@ class Trained(RewardSource):
         return np.array(observations, np.uint8 if observations.dtype == np.uint8 else np.float32, order="C")
 
     def _fit(
-        self, network: Fitted, objective: "Objective", rows: np.ndarray, scaling: InputScaling, **columns: np.ndarray
+        self, network: Fitted, loss: LossFunction, rows: np.ndarray, scaling: InputScaling, **columns: np.ndarray
     ) -> Metrics:
-        rng = seeds.generator(self._require_started().seed, f"{self.name} minibatches", network.updates)
-        options = {"rate": self.learning_rate, "batch_size": self.batch_size, "epochs": self.epochs}
-        return network.fit(objective, rows, scaling, columns, rng, **options)  # type: ignore[arg-type]
+        context = self._require_started()
+        table = padded_table(rows, scaling, columns)
+        rng = seeds.generator(context.seed, f"{self.name} minibatches", network.updates)
+        minibatches = table.shuffled(rng, self.batch_size or table.valid.size, self.epochs)
+        return network.fit(context.runner, loss, table, minibatches, adam_scalars(self.learning_rate, None))

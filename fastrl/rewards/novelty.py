@@ -9,13 +9,29 @@ from fastrl._base import checks, seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats, center_advantages
+from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.forward import forward, unflatten
 from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
 from fastrl.rewards.fitting import Fitted, Trained, standardising
 from fastrl.rewards.source import Context
 from fastrl.rewards.steps import Steps
 from fastrl.storage.history import Metrics
+from fastrl.updates.losses import Loss
+from fastrl.updates.tables import Minibatch
 
 MAX_DEFAULT_CODE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class SquaredError:
+    """From the column of targets, as a mean over the outputs."""
+
+    spec: NetworkSpec
+
+    def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
+        outputs = forward(self.spec, unflatten(self.spec, weights), batch.inputs)
+        error = batch.mean(tf.reduce_mean(tf.square(outputs - batch.targets), axis=1))
+        return Loss.of(error, loss=error)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -41,7 +57,8 @@ class Novelty(Trained):
         """What it should give for these observations."""
 
     def start(self, context: Context) -> None:
-        self._context, rng = context, seeds.generator(context.seed, f"{self.name} weights")
+        self._context = context
+        rng = seeds.generator(context.seed, f"{self.name} weights")
         self._spec = self._build(context.observation_size, rng)
         self._network = Fitted(self._spec.initial_weights(rng, 1.0))
         self._stats = RunningStats(context.observation_size)
@@ -54,8 +71,6 @@ class Novelty(Trained):
         return center_advantages(errors) if self.standardize else errors
 
     def train(self, steps: Steps) -> Metrics:
-        from fastrl.graphs.rewards import SquaredError
-
         rows = self._rows(steps.next_observations)
         self._stats.update(rows)
         scaling = standardising(self._stats, rows)

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
+from fastrl.graphs.runner import Runner
 from fastrl.rewards.steps import Steps
 
 
@@ -23,6 +24,7 @@ class Context:
     frame_stack: int = 1  # the frames among those channels, oldest first
     seed: int = 0
     threads: int = 1
+    runner: Runner = dataclasses.field(default_factory=Runner, repr=False, compare=False)  # for the built-in sources
 
 
 class RewardSource(abc.ABC):

@@ -133,10 +133,10 @@ def test_a_signal_to_the_process_group_saves_the_run(tmp_path, number, status, f
 
 
 def test_the_command_offered_after_ctrl_c_names_what_loading_cannot(cli, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fastrl.ES, "_iterate", interrupt)
+    monkeypatch.setattr(fastrl.ES, "iterate", interrupt)
     status, _, err = cli(f"train es tests.toy_envs:Counter-v0 {TINY} --out a&b")
     assert (status, "fastrl resume 'a&b' --env tests.toy_envs:Counter-v0" in err) == (130, True)
 
@@ -152,7 +152,7 @@ def test_a_compilation_is_announced(cli, monkeypatch, flag, notices):
     Path("fresh.py").write_text("from fastrl._ext.jit import kernel\n\n@kernel\ndef twice(x):\n    return 2 * x\n")
     monkeypatch.syspath_prepend(os.getcwd())
     monkeypatch.delitem(sys.modules, "fresh", raising=False)
-    twice, iteration = importlib.import_module("fresh").twice, fastrl.ES._iterate
-    monkeypatch.setattr(fastrl.ES, "_iterate", lambda agent: twice(1) and iteration(agent))
+    twice, iteration = importlib.import_module("fresh").twice, fastrl.ES.iterate
+    monkeypatch.setattr(fastrl.ES, "iterate", lambda *arguments: twice(1) and iteration(*arguments))
     out, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200 {flag}")[1:]
     assert (out.count("compiling"), err.count("compiling the kernel 'twice'")) == (0, notices)

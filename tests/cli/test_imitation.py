@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 
 import fastrl
-from fastrl.algorithms.core.settings import presets_of
+from fastrl.training.settings import presets_of
+from tests.algorithms.imitation import recorded, small
 from tests.arrays.support import run_page
-from tests.imitation.support import recorded, small
 from tests.storage.demonstrations import files
 from tests.training.support import assert_same_run
 
@@ -22,7 +22,7 @@ def test_record_train_and_repeat(cli):
     assert cli(f"train gail {SMALL} --demonstration-episodes 2 --out a")[0] == 0
     assert cli("train --config a/config.toml --out b --quiet")[0] == 0
     assert_same_run(fastrl.load("a"), fastrl.load("b"))
-    assert len(fastrl.load("a")._demonstrations.lengths) == 2
+    assert len(fastrl.load("a").run.attachments["demonstrations"]()["lengths"]) == 2
     assert {"reward/env", "reward/critic"} <= set(Path("a/metrics.csv").read_text().splitlines()[0].split(","))
 
 
@@ -67,6 +67,6 @@ def test_the_presets_are_valid():
 
 
 def test_the_page_runs(cli, monkeypatch):
-    monkeypatch.setattr(fastrl.NPO, "learn", lambda agent, *_, **__: agent)
+    monkeypatch.setattr(fastrl.GAIL, "learn", lambda agent, *_, **__: agent)
     files.hgail_parameters("itr_100.npz")
     assert "with_code" in run_page("imitation.md")

@@ -29,15 +29,15 @@ def test_each_seed_is_the_run_that_it_would_be_alone(cli):
 
 
 def test_resume_also_runs_the_seeds_that_had_not_begun(cli, monkeypatch):
-    iteration = fastrl.ES._iterate
+    iteration = fastrl.ES.iterate
 
-    def interrupted(agent):
+    def interrupted(agent, run):
         if (agent.settings.seed, agent.updates) == (1, 1):
             raise KeyboardInterrupt
-        return iteration(agent)
+        return iteration(agent, run)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fastrl.ES, "_iterate", interrupted)
+        patch.setattr(fastrl.ES, "iterate", interrupted)
         status, _, err = cli(f"{TRAIN} --seeds 0-2 --jobs 1 --out cut")
     assert (status, "fastrl resume cut\n" in err, os.path.exists("cut/seed-2")) == (130, True, False)
     assert cli("resume cut --total-steps 4800")[0] == 0

@@ -12,8 +12,8 @@ from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.populations import unperturbed
-from tests.policy_kinds.tasks import catch
 from tests.references import networks as reference
+from tests.tasks.perception import catch
 
 VECTORS = spaces.Box(-np.inf, np.inf, (3,))
 

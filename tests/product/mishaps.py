@@ -9,10 +9,10 @@ import pytest
 
 import fastrl
 from fastrl._base.treefile import read_tree, write_tree
-from fastrl.graphs import off_policy, tables
-from tests.on_policy.support import eager
+from fastrl.graphs import runner
 from tests.product.agents import tiny
 from tests.training.support import iterate
+from tests.updates.support import without_xla
 
 SIZES = ("num_envs", "noise_table_size", "buffer_size", "critic_buffer_size", "recurrent_size", "latent_size")
 SIZES += ("population", "rollout_steps", "episodes", "fourier_features", "policies", "hidden", "value_hidden")
@@ -21,7 +21,7 @@ SIZES += ("population", "rollout_steps", "episodes", "fourier_features", "polici
 def _without_xla():
     """It would take seconds to compile in every process. Each family's own tests resume with it."""
     if not os.environ.get("FASTRL_TEST_XLA"):
-        tables.compiled = off_policy.compiled = eager
+        runner._tensorflow_scan = without_xla
 
 
 def train_until_killed(name, folder, under_way):

@@ -13,9 +13,9 @@ from gymnasium import spaces
 import fastrl
 from fastrl._base.treefile import read_tree, write_tree
 from tests.cli.support import TINY, refusal
-from tests.on_policy.support import run_eagerly
 from tests.product.agents import tiny
 from tests.training.support import iterate, small_es
+from tests.updates.support import run_eagerly
 
 HEAVY = ("--env-kwargs", '{"g": 15}')
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import fastrl
-from fastrl.algorithms.core.agent import Agent
 from fastrl.cli import main
-from fastrl.graphs import off_policy, runtime, tables
+from fastrl.graphs import runner
+from fastrl.training.agent import Agent
+from tests.updates.support import without_xla
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -42,9 +43,7 @@ def briefly(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Agent, "learn", learn_once)
-    for module, name in ((tables, "compiled_program"), (off_policy, "_compiled_run")):  # XLA takes seconds for each.
-        monkeypatch.setattr(module, "compiled", lambda function, *_, **__: runtime.compiled(function, xla=False))
-        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    monkeypatch.setattr(runner, "_tensorflow_scan", without_xla)  # XLA takes seconds for each.
 
 
 @pytest.mark.filterwarnings("ignore:.*oneDNN")

@@ -11,9 +11,9 @@ import pytest
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.settings import arguments_of
 from fastrl.arrays import batching, integers, shapes
 from fastrl.policies.queries import OUTPUTS
+from fastrl.training.fields import fields_of
 from tests.training.support import iterate, small_es
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "migrating.md"
@@ -59,7 +59,7 @@ def resolve(path):
 
 def takes(owner, name, value=None):
     """Whether a function or class has that argument. An algorithm must also accept any literal value."""
-    settings = {field.name: field for field in arguments_of(owner._settings_class)} if owner in AGENTS else {}
+    settings = {field.name: field for field in fields_of(owner.settings_class)} if owner in AGENTS else {}
     if name in settings:
         if value is not None and not isinstance(value, ast.Name):
             try:

@@ -8,16 +8,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import fastrl
 from fastrl import arrays
-from tests.off_policy.support import NO_UPDATES, set_outputs, stored
+from tests.algorithms.off_policy import NO_UPDATES, set_outputs, stored
 from tests.toy_envs import Counter, Sampler
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    from tests.on_policy.support import run_eagerly
-
-    run_eagerly(monkeypatch)
 
 
 def tiny_ppo(env, **settings):

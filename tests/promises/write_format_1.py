@@ -11,9 +11,9 @@ import json
 import warnings
 
 import fastrl
-from tests.off_policy import test_fixtures as off_policy
 from tests.product import test_old_files as on_policy
 from tests.promises import algorithms
+from tests.promises import test_early_off_policy_files as off_policy
 from tests.promises.cases import CASES, iterate
 from tests.promises.stored import FOLDER, facts_of, names_in, write_facts
 

@@ -2,7 +2,6 @@ import numpy as np
 from gymnasium import spaces
 
 import fastrl
-from fastrl.graphs.descent import batch_slope
 from fastrl.rewards import Context, RewardSource, Steps
 from tests.training.support import assert_same_run, iterate
 
@@ -43,12 +42,6 @@ def steps_to(observations, **arrays):
     return Steps(
         observations=rows, next_observations=rows, **defaults | {"terminated": never, "truncated": never} | arrays
     )
-
-
-def gradient_of(objective, flat, table, knobs):
-    """The graph's loss and gradient over the table."""
-    gradient, figures = table.run(batch_slope, objective, table.in_order(), knobs, flat)
-    return figures[0], gradient
 
 
 def assert_resumes_exactly(new_agent, path, before=1, after=1):

@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import fastrl
 from examples.count_bonus import CountBonus
-from fastrl.algorithms.on_policy.learner import Learner
+from fastrl.algorithms.ppo import PPOLearner
 from fastrl.rewards import RND
+from fastrl.training.advantages import Advantages
 from tests.rewards.support import Spy
 from tests.toy_envs import Counter, Sampler
 from tests.training.support import assert_same_run, iterate, small_ppo
@@ -29,12 +30,14 @@ LEARNERS = {
 def trained_on(monkeypatch):
     """Leaves out the policy's update, and lists the rewards that it would have had."""
     seen = []
+    estimate = Advantages.estimate
 
-    def step(self, state, actor, batch, updates, progress):
+    def watched(advantages, batch):
         seen.append(batch.rewards.T[batch.valid.T])
-        return actor.weights, updates + 1, {}
+        return estimate(advantages, batch)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Advantages, "estimate", watched)
+    monkeypatch.setattr(PPOLearner, "learn", lambda *_: {})
     return seen
 
 
@@ -135,7 +138,7 @@ def test_a_users_source_resumes_exactly_once_it_is_passed_again(tmp_path, eager)
         fastrl.load(tmp_path, reward_sources=[Spy()])
     resumed, unbroken = iterate(fastrl.load(tmp_path, reward_sources=[CountBonus()]), 2), iterate(new_agent(), 4)
     assert resumed.reward_sources["count_bonus"].visits.sum() == resumed.steps
-    unbroken._settings = resumed.settings  # They differ in holding the object or its description.
+    unbroken.run.change_settings(**vars(resumed.settings))  # They differ in holding the object or its description.
     assert_same_run(resumed, unbroken)
 
 

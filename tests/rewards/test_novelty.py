@@ -5,13 +5,15 @@ import pytest
 
 import fastrl
 from fastrl.cli import main
-from fastrl.graphs.rewards import CrossEntropy, SquaredError
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.rewards import RND, Autoencoder
+from fastrl.rewards.diversity import CrossEntropy
 from fastrl.rewards.fitting import padded_table
+from fastrl.rewards.novelty import SquaredError
 from tests.references import networks as reference
-from tests.rewards.support import TINY, gradient_of, started, steps_to
+from tests.rewards.support import TINY, started, steps_to
 from tests.training.support import assert_same_run, iterate
+from tests.updates.support import gradient_of
 
 ROWS = np.random.default_rng(0).normal(3, 2, (11, 6)).astype(np.float32)
 STANDARDISED = (ROWS - ROWS.mean(axis=0)) / ROWS.std(axis=0)
@@ -77,7 +79,7 @@ def test_the_losses_and_their_gradients(eager):
         return -(choices.log_prob(columns["labels"][:, None]) * columns["importance"]).mean()
 
     for objective, expected in ((SquaredError(spec), squared), (CrossEntropy(spec), cross_entropy)):
-        loss, gradient = gradient_of(objective, flat, table, {})
+        gradient, loss, _ = gradient_of(objective, table, flat)
         assert loss == pytest.approx(expected(flat), rel=1e-5)
         np.testing.assert_allclose(gradient, reference.gradient(expected, flat), atol=1e-4)
 

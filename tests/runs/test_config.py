@@ -10,9 +10,10 @@ import pytest
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.algorithms.core.settings import as_data
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.runs.config import CONFIG_VERSION, MAX_CONFIG_BYTES, config_of, read_config, write_config
+from fastrl.training.agent import description_of
+from fastrl.training.fields import as_data
 from tests.cli.support import TINY, refusal
 from tests.runs.support import shown
 from tests.toy_envs import Counter
@@ -64,7 +65,7 @@ NEEDS = {"tenpo": {"tasks": [{"g": 9.0, "render_mode": None}, {"g": 11.0}]}, "es
 def test_every_algorithm_reads_back_its_own_settings(name, tmp_path):
     needs = {"demonstrations": shown(tmp_path)} if "gail" in name else NEEDS.get(name, {})
     agent = ALGORITHMS[name]("CartPole-v1" if name == "dqn" else "Pendulum-v1", **needs)
-    write_config(tmp_path, config_of(agent._description()))
+    write_config(tmp_path, config_of(description_of(agent)))
     assert ALGORITHMS[name](**arguments_in(tmp_path)).settings == agent.settings
 
 
@@ -189,7 +190,7 @@ def test_a_config_that_is_misplaced(cli):
 def test_files_of_every_version_keep_their_meaning(name):
     agent = fastrl.ES(**arguments_in(FIXTURES / f"config-{name}.toml"))
     chosen = agent.settings
-    assert (agent.preset, agent.engine, agent._source.id) == (None, "compiled", "CartPole-v1")
+    assert (agent.preset, agent.engine, agent.run.source.id) == (None, "compiled", "CartPole-v1")
     assert (chosen.seed, chosen.hidden, chosen.threads, chosen.sigma) == (7, (8,), None, "linear:0.2,0.1")
 
 
@@ -214,5 +215,5 @@ def test_a_damaged_config_is_read_or_refused_by_name(tmp_path):
             continue
         outcomes.add("read")
         with contextlib.suppress(ValueError):  # Settings that do not go together.
-            fastrl.ES._settings_class(**config.settings)
+            fastrl.ES.settings_class(**config.settings)
     assert outcomes == {True, "read"}

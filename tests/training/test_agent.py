@@ -12,7 +12,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import fastrl
-from fastrl.algorithms.core.settings import presets_of
+from fastrl.training.settings import presets_of
 from tests.toy_envs import Counter, Faulty
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
@@ -66,7 +66,7 @@ def test_training_never_runs_at_a_rate_of_zero(small_agent, tmp_path):
 
 
 def test_presets_lie_between_the_defaults_and_the_user():
-    preset, defaults = presets_of("ppo")["Pendulum-v1"], fastrl.PPO._settings_class()
+    preset, defaults = presets_of("ppo")["Pendulum-v1"], fastrl.PPO.settings_class()
     assert preset["gamma"] != defaults.gamma
     agent = fastrl.PPO("Pendulum-v1", total_steps=5)
     assert (agent.preset, agent.settings.gamma, agent.settings.total_steps) == ("Pendulum-v1", preset["gamma"], 5)
@@ -83,7 +83,7 @@ def test_presets_are_valid_go_on_learning_and_have_a_benchmark_row(algorithm):
     presets = presets_of(algorithm.name)
     assert budgets
     for env, budget in budgets.items():
-        settings = algorithm._settings_class(**presets[env])
+        settings = algorithm.settings_class(**presets[env])
         assert settings.total_steps <= budget
         assert float(str(settings.learning_rate).removeprefix("linear:").split(",")[:2][-1]) > 0
 

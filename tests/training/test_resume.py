@@ -73,7 +73,7 @@ def test_the_normaliser_lives_in_the_policys_file(tmp_path, run_python):
 
 def test_five_rounds_of_saving_change_nothing_and_consult_no_preset(small_agent, tmp_path, monkeypatch):
     agent = first = iterate(small_agent("Pendulum-v1", preset=True), 1)
-    monkeypatch.setattr("fastrl.algorithms.core.agent.presets_of", None)
+    monkeypatch.setattr("fastrl.training.agent.presets_of", None)
     for _ in range(5):
         agent.save(tmp_path / "agent.h5")
         agent = fastrl.load(tmp_path / "agent.h5")
@@ -104,7 +104,7 @@ def test_what_a_file_cannot_name_is_asked_for(tmp_path):
 def test_env_kwargs_come_back_as_they_were(tmp_path):
     kwargs = {"ending": {1: (2, [3.5, None]), "text": "=1+1", "array": np.arange(3, dtype=np.int8)}}
     small_es("Counter-v0", env_kwargs=kwargs).learn(1, out=tmp_path)
-    loaded = fastrl.load(tmp_path)._source.kwargs
+    loaded = fastrl.load(tmp_path).run.source.kwargs
     assert repr(loaded) == repr(kwargs)
 
 

@@ -79,7 +79,7 @@ def test_nothing_leaves_loopback(address):
 
 def test_replies_do_not_grow_with_the_weights(address):
     def traffic(hidden):
-        return iterate(small_es(cluster=address, hidden=hidden), 1)._engine.traffic
+        return iterate(small_es(cluster=address, hidden=hidden), 1).run.envs.traffic
 
     small, large = traffic((8,)), traffic((200, 200))
     assert (large.received_bytes, large.sent_bytes) == (small.received_bytes, small.sent_bytes)

@@ -43,7 +43,7 @@ class Encoder:
         self._operands: list[list[int]] = []
         self._scratch: dict[tuple[int, int], int] = {}  # by lane and slot
 
-    def _address(self, view: View) -> int:
+    def _address_of(self, view: View) -> int:
         return self._arena.offsets[view.buffer] + view.offset
 
     def _scratch_address(self, lane: int, slot: int) -> int:
@@ -58,7 +58,7 @@ class Encoder:
         is_product = operation.routine == Routine.PRODUCT
         runs = [[0], [1], [2]] if is_product else _runs_of_axes(shape, operation.sources() + operation.writes())
         extents = [math.prod(shape[axis] for axis in run) for run in runs]
-        guard = codes.UNGUARDED if operation.guard is None else self._address(operation.guard)
+        guard = codes.UNGUARDED if operation.guard is None else self._address_of(operation.guard)
         for position in np.ndindex(*extents[:-_AXES]):  # Any further axes are written out.
             self._instructions.append([operation.routine, guard, len(self._operands), len(links), *extents[-_AXES:]])
             for code, view in links:
@@ -66,7 +66,7 @@ class Encoder:
                     self._operands.append([code, 0, self._scratch_address(lane, slots.get(view.buffer, 0)), 0, 0, 0])
                     continue
                 strides = [view.strides[run[-1]] if run else 0 for run in runs]
-                base = self._address(view) + sum(map(int.__mul__, position, strides))
+                base = self._address_of(view) + sum(map(int.__mul__, position, strides))
                 self._operands.append([code, strides[-1] == 0, base, *strides[-_AXES:]])
 
     def tables(self, tasks: list[Task]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

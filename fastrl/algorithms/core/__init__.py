@@ -1,1 +1,0 @@
-"""What all algorithms share: settings, the training loop and checkpoints."""

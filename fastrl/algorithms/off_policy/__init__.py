@@ -1,1 +1,0 @@
-"""The loop that DQN, DDPG, TD3 and SAC share, and its parts."""

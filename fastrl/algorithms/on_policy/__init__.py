@@ -1,1 +1,0 @@
-"""The parts from which the on-policy algorithms are put together."""

@@ -1,0 +1,81 @@
+"""Likelihood, entropy and KL divergence of the kernel's samples."""
+
+import math
+
+from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.forward import Weights
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+# Its probability is exactly 0, and unlike -inf it gives no NaN when multiplied by that.
+_IMPOSSIBLE = -1e30
+
+
+class Gaussian:
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean = mean
+        self.log_std = log_std
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        noise = (samples - self.mean) * tf.exp(-self.log_std)
+        return -tf.reduce_sum(0.5 * tf.square(noise) + self.log_std + _HALF_LOG_TAU, axis=-1)
+
+    def entropy(self) -> Tensor:
+        return tf.reduce_sum(tf.broadcast_to(self.log_std + 0.5 + _HALF_LOG_TAU, self.mean.shape), axis=-1)
+
+    def parameters(self) -> list[Tensor]:
+        return [self.mean, self.log_std]
+
+    def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The weighted Fisher matrix of the `parameters`, times changes of them."""
+        shares = weights[:, None] if self.log_std.shape.rank > 1 else tf.reduce_sum(weights)
+        return [changes[0] * tf.exp(-2 * self.log_std) * weights[:, None], 2 * changes[1] * shares]
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """KL(self || other)."""
+        shrink = self.log_std - other.log_std
+        gap = (self.mean - other.mean) * tf.exp(-other.log_std)
+        return tf.reduce_sum(0.5 * (tf.math.expm1(2 * shrink) + tf.square(gap)) - shrink, axis=-1)
+
+
+class Choices:
+    """Independent categorical choices, among counts[i] consecutive outputs each."""
+
+    def __init__(self, outputs: Tensor, counts: tuple[int, ...]) -> None:
+        self.width = max(counts)
+        if min(counts) < self.width:
+            # Padding to a rectangle keeps the graph one size however many choices there are.
+            columns = [i * self.width + j for i, count in enumerate(counts) for j in range(count)]
+            sources = dict(zip(columns, range(len(columns)), strict=True))
+            spread = [sources.get(column, len(columns)) for column in range(len(counts) * self.width)]
+            outputs = tf.gather(tf.pad(outputs, [[0, 0], [0, 1]], constant_values=_IMPOSSIBLE), spread, axis=1)
+        self.log_probs = tf.nn.log_softmax(tf.reshape(outputs, [-1, len(counts), self.width]))
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        chosen = tf.equal(samples[..., None], tf.range(self.width, dtype=samples.dtype))
+        return tf.reduce_sum(tf.where(chosen, self.log_probs, tf.zeros_like(self.log_probs)), axis=(1, 2))
+
+    def entropy(self) -> Tensor:
+        return -tf.reduce_sum(tf.exp(self.log_probs) * self.log_probs, axis=(1, 2))
+
+    def parameters(self) -> list[Tensor]:
+        return [self.log_probs]
+
+    def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The weighted Fisher matrix of the `parameters`, times changes of them."""
+        return [changes[0] * tf.exp(self.log_probs) * weights[:, None, None]]
+
+    def kl(self, other: "Choices") -> Tensor:
+        """KL(self || other)."""
+        return tf.reduce_sum(tf.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=(1, 2))
+
+
+Distribution = Gaussian | Choices
+
+
+def distribution(
+    outputs: Tensor, weights: Weights, counts: tuple[int, ...], masks: Tensor | None = None
+) -> Distribution:
+    """`masks` is above 0 for each output that may be chosen."""
+    if "log_std" in weights:
+        return Gaussian(outputs, weights["log_std"])
+    return Choices(outputs if masks is None else tf.where(masks > 0, outputs, _IMPOSSIBLE), counts)

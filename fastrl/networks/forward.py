@@ -1,0 +1,127 @@
+"""The kernel's networks as differentiable graphs."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastrl._ext.network import LEAK, NORM_EPSILON
+from fastrl.graphs.library import Tensor, tf
+from fastrl.graphs.loops import recur
+from fastrl.networks.encoder import Encoder
+from fastrl.networks.pairs import PairNetwork
+from fastrl.networks.spec import InputScaling, NetworkSpec
+
+Weights = dict[str, Tensor]
+
+_ACTIVATIONS = {
+    "tanh": lambda x: tf.tanh(x),
+    "relu": lambda x: tf.nn.relu(x),
+    "elu": lambda x: tf.nn.elu(x),
+    "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK),
+}
+# ReLU has no slope at 0, so without this, zero inputs and zero biases would leave every unit dead for good.
+_NUDGE = 1e-30
+
+
+def unflatten(spec: NetworkSpec, flat: Tensor) -> Weights:
+    parts = tf.split(flat, [math.prod(shape) for shape in spec.shapes.values()])
+    return {name: tf.reshape(part, shape) for (name, shape), part in zip(spec.shapes.items(), parts, strict=True)}
+
+
+def scale_inputs(observations: Tensor, scaling: InputScaling) -> Tensor:
+    shift, scale, clip = scaling
+    return tf.clip_by_value((tf.cast(observations, tf.float32) - shift) * scale, -clip, clip)
+
+
+class Past(NamedTuple):
+    """For rows that are interleaved sequences, time first: where each sequence's memory comes from."""
+
+    starts: Tensor  # (time, sequences), above 0 where a row does not follow the one before; the first never does
+    memories: Tensor  # (rows, memory size), read at those rows
+
+
+def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
+    return tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
+
+
+def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
+    """In the form that oneDNN fuses with the product before it."""
+    return _ACTIVATIONS[spec.activation](tf.nn.bias_add(x, bias + _NUDGE if spec.activation == "relu" else bias))
+
+
+def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
+    if not spec.layer_norm:
+        return _activate(spec, tf.matmul(x, weights[f"{name}/w"]), weights[f"{name}/b"])
+    x = _affine(weights, name, x)
+    x -= tf.reduce_mean(x, axis=-1, keepdims=True)
+    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
+    return _activate(spec, x * weights[f"{name}/gain"], weights[f"{name}/shift"])
+
+
+def _encode(spec: NetworkSpec, encoder: Encoder, weights: Weights, pixels: Tensor) -> Tensor:
+    x = tf.reshape(pixels, [-1, *encoder.shapes[0]])
+    for i, (_, _, stride) in enumerate(encoder.convolutions):
+        x = _activate(spec, tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID"), weights[f"conv{i}/b"])
+    return tf.reshape(x, [-1, math.prod(encoder.shapes[-1])])
+
+
+def _gru(weights: Weights, x: Tensor, memory: Tensor) -> Tensor:
+    x_reset, x_update, x_candidate = tf.split(x, 3, axis=1)
+    h_reset, h_update, h_candidate = tf.split(_affine(weights, "gru_state", memory), 3, axis=1)
+    candidate = tf.tanh(x_candidate + tf.sigmoid(x_reset + h_reset) * h_candidate)
+    return candidate + tf.sigmoid(x_update + h_update) * (memory - candidate)
+
+
+def _lstm(weights: Weights, x: Tensor, memory: Tensor) -> Tensor:
+    h, c = tf.split(memory, 2, axis=1)
+    admit, keep, candidate, show = tf.split(x + _affine(weights, "lstm_state", h), 4, axis=1)
+    c = tf.sigmoid(keep) * c + tf.sigmoid(admit) * tf.tanh(candidate)
+    return tf.concat([tf.sigmoid(show) * tf.tanh(c), c], axis=1)
+
+
+def _recur(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past) -> Tensor:
+    length, width = past.starts.shape
+    cell = _gru if spec.recurrent == "gru" else _lstm
+    inputs = tf.reshape(_affine(weights, f"{spec.recurrent}_input", x), [length, width, -1])
+    stored = tf.reshape(past.memories, [length, width, spec.memory_size])
+
+    def advance(memory: Tensor, x: Tensor, starts: Tensor, stored: Tensor) -> Tensor:
+        return cell(weights, x, tf.where(starts[:, None] > 0, stored, memory))
+
+    return recur(advance, stored[0], inputs, (past.starts, stored))[:, : spec.recurrent_size]
+
+
+def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
+    """The outputs for rows of scaled inputs. A recurrent network needs their `past`."""
+    join_after = others = None
+    if encoder := spec.encoder:
+        join_after = encoder.join_after
+        others = x[:, encoder.pixels :]
+        x = _encode(spec, encoder, weights, x[:, : encoder.pixels])
+    for depth in range(len(spec.hidden) + 1):
+        if depth == join_after:
+            x = tf.concat([x, others], axis=1)
+        if depth < len(spec.hidden):
+            x = _dense(spec, weights, f"l{depth}", x)
+    if spec.recurrent:
+        assert past is not None
+        x = _recur(spec, weights, x, past)
+    return _affine(weights, "out", x)
+
+
+def pair_scores(network: PairNetwork, weights: Tensor, x: Tensor, dropout: Callable[[Tensor], Tensor]) -> Tensor:
+    """A score for each row of an observation and an action. `dropout` is applied to every hidden layer."""
+
+    def layers(spec: NetworkSpec, own: Tensor, x: Tensor, ends_hidden: bool) -> Tensor:
+        named = unflatten(spec, own)
+        for name in spec.layer_names:
+            x = _affine(named, name, x)
+            if ends_hidden or name != "out":
+                x = dropout(tf.maximum(x, 0.0))
+        return x
+
+    *own, joint = tf.split(weights, network.sizes)
+    if any(network.branches):
+        halves = zip(network.branches, own, tf.split(x, network.inputs, axis=1), strict=True)
+        x = tf.concat([layers(branch, part, half, True) if branch else half for branch, part, half in halves], axis=1)
+    return layers(network.joint, joint, x, False)[:, 0]

@@ -1,0 +1,90 @@
+"""Exploring with weights that are perturbed anew in each episode (Plappert et al. 2017, arXiv 1706.01905)."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl.networks.spec import NetworkSpec
+from fastrl.storage.history import Metrics
+from fastrl.training import fields as f
+from fastrl.training.exploration import Explorer
+from fastrl.training.fields import setting
+from fastrl.training.replay import Cycle, Sample
+from fastrl.training.run import Run
+
+ADAPTATION = 1.01
+# Where no perturbation can reach the target, the deviation must not grow until the network overflows.
+MIN_SIGMA = 1e-8
+MAX_SIGMA = 1e3
+# From a network's outputs without and with noise, and any masks, to how much they differ.
+Distance = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ParameterNoiseSettings:
+    param_noise: bool = setting(False, f.flag, "Explore with weights that are perturbed anew in each episode.")
+    param_noise_std: float = setting(0.2, f.positive, "The perturbation's first deviation, which then adapts.")
+    param_noise_target: float | None = setting(0.2, f.positive, "The RMS change of actions (from -1 to 1) to aim at.")
+    param_noise_layers: tuple[str, ...] | None = setting(
+        None,
+        f.optional(f.names),
+        "Layers to perturb, such as l1,out; none means all but convolutions. Never layer norms.",
+    )
+    param_noise_adapt_every: int = setting(10, f.count, "Updates between adaptations of the deviation.")
+
+
+def perturbable_weights(spec: NetworkSpec, layers: tuple[str, ...] | None) -> np.ndarray:
+    """1 for the weights and biases of the chosen layers, and 0 for the rest."""
+    if layers == ():
+        raise ValueError("param_noise_layers must name at least one layer, or be None for all")
+    mask = np.zeros(spec.size, np.float32)
+    parts = spec.named(mask)
+    for layer in layers or [name for name in spec.layer_names if not name.startswith("conv")]:
+        checks.choice("layer in param_noise_layers", layer, spec.layer_names)
+        parts[f"{layer}/w"][:] = parts[f"{layer}/b"][:] = 1
+    return mask
+
+
+class ParameterNoise:
+    """Makes an explorer perturb its weights, and adapts their deviation until the `distance` is on target."""
+
+    def __init__(self, run: Run, explorer: Explorer, distance: Distance, perturbed: np.ndarray) -> None:
+        self._run = run
+        self._explorer = explorer
+        self._distance = distance
+        self._perturbed = perturbed
+        explorer.perturb(perturbed)
+
+    @classmethod
+    def if_enabled(
+        cls, run: Run, explorer: Explorer, distance: Distance, connections: np.ndarray | float = 1.0
+    ) -> "ParameterNoise | None":
+        """Weights that are 0 in `connections` stay as they are."""
+        settings = run.settings_of(ParameterNoiseSettings)
+        perturbed = perturbable_weights(run.actor.spec, settings.param_noise_layers) * connections
+        return cls(run, explorer, distance, perturbed) if settings.param_noise else None
+
+    def adapt(self, sample: Sample, target: float) -> Metrics:
+        """Once for every param_noise_adapt_every updates, on that update's minibatch."""
+        minibatches = sample.minibatches
+        every = self._run.settings_of(ParameterNoiseSettings).param_noise_adapt_every
+        gaps = []
+        for i in np.flatnonzero(minibatches.numbers[: minibatches.count] % every == 0):
+            masks = None if sample.masks is None else sample.masks[i]
+            gaps.append(self.measure(minibatches.columns["observations"][i], masks, sample.rng))
+            sigma = self._explorer.sigma * ADAPTATION if gaps[-1] < target else self._explorer.sigma / ADAPTATION
+            self._explorer.sigma = min(max(sigma, MIN_SIGMA), MAX_SIGMA)
+        return {"param_noise_gap": sum(gaps) / len(gaps)} if gaps else {}
+
+    def measure(self, observations: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> float:
+        """The distance that a fresh perturbation makes."""
+        actor = self._explorer.exploration(False).actor
+        noise = np.float32(self._explorer.sigma) * self._perturbed * rng.standard_normal(actor.spec.size, np.float32)
+        clean = actor.spec.predict(actor.weights, actor.scaling, observations, 1)
+        noisy = actor.spec.predict(actor.weights + noise, actor.scaling, observations, 1)
+        return self._distance(clean.astype(np.float64), noisy.astype(np.float64), masks)
+
+    def metrics(self, cycle: Cycle) -> Metrics:
+        return cycle.means("param_noise_gap") | {"param_noise_std": self._explorer.sigma}

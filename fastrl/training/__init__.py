@@ -1,0 +1,1 @@
+"""The Agent, and the parts from which algorithms are put together."""

@@ -1,0 +1,128 @@
+"""What DDPG, TD3 and SAC share: a squashed actor and its critics."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Generic
+
+import numpy as np
+from gymnasium import spaces
+
+from fastrl._base.schedules import Schedule
+from fastrl.envs.spaces import ActionCodec
+from fastrl.graphs.seam import Outputs, Step
+from fastrl.networks.spec import check_hidden
+from fastrl.policies.critic import Critic, critic_spec, summary_spec
+from fastrl.policies.heads import to_unit
+from fastrl.policies.players import players_of
+from fastrl.policies.policy import Policy, Query
+from fastrl.training import fields as f
+from fastrl.training.fields import setting
+from fastrl.training.nets import Nets, StateT
+from fastrl.training.replay import OffPolicySettings, Sample
+from fastrl.training.run import Run
+from fastrl.training.settings import MemorySettings
+from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
+from fastrl.updates.adam import AdamScalars
+from fastrl.updates.transitions import Minibatches
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings(OffPolicySettings):
+    value_hidden: tuple[int, ...] | None = setting(
+        None, f.optional(check_hidden), "Sizes of a critic's hidden layers; none means as hidden."
+    )
+    value_learning_rate: Schedule | None = setting(
+        None, f.optional(f.positive_schedule), "The critics' step size; none means as learning_rate."
+    )
+    value_l2: float = setting(0.0, f.non_negative, "L2 penalty on the weights of the critics' hidden layers.")
+    players: int = setting(1, f.count, "Players who each act on their own observation, under one joint critic.")
+
+
+def squashed_policy(run: Run[ActorCriticSettings], algorithm: str, action_head: str, guided: bool) -> Policy:
+    action_space = run.envs.spaces[1]
+    if not isinstance(action_space, spaces.Box):
+        others = "DQN, PPO or ES" if isinstance(action_space, spaces.Discrete) else "PPO or ES"
+        raise ValueError(f"{algorithm} needs Box actions, got {action_space}; use {others}")
+    return Policy(
+        *run.envs.spaces,
+        **run.architecture,
+        layer_norm=run.settings.layer_norm,
+        action_head=action_head,
+        guided=guided,
+        seed=run.settings.seed,
+    )
+
+
+class ActorAndCritics(Generic[StateT]):
+    """The networks, and their weights. The run's policy follows the actor.
+
+    `first_state(actor, critics)` makes a step's state from the first weights. It has AdamStates of those names.
+    """
+
+    def __init__(
+        self, run: Run[ActorCriticSettings], critic_count: int, first_state: Callable[[np.ndarray, np.ndarray], StateT]
+    ) -> None:
+        settings = run.settings
+        actor = run.actor
+        critic = critic_spec(actor, settings.hidden if settings.value_hidden is None else settings.value_hidden)
+        summary = summary_spec(actor)
+        length = run.settings_of(MemorySettings).sequence_length if summary else 0
+        self._run = run
+        self.model = ActorCritic(
+            actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary, length
+        )
+
+        rng = run.rng("value weights")
+        gains = [(critic, 0.1), *([(summary, 1.0)] if summary else [])] * critic_count
+        critics = np.concatenate([spec.initial_weights(rng, gain) for spec, gain in gains])
+        run.weights = run.weights * self.connections
+        self.nets = run.learned.add(Nets(run, first_state(run.weights, critics)), "nets")
+        run.attachments["critic"] = lambda: self.critic().to_tree()
+
+    @property
+    def connections(self) -> np.ndarray | float:
+        """1 for each of the actor's weights that is in use."""
+        return self.model.players.connections() if self.model.players else 1.0
+
+    def scalars(self, sample: Sample, imitation_coef: float | None) -> ActorCriticScalars:
+        settings = self._run.settings
+        critic_rate = self._run.scheduled(settings.value_learning_rate or settings.learning_rate, sample.positions[0])
+        return ActorCriticScalars(
+            actor=AdamScalars(sample.learning_rate, settings.max_grad_norm),
+            critics=AdamScalars(critic_rate, settings.max_grad_norm),
+            tau=settings.tau,
+            value_l2=settings.value_l2 or None,
+            imitation_coef=imitation_coef,
+        )
+
+    def update(self, step: Step, minibatches: Minibatches, scalars: object) -> Outputs:
+        outputs = self.nets.update(step, minibatches, scalars)
+        self._run.weights = self.nets.state.actor.weights  # type: ignore[attr-defined]
+        self._run.updates += minibatches.count
+        return outputs
+
+    def replace_actor(self, weights: np.ndarray) -> None:
+        """And any target of it."""
+        stored = self.nets.state_dict()
+        self.nets.load_state_dict(stored | {"actor": weights, "actor_target": weights})
+        self._run.weights = weights
+
+    def critic(self) -> Critic:
+        weights = self.nets.state.critics.weights.reshape(self.model.critic_count, -1)  # type: ignore[attr-defined]
+        return Critic(self.model.critic, weights, self._run.actor.scaling)
+
+    def unit_actions(self, query: Query, actions: object) -> np.ndarray:
+        """A user's actions as rows, with the bounds at -1 and 1."""
+        if self.model.players and isinstance(actions, tuple):  # One entry for each player, as in a Tuple observation.
+            actions = np.stack(actions, axis=len(query.batch_shape))
+        rows = ActionCodec(self._run.policy.action_space).encode(actions, query.batch_shape)
+        return to_unit(self._run.actor.head, rows)
+
+    def q(self, query: Query, actions: object) -> np.ndarray:
+        """Of the given actions, or else of the actor's own."""
+        actor = self._run.actor
+        if actions is None:
+            unit = actor.act(query.rows, query.masks, None, actor.new_workspace()).samples
+        else:
+            unit = self.unit_actions(query, actions)
+        return self.critic().q(query.rows, unit).reshape(query.batch_shape)

@@ -1,0 +1,322 @@
+"""What every algorithm is: a run that `build` sets up, and an iteration that `learn` repeats."""
+
+import abc
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from fastrl._base import checks
+from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.policies.policy import Policy
+from fastrl.policies.serialization import policy_from_tree, policy_to_tree
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.progress import Progress
+from fastrl.storage.environments import describe_env, describe_task
+from fastrl.storage.history import History, Metrics
+from fastrl.training import fields, warm_start
+from fastrl.training.interrupts import DeferredSignals
+from fastrl.training.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task
+from fastrl.training.run import Run
+from fastrl.training.settings import RunSettings, presets_of
+
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
+# From a checkpoint, its policy, and what was passed to `load` under the argument's name, to the agent's arguments.
+Restore = Callable[[Tree, Policy, Any], Tree]
+
+MIN_ROLLOUT_STEPS = 16
+
+
+def _defaults_for_envs(settings_class: type[RunSettings], num_envs: int) -> Tree:
+    """When an environment object fixes num_envs, an iteration keeps about its default size."""
+    defaults = vars(settings_class())
+    if "rollout_steps" not in defaults:
+        return {"num_envs": num_envs}
+    steps = math.ceil(defaults["rollout_steps"] * defaults["num_envs"] / num_envs)
+    return {"num_envs": num_envs, "rollout_steps": max(steps, MIN_ROLLOUT_STEPS)}
+
+
+class Agent(abc.ABC, Generic[SettingsT]):
+    """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
+
+    Settings come from the defaults, then the id's preset, then the keyword arguments. `cluster` is "local", "auto"
+    or the address of a Ray cluster that runs the environments.
+    """
+
+    name: ClassVar[str]
+    settings_class: ClassVar[type[RunSettings]]
+    uses_clusters: ClassVar[bool] = True
+    # The arguments that a file's settings cannot hold, and how `load` gets each of them back.
+    restored_arguments: ClassVar[Mapping[str, Restore]] = {}
+
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        engine: str = "auto",
+        workers: int = 0,
+        cluster: str | None = None,
+        preset: bool = True,
+        **settings: Any,
+    ) -> None:
+        names = [field.name for field in fields.fields_of(self.settings_class)]
+        for name in sorted(settings.keys() - set(names)):
+            hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
+            raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
+        if cluster is not None and not self.uses_clusters:
+            raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
+        source = EnvSource(env, env_kwargs, engine, workers)
+        self._training_instance = source.instance
+        presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
+        initial_policy = warm_start.policy_named_by(settings.get("initial_policy"))
+        values = presets.get(source.id or "", {}) | warm_start.settings_of(initial_policy, names)
+        if source.fixed_num_envs and "num_envs" not in settings:
+            values |= _defaults_for_envs(self.settings_class, source.fixed_num_envs)
+        resolved: Any = self.settings_class(**values | settings)
+        self.run: Run[SettingsT] = Run(resolved, env, source, cluster, initial_policy)
+        self.run.preset = source.id if source.id in presets else None
+        self.run.horizon_is_open = "total_steps" not in settings
+        try:
+            self.build(self.run)
+        except BaseException:
+            self.close()
+            raise
+
+    @abc.abstractmethod
+    def build(self, run: Run[SettingsT]) -> None:
+        """Open the run's environments, start its policy and add its parts."""
+
+    @abc.abstractmethod
+    def iterate(self, run: Run[SettingsT]) -> Metrics:
+        """Collect and update once. Returns the algorithm's own metrics."""
+
+    def tasks(self, run: Run[SettingsT]) -> list[Task]:
+        """What evaluations play in place of `policy`, where there are several or it needs more than observations."""
+        return []
+
+    @property
+    def settings(self) -> SettingsT:
+        return self.run.settings
+
+    @property
+    def policy(self) -> Policy:
+        """The policy as it is now. Further training does not change it."""
+        return self.run.policy
+
+    @property
+    def policies(self) -> list[Policy]:
+        """One for each task of TENPO, categorical code of InfoGAIL or member of Diverse. Otherwise only `policy`."""
+        return [policy for policy, _, _ in self._playable()]
+
+    @property
+    def best_policies(self) -> list[Policy]:
+        """`policies` as they were at the highest `eval_return`, which is their mean. Empty before any evaluation."""
+        best = self.run.best
+        stored = (best["tasks"] or [best]) if best else []
+        return [policy_from_tree(each["policy"]) for each in stored]
+
+    @property
+    def best_policy(self) -> Policy | None:
+        """The one with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
+        return policy_from_tree(self.run.best["policy"]) if self.run.best else None
+
+    @property
+    def steps(self) -> int:
+        return self.run.steps
+
+    @property
+    def updates(self) -> int:
+        return self.run.updates
+
+    @property
+    def history(self) -> History:
+        """The metrics of every iteration, as a sequence of dicts."""
+        return self.run.history
+
+    @property
+    def engine(self) -> str:
+        """Either "compiled" or "gymnasium"."""
+        return self.run.source.engine
+
+    @property
+    def preset(self) -> str | None:
+        """The id whose preset was applied."""
+        return self.run.preset
+
+    def __repr__(self) -> str:
+        source = self.run.source
+        workers = f", {source.workers} workers" if source.workers and not source.compiled else ""
+        preset = f"preset {self.preset}" if self.preset else "no preset"
+        cluster = f", Ray cluster {self.run.cluster}" if self.run.cluster else ""
+        return f"{type(self).__name__} on {source.name} ({self.engine} engine{workers}{cluster}, {preset})"
+
+    def learn(
+        self,
+        steps: int | None = None,
+        *,
+        callback: Callable[[Self, Metrics], bool | None] | None = None,
+        out: FilePath | None = None,
+        progress: bool = False,
+        eval_env: EnvLike | Sequence[EnvLike] | None = None,
+    ) -> Self:
+        """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations.
+
+        `callback(agent, metrics)` runs after each iteration and stops the run by returning False. `out` is a run
+        folder, with a checkpoint at intervals, at the end, and on Ctrl-C or SIGTERM. `eval_env` is what the
+        setting `eval_every` evaluates on, in place of new copies of the agent's environment.
+        """
+        run = self.run
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of (agent, metrics), got {callback!r}")
+        target = run.settings.total_steps if steps is None else run.steps + checks.integer("steps", steps)
+        evaluation = PeriodicEvaluation(run.settings, run.source, eval_env)
+        evaluation.check(self._playable, self._training_instance)
+        if run.best and run.best["on_eval_env"] and eval_env is None:
+            raise ValueError("the best policy so far was scored on an eval_env; pass learn(eval_env=...) again")
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(DeferredSignals())
+            folder = self._begin(target, out)
+            if folder:
+                stack.enter_context(folder)
+            display = stack.enter_context(Progress(repr(self), run.steps, target)) if progress else None
+            between_iterations = True
+            try:
+                while run.steps < target and signals.pending is None:
+                    self._check_horizon(run.steps)
+                    steps_before = run.steps
+                    between_iterations = False
+                    metrics = self._timed_iteration()
+                    try:
+                        if evaluation.is_due(steps_before, run.steps):
+                            metrics |= evaluation.run(self._playable())
+                            self._keep_if_best(metrics["eval_return"], eval_env is not None)
+                    finally:  # A failed evaluation costs no training.
+                        run.history.append(metrics)
+                        between_iterations = True
+                        if folder:
+                            folder.record_iteration(run.best)
+                    if display:
+                        display.update(metrics)
+                    verdict = callback(self, metrics) if callback else None
+                    if verdict is False or verdict is np.False_:
+                        break
+            finally:
+                if folder and between_iterations:
+                    folder.save()
+        return self
+
+    def _playable(self) -> list[Task]:
+        return self.tasks(self.run) or [(self.policy, self.run.env, self.run.source.kwargs)]
+
+    def _keep_if_best(self, score: float, on_eval_env: bool) -> None:
+        best = self.run.best
+        record = best["eval_return"] if best and best["on_eval_env"] == on_eval_env else -math.inf
+        if math.isfinite(score) and score >= record:  # Of equals the later one, since it has had more training.
+            about = {"steps": self.steps, "eval_return": score, "on_eval_env": on_eval_env}
+            self.run.best = {**about, "policy": policy_to_tree(self.policy), "tasks": self._task_trees()}
+
+    def _task_trees(self) -> list[Tree]:
+        return [describe_task(*task, self.run.source) for task in self.tasks(self.run)]
+
+    def _begin(self, target: int, out: FilePath | None) -> RunFolder | None:
+        """Settles total_steps and opens any run folder, or else changes nothing."""
+        run = self.run
+        total_steps = run.settings.total_steps
+        was_open = run.horizon_is_open
+        try:
+            if run.steps < target:
+                if was_open:
+                    run.change_settings(total_steps=target)
+                    run.horizon_is_open = False
+                size = run.steps_per_iteration or target
+                self._check_horizon(run.steps + (target - run.steps - 1) // size * size)
+            if out is not None:
+                return RunFolder(out, self._checkpoint, run.history)
+            for name in ("tensorboard", "checkpoint_every", "keep_checkpoints"):
+                if getattr(run.settings, name):
+                    warnings.warn(f"{name} does nothing without a run folder; pass learn(out=...)", stacklevel=3)
+            return None
+        except BaseException:
+            run.change_settings(total_steps=total_steps)
+            run.horizon_is_open = was_open
+            raise
+
+    def _check_horizon(self, steps: int) -> None:
+        """Whether total_steps, now that it is settled, lets an iteration begin at `steps`."""
+        for name, schedule in vars(self.settings).items():
+            if (
+                isinstance(schedule, str)
+                and name.endswith("learning_rate")
+                and self.run.scheduled(schedule, steps) == 0
+            ):
+                raise ValueError(
+                    f"{name} {schedule!r} is 0 by step {steps:,} of total_steps={self.settings.total_steps:,};"
+                    " raise total_steps with fastrl.load(path, total_steps=...) or `fastrl resume --total-steps`"
+                )
+        for check in self.run.horizon_checks:
+            check()
+
+    def _timed_iteration(self) -> Metrics:
+        run = self.run
+        steps_before = run.steps
+        started = time.perf_counter()
+        with run.undone_on_failure():
+            own = self.iterate(run)
+        seconds = time.perf_counter() - started
+        return {
+            "iteration": len(run.history) + 1,
+            "steps": run.steps,
+            "updates": run.updates,
+            **run.recent.metrics(),
+            **(NOT_EVALUATED if run.settings.eval_every else {}),
+            **own,
+            "seconds": seconds + (run.history[-1]["seconds"] if run.history else 0),
+            "steps_per_second": (run.steps - steps_before) / seconds,
+        }
+
+    def state_dict(self) -> Tree:
+        """All that training changes, as a tree of arrays and plain values."""
+        return self.run.state_dict()
+
+    def load_state_dict(self, state: Tree) -> None:
+        """Take over the state of an agent with the same settings. On an error nothing changes."""
+        self.run.load_state_dict(state)
+
+    def save(self, path: FilePath) -> None:
+        """Write a checkpoint for `fastrl.load` and `fastrl.load_policy`. A failure leaves any old file whole."""
+        write_tree(path, "agent", self._checkpoint())
+
+    def _checkpoint(self) -> Tree:
+        attachments = {name: make() for name, make in self.run.attachments.items()}
+        return {**description_of(self), "tasks": self._task_trees(), **self.state_dict(), **attachments}
+
+    def close(self) -> None:
+        """Stop any workers, and close the environments that the agent made."""
+        self.run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+AnyAgent = Agent[Any]
+
+
+def description_of(agent: AnyAgent) -> Tree:
+    """What a checkpoint and a config file say about how the agent was made."""
+    run = agent.run
+    return {
+        "algorithm": agent.name,
+        "preset": run.preset,
+        "environment": describe_env(run.source),
+        "settings": fields.as_data(run.settings),
+        "not_stored": sorted(fields.holding_objects(run.settings) | run.objects_given),
+    }

@@ -1,0 +1,165 @@
+"""Demonstrations fitted to an environment."""
+
+import dataclasses
+import math
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl._base import checks, seeds
+from fastrl._base.treefile import Tree
+from fastrl.envs.spaces import ActionCodec, ObservationCodec
+from fastrl.policies.policy import Policy
+from fastrl.storage.checkpoints import interpreting
+from fastrl.storage.demonstrations.loading import load_demonstrations
+from fastrl.storage.demonstrations.steps import Demonstrations, demonstrations_from_tree, demonstrations_to_tree
+from fastrl.training import fields as f
+from fastrl.training.agent import Restore
+from fastrl.training.fields import setting
+from fastrl.training.run import Run
+
+
+def _demonstrations_or_path(name: str, value: object) -> Demonstrations | str:
+    if not isinstance(value, Demonstrations | str | os.PathLike):
+        raise TypeError(f"{name} must be a fastrl.Demonstrations or the path of some, got {reprlib.repr(value)}")
+    return value if isinstance(value, Demonstrations) else os.fspath(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DemonstrationSettings:
+    demonstrations: Demonstrations | str | None = setting(
+        None, f.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari dataset's folder. Required."
+    )
+    demonstration_episodes: int | None = setting(None, f.optional(f.count), "Read only that many episodes of the file.")
+
+
+def _restore(checkpoint: Tree, policy: Policy, given: None) -> Tree:
+    with interpreting("the checkpoint"):
+        return {"demonstrations": demonstrations_from_tree(checkpoint["demonstrations"])}
+
+
+RESTORED_DEMONSTRATIONS: dict[str, Restore] = {"demonstrations": _restore}
+
+
+class ExpertSteps(NamedTuple):
+    """A row for each step."""
+
+    observations: np.ndarray  # flat, as a batch has them
+    actions: np.ndarray  # flat, and within the action space
+    episode_steps: np.ndarray
+    terminated: np.ndarray
+
+
+def _shaped(name: str, rows: np.ndarray, space: Space) -> np.ndarray:
+    """Allows for flattened rows, and for axes of length 1 that were added or dropped."""
+    given = rows.shape[1:]
+    wanted = space.shape or ()
+    if [n for n in given if n != 1] != [n for n in wanted if n != 1] and given != (math.prod(wanted),):
+        raise ValueError(f"their {name} have the shape {given} each, but its space is {space}")
+    return rows.reshape(len(rows), *wanted)
+
+
+def _arranged(name: str, given: Any, space: Space) -> Any:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        if not isinstance(given, np.ndarray):
+            raise ValueError(f"their {name} have several parts, but its space is {space}")
+        return _shaped(name, given, space)
+    wanted = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+    parts = given if isinstance(given, Mapping) else dict(enumerate(given)) if isinstance(given, tuple) else {}
+    if parts.keys() != wanted.keys():
+        found = f"the parts {list(parts)}" if parts else f"the shape {given.shape[1:]} each"
+        raise ValueError(f"their {name} have {found}, but its space is {space}")
+    return {key: _arranged(f"{name}[{key!r}]", parts[key], part) for key, part in wanted.items()}
+
+
+def _observation_rows(given: Any, space: Space, count: int) -> np.ndarray:
+    codec = ObservationCodec(space)
+    checks.fits_in_memory(f"imitating {count:,} steps of {codec.size:,} numbers", 16 * count * codec.size)
+    flat = isinstance(given, np.ndarray) and given.shape == (count, codec.size) != (count, *(space.shape or ()))
+    with np.errstate(over="ignore"):
+        rows = given if flat else codec.encode(_arranged("observations", given, space), (count,))
+        rows = rows.astype(np.float32, copy=False)
+    if not np.isfinite(rows).all():
+        raise ValueError("their observations are too large for float32")
+    return rows
+
+
+def _action_rows(given: np.ndarray, space: Space) -> np.ndarray:
+    if isinstance(space, spaces.Discrete) and space.n > 1 and given.shape[1:] == (space.n,):
+        if not (np.isin(given, (0, 1)).all() and (given.sum(axis=1) == 1).all()):
+            raise ValueError(f"their actions are {space.n} numbers each but not one-hot, and its space is {space}")
+        given = given.argmax(axis=1) + space.start
+    rows = ActionCodec(space).encode(_shaped("actions", given, space), (len(given),))
+    if not isinstance(space, spaces.Box):
+        return rows
+    rows = rows.clip(space.low.ravel(), space.high.ravel())  # Many projects store a policy's draws unclipped.
+    if np.abs(rows).max() > np.finfo(np.float32).max:
+        raise ValueError("their actions are too large for float32")
+    return rows
+
+
+def _terminated(given: Demonstrations, limit: int | None) -> np.ndarray:
+    lengths = given.lengths
+    ends = lengths.cumsum() - 1
+    flags = np.zeros(len(given.actions), bool)
+    if "terminated" in given.extras:
+        flags[ends] = given.extras["terminated"][ends] != 0
+    else:
+        flags[ends[:-1]] = lengths[:-1] < (limit or lengths.max())  # The last may have been cut.
+    return flags
+
+
+def fitted(given: Demonstrations, observation_space: Space, action_space: Space, limit: int | None) -> ExpertSteps:
+    """Unless they say otherwise, episodes terminated if they are shorter than the environment's time `limit`."""
+    count = len(given.actions)
+    lengths = given.lengths
+    try:
+        observations = _observation_rows(given.observations, observation_space, count)
+        actions = _action_rows(given.actions, action_space)
+    except ValueError as error:
+        raise ValueError(f"the demonstrations do not fit the environment: {error}") from None
+    episode_steps = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
+    return ExpertSteps(observations, actions, episode_steps, _terminated(given, limit))
+
+
+def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
+    """The demonstrations that the settings name, which every checkpoint then holds."""
+    settings = run.settings_of(DemonstrationSettings)
+    given = settings.demonstrations
+    if given is None:
+        raise ValueError(f"{algorithm} needs demonstrations= (or --demonstrations FILE); `fastrl record` writes some")
+    if isinstance(given, str):
+        given = load_demonstrations(given, max_episodes=settings.demonstration_episodes)
+    elif len(given.lengths) > (settings.demonstration_episodes or len(given.lengths)):
+        raise ValueError("demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)")
+    steps = fitted(given, run.policy.observation_space, run.policy.action_space, run.source.time_limit)
+    # All that a checkpoint needs of them. Their rewards are never used.
+    ends = {"terminated": steps.terminated}
+    stored = Demonstrations(given.observations, given.actions, lengths=given.lengths, extras=ends)
+    run.attachments["demonstrations"] = lambda: demonstrations_to_tree(stored)
+    return steps
+
+
+class ExpertCycle:
+    """Indices of the expert's rows, in a new order for each pass."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count = count
+        self._seed = seed
+        self._held = -1, np.zeros(0, np.int64)
+
+    def _order(self, index: int) -> np.ndarray:
+        if self._held[0] != index:
+            self._held = index, seeds.generator(self._seed, "expert rows", index).permutation(self._count)
+        return self._held[1]
+
+    def take(self, start: int, count: int) -> np.ndarray:
+        """Those that follow the first `start`."""
+        first, offset = divmod(start, self._count)
+        last = (start + count - 1) // self._count
+        orders = [self._order(index) for index in range(first, last + 1)]
+        return (np.concatenate(orders) if last > first else orders[0])[offset : offset + count]

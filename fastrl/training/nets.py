@@ -1,0 +1,46 @@
+"""The flat vectors of an off-policy learner."""
+
+from typing import Generic, TypeVar
+
+from fastrl._base.treefile import Tree
+from fastrl.graphs.seam import Outputs, Step
+from fastrl.training.run import Run
+from fastrl.updates.adam import AdamState
+from fastrl.updates.transitions import Minibatches
+
+StateT = TypeVar("StateT", bound=tuple)
+_SUFFIXES = ("", "_mean", "_square")
+
+
+class Nets(Generic[StateT]):
+    """A part that holds a step's `state`: a NamedTuple of AdamStates and target networks, stored under their names."""
+
+    def __init__(self, run: Run, state: StateT) -> None:
+        self._run = run
+        self._names: tuple[str, ...] = state._fields  # type: ignore[attr-defined]
+        self.state = state
+
+    def update(self, step: Step, minibatches: Minibatches, scalars: object) -> Outputs:
+        """A step on each minibatch. The result is taken over only if it is finite."""
+        run = self._run
+        state, outputs = minibatches.scan(run.runner, step, self.state, scalars, run.actor)
+        # Means are finite where squares are, and targets where the weights that they follow are.
+        run.require_finite(outputs, *((net.weights, net.square) for net in state if isinstance(net, AdamState)))
+        self.state = state
+        return outputs
+
+    def state_dict(self) -> Tree:
+        stored: Tree = {}
+        for name, net in zip(self._names, self.state, strict=True):
+            if isinstance(net, AdamState):
+                stored |= {name + suffix: array for suffix, array in zip(_SUFFIXES, net, strict=True)}
+            else:
+                stored[name] = net
+        return stored
+
+    def load_state_dict(self, state: Tree) -> None:
+        nets = [
+            AdamState(*(state[name + suffix] for suffix in _SUFFIXES)) if isinstance(net, AdamState) else state[name]
+            for name, net in zip(self._names, self.state, strict=True)
+        ]
+        self.state = type(self.state)(*nets)

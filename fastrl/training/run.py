@@ -1,0 +1,301 @@
+"""One run's settings, environments, policy, counters and parts: all that an algorithm works on."""
+
+import contextlib
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from gymnasium import Space
+
+from fastrl._base import checks, seeds
+from fastrl._base.errors import NonFiniteError
+from fastrl._base.schedules import Schedule, value_at
+from fastrl._base.states import checked_like
+from fastrl._base.threads import thread_count
+from fastrl._base.treefile import Tree
+from fastrl._ext.rollout import Batch
+from fastrl.arrays import RunningStats
+from fastrl.envs.source import EnvLike, EnvSource
+from fastrl.graphs import trees
+from fastrl.graphs.runner import Runner
+from fastrl.policies.actor import Actor
+from fastrl.policies.images import image_parts
+from fastrl.policies.policy import Policy, actor_of, check_fits
+from fastrl.policies.serialization import policy_from_tree, policy_to_tree
+from fastrl.rollouts.engines import Engine, open_engine
+from fastrl.storage.history import History
+from fastrl.training import fields, warm_start
+from fastrl.training.parts import Checked, Group, PartT
+from fastrl.training.periodic_evaluation import checked_best
+from fastrl.training.recent_episodes import RecentEpisodes
+from fastrl.training.settings import GradientSettings, GrowthSettings, ImageSettings, MemorySettings, RunSettings
+
+SettingsT = TypeVar("SettingsT", bound=RunSettings, covariant=True)
+GroupT = TypeVar("GroupT")
+ScalarsT = TypeVar("ScalarsT", bound=tuple)
+
+
+class Rollout(NamedTuple):
+    batch: Batch
+    info: np.ndarray  # the logged values of each episode that ended in it
+
+
+class Environments(Protocol):
+    """An engine, or several as one."""
+
+    @property
+    def spaces(self) -> tuple[Space, Space]: ...
+    def state_dict(self) -> Tree: ...
+    def load_state_dict(self, state: Tree) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Run(Generic[SettingsT]):
+    """An algorithm's `build` opens the environments, calls `start` with a new policy, and adds its parts.
+
+    What updates change goes into `learned`. Those parts replace their arrays rather than write to them, so that
+    a failed iteration is cheap to undo. All other parts are given to `add`, and check their own states.
+    """
+
+    envs: Environments
+    policy: Policy
+    observation_stats: RunningStats
+
+    def __init__(
+        self, settings: SettingsT, env: EnvLike, source: EnvSource, cluster: str | None, initial_policy: Policy | None
+    ) -> None:
+        self._settings = settings
+        self.env = env
+        self.source = source
+        self.cluster = cluster
+        self.initial_policy = initial_policy
+        self.preset: str | None = None
+        self.threads = thread_count(settings.threads)
+        self.steps = 0
+        self.updates = 0
+        self.history = History()
+        self.best: Tree | None = None
+        # Whether total_steps was left out, so that the first call of `learn` settles it.
+        self.horizon_is_open = False
+        # The most, where that is known beforehand.
+        self.steps_per_iteration: int | None = None
+        # Each raises an error if total_steps, once it is settled, does not suit an option.
+        self.horizon_checks: list[Callable[[], None]] = []
+        # Further entries of a checkpoint, which are not state.
+        self.attachments: dict[str, Callable[[], Tree | None]] = {}
+        # Arguments that no file can hold, besides those among the settings.
+        self.objects_given: set[str] = set()
+        self.learned = Group()
+        self._undone_together = [self.learned]
+        self._parts = Group()
+        self._standardize: Callable[[Policy], Policy] = self.standardized
+        self.recent = self.add(RecentEpisodes(settings.log_info), "recent")
+        self.runner = Runner(settings.threads)
+        if isinstance(settings, GradientSettings):
+            self.add(self.runner, "graph")
+
+    @property
+    def settings(self) -> SettingsT:
+        return self._settings
+
+    def change_settings(self, **changes: object) -> None:
+        self._settings = dataclasses.replace(self._settings, **changes)  # type: ignore[arg-type]
+
+    def settings_of(self, group: type[GroupT]) -> GroupT:
+        """That group of the settings. An algorithm that lacks it has its defaults."""
+        return self._settings if isinstance(self._settings, group) else group()
+
+    @property
+    def progress(self) -> float:
+        """The share of total_steps that is done."""
+        return self.steps / self._settings.total_steps
+
+    def scheduled(self, schedule: Schedule, steps: int | None = None) -> float:
+        """Its value now, or after that many steps."""
+        return value_at(schedule, self.progress if steps is None else steps / self._settings.total_steps)
+
+    def scalars(self, kind: type[ScalarsT], **replaced: float) -> ScalarsT:
+        """A NamedTuple of the present values of the settings that its fields name. Others keep their defaults."""
+        settings = vars(self._settings) | replaced
+        return kind(**{name: self.scheduled(settings[name]) for name in kind._fields if name in settings})  # type: ignore[attr-defined]
+
+    def rng(self, purpose: str, index: int = 0) -> np.random.Generator:
+        return seeds.generator(self._settings.seed, purpose, index)
+
+    def derived_seed(self, purpose: str) -> int:
+        return int(self.rng(purpose).integers(2**62))
+
+    def add(self, part: PartT, name: str) -> PartT:
+        return self._parts.add(part, name)
+
+    def undo_too(self, learned: Group) -> None:
+        """Makes a failed iteration undo a group that is like `learned`, but is stored elsewhere."""
+        self._undone_together.append(learned)
+
+    def open_engine(self, *, stepped: bool = False, max_episode_steps: int | None = None) -> Engine:
+        """The run's environments. `stepped` asks for an engine that can call Python at each step."""
+        settings = self._settings
+        num_envs = self.source.check_num_envs(settings.num_envs)
+        stepped = stepped or self.needs_frames
+        self.envs = engine = open_engine(
+            self.source,
+            num_envs,
+            settings.seed,
+            self.threads,
+            settings.log_info,
+            max_episode_steps,
+            stepped,
+            self.cluster,
+        )
+        return engine
+
+    @property
+    def needs_frames(self) -> bool:
+        """Whether a compiled environment's images must be prepared between its steps."""
+        if not self.source.compiled:
+            return False
+        images = self.settings_of(ImageSettings)
+        space = self.source.compiled.observation_space
+        frames, _ = image_parts(space, images.convolutions, images.image_size, images.frame_stack, images.join_after)
+        return frames is not None
+
+    @property
+    def architecture(self) -> Tree:
+        """The settings of the network's shape, as arguments of a Policy."""
+        memory = self.settings_of(MemorySettings)
+        images = self.settings_of(ImageSettings)
+        return {
+            "hidden": self._settings.hidden,
+            "activation": self._settings.activation,
+            "recurrent": memory.recurrent,
+            "recurrent_size": memory.recurrent_size,
+            **{field.name: getattr(images, field.name) for field in fields.fields_of(ImageSettings)},
+        }
+
+    def start(self, policy: Policy, standardize: Callable[[Policy], Policy] | None = None) -> None:
+        """With a new policy, which takes the weights of any initial one. `standardize` replaces `standardized`."""
+        self.observation_stats = self.add(RunningStats(actor_of(policy).spec.inputs), "observations")
+        if self.initial_policy:
+            grow = self.settings_of(GrowthSettings).grow_policy
+            policy = warm_start.transfer(self.initial_policy, policy, self.observation_stats, grow)
+        self.policy = policy
+        self._standardize = standardize or self.standardized
+        self.adopt_observation_stats()
+
+    def standardized(self, policy: Policy) -> Policy:
+        """A policy that scales its inputs by the run's statistics."""
+        std = np.maximum(self.observation_stats.std, self._settings.min_observation_std)
+        return policy.with_observation_stats(self.observation_stats.mean, std, clip=self._settings.observation_clip)
+
+    def adopt_observation_stats(self) -> None:
+        if self._settings.normalize_observations:
+            self.policy = self._standardize(self.policy)
+
+    @property
+    def actor(self) -> Actor:
+        return actor_of(self.policy)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The policy's."""
+        return self.policy.weights
+
+    @weights.setter
+    def weights(self, weights: np.ndarray) -> None:
+        self.policy = self.policy.with_weights(weights)
+
+    def require_finite(self, *results: object) -> None:
+        """Each is an array or a number, or a tuple or dict of them."""
+        if not all(np.isfinite(leaf).all() for leaf in trees.leaves_of(results)):
+            raise NonFiniteError(
+                f"the update after step {self.steps:,} made the weights NaN or infinite, and was discarded;"
+                " lower learning_rate, or scale the rewards and observations"
+            )
+
+    def count(self, *rollouts: Rollout) -> None:
+        """Counts their steps and episodes, and lets the policy's scaling follow their observations.
+
+        On-policy algorithms call this last, so that the update sees the observations scaled as the rollout did.
+        """
+        for batch, info in rollouts:
+            if self._settings.normalize_observations:
+                self.observation_stats.update(batch.observations, valid=None if batch.valid.all() else batch.valid)
+            self.recent.add_ended(batch, info)
+            self.steps += int(np.count_nonzero(batch.valid))
+        self.adopt_observation_stats()
+
+    def end_episodes(self) -> None:
+        """Drops whatever belongs to episodes that will not go on."""
+        self.learned.end_episodes()
+        self._parts.end_episodes()
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """An error in the block leaves the policy and all that was learned as they were."""
+        states = [group.state_dict() for group in self._undone_together]
+        policy = self.policy
+        updates = self.updates
+        try:
+            yield
+        except BaseException:
+            for group, state in zip(self._undone_together, states, strict=True):
+                group.load_state_dict(state)
+            self.policy = policy
+            self.updates = updates
+            raise
+
+    def _counters(self) -> Tree:
+        horizon = {"total_steps": self._settings.total_steps, "horizon_is_open": self.horizon_is_open}
+        return {"steps": self.steps, "updates": self.updates, **horizon}
+
+    def state_dict(self) -> Tree:
+        return {
+            "policy": policy_to_tree(self.policy),
+            "history": self.history.to_tree(),
+            "counters": self._counters(),
+            "learner": Checked(self.learned, "state").state_dict(),
+            "parts": self._parts.state_dict(),
+            "envs": self.envs.state_dict(),
+            **({"best": copy.deepcopy(self.best)} if self._settings.eval_every else {}),
+        }
+
+    def load_state_dict(self, state: Tree) -> None:
+        """On an error nothing changes."""
+        parts_before = self._parts.state_dict()
+        try:
+            with self.undone_on_failure():
+                policy = warm_start.in_place_of(self.policy, policy_from_tree(state["policy"]))
+                check_fits(policy, *self.envs.spaces)
+                history = History.from_tree(state["history"])
+                counters = checked_like(self._counters(), state["counters"], "counters")
+                total_steps = checks.integer("total_steps", counters["total_steps"], 1)
+                best = checked_best(state["best"]) if self._settings.eval_every else None
+                objects = fields.names("not_stored", state.get("not_stored", ()))
+                Checked(self.learned, "state").load_state_dict(state["learner"])
+                self.policy = policy
+                self._parts.load_state_dict(state["parts"])
+                episodes_go_on = self.envs.load_state_dict(state["envs"])
+        except (KeyError, TypeError, ValueError) as error:
+            self._parts.load_state_dict(parts_before)
+            if isinstance(error, KeyError):
+                raise ValueError(f"state lacks the entry {error}") from None
+            raise
+        self.history = history
+        self.best = best
+        self.objects_given.update(objects)
+        self.steps = counters["steps"]
+        self.updates = counters["updates"]
+        if self.horizon_is_open:
+            self.change_settings(total_steps=total_steps)
+        self.horizon_is_open = counters["horizon_is_open"]
+        if not episodes_go_on:
+            self.end_episodes()
+            message = "a Gymnasium environment's state cannot be stored: training goes on with new episodes"
+            warnings.warn(message, stacklevel=4)
+
+    def close(self) -> None:
+        if hasattr(self, "envs"):
+            self.envs.close()

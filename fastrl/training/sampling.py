@@ -1,0 +1,89 @@
+"""Policies that draw their actions, and the batches that on-policy algorithms collect with them."""
+
+import dataclasses
+
+import numpy as np
+from gymnasium import Space
+
+from fastrl._base import checks
+from fastrl._ext.rollout import Batch
+from fastrl.envs.source import EnvSource
+from fastrl.policies.actor import Actor
+from fastrl.policies.policy import Policy
+from fastrl.rollouts.records import sequence_starts
+from fastrl.training import fields as f
+from fastrl.training.baselines import BaselineSettings, FittingSettings
+from fastrl.training.fields import setting
+from fastrl.training.run import Rollout, Run
+from fastrl.training.settings import MemorySettings, SamplingSettings
+from fastrl.updates.tables import Table
+
+UNKNOWN_HORIZON = 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    rollout_steps: int = setting(256, f.count, "Steps per environment and iteration.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EpisodeSettings:
+    """Batches of whole episodes, padded to a fixed shape."""
+
+    max_episode_steps: int | None = setting(
+        None, f.optional(f.count), "Cut training episodes at this length; none: the environment's limit, or else 1000."
+    )
+
+
+def horizon_of(run: Run, source: EnvSource, episodes: int) -> int:
+    """The longest episode, provided that there is room for that many."""
+    limits = source.time_limit, run.settings_of(EpisodeSettings).max_episode_steps
+    steps = min(filter(None, limits), default=UNKNOWN_HORIZON)
+    checks.fits_in_memory(f"{episodes:,} episodes of max_episode_steps={steps:,}", 128 * episodes * steps)
+    return steps
+
+
+def require_room_for_epochs(run: Run, steps: int) -> None:
+    checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * run.settings_of(FittingSettings).epochs)
+
+
+def sampling_policy(run: Run, spaces: tuple[Space, Space] | None = None, seed: int | None = None) -> Policy:
+    """A new policy, by default for the run's spaces and from its seed."""
+    sampling = run.settings_of(SamplingSettings)
+    return Policy(
+        *(spaces or run.envs.spaces),
+        **run.architecture,
+        action_head=sampling.action_head,
+        initial_log_std=sampling.initial_log_std,
+        clip_actions=sampling.clip_actions,
+        orthogonal_init=sampling.orthogonal_init,
+        value_head=run.settings_of(BaselineSettings).baseline == "shared",
+        seed=run.settings.seed if seed is None else seed,
+    )
+
+
+class Collector:
+    """Opens the run's environments, and plays `rollout_steps` of each at a time."""
+
+    def __init__(self, run: Run, *, stepped: bool = False) -> None:
+        self._run = run
+        self.steps = run.settings_of(RolloutSettings).rollout_steps
+        self.engine = run.open_engine(stepped=stepped)
+        run.steps_per_iteration = self.steps * run.settings.num_envs
+        require_room_for_epochs(run, run.steps_per_iteration)
+
+    def collect(self) -> Rollout:
+        return Rollout(*self.engine.collect(self._run.actor, self.steps))
+
+
+def table_of(run: Run, actor: Actor, batch: Batch, **columns: np.ndarray) -> Table:
+    """The actor's batch as a loss reads it, with further columns."""
+    columns = {"actions": batch.samples, "log_probs": batch.log_probs, **columns}
+    # Compiling for masks and reading them costs time, so it waits until an environment forbids something.
+    if batch.masks.size and not batch.masks[batch.valid].all():
+        columns["masks"] = batch.masks
+    if not actor.spec.recurrent:
+        return Table(batch.observations, actor.scaling, batch.valid, columns)
+    columns |= {"memories": batch.memories, "starts": sequence_starts(batch)}
+    length = run.settings_of(MemorySettings).sequence_length
+    return Table(batch.observations, actor.scaling, batch.valid, columns, length)

@@ -1,0 +1,117 @@
+"""The settings that every algorithm has, and the groups that choose its policy. No two groups share a field."""
+
+import dataclasses
+import functools
+import os
+import tomllib
+from importlib import resources
+
+from fastrl._base import checks
+from fastrl._base.threads import MAX_THREADS
+from fastrl._base.treefile import Tree
+from fastrl.envs.source import MAX_ENVS
+from fastrl.networks.encoder import Convolutions, check_convolutions
+from fastrl.networks.spec import ACTIVATIONS, CELLS, check_hidden
+from fastrl.policies.heads import SQUASHED_HEADS, is_binned
+from fastrl.policies.images import check_image_size
+from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE, Policy
+from fastrl.training import fields as f
+from fastrl.training.fields import setting
+
+
+def policy_or_path(name: str, value: object) -> Policy | str:
+    if not isinstance(value, Policy | str | os.PathLike):
+        raise TypeError(f"{name} must be a fastrl.Policy or the path of one, got {value!r}")
+    return value if isinstance(value, Policy) else os.fspath(value)
+
+
+def _action_head(_: str, value: str) -> str:
+    is_binned(value)
+    return value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """What every algorithm has."""
+
+    seed: int = setting(0, checks.integer, "Source of all randomness in the run.")
+    total_steps: int = setting(1_000_000, f.count, "Environment steps to train for; schedules follow it.")
+    num_envs: int = setting(
+        8, functools.partial(f.count, maximum=MAX_ENVS), "Environments that are stepped side by side."
+    )
+    threads: int | None = setting(
+        None, f.optional(functools.partial(f.count, maximum=MAX_THREADS)), "Threads to use; none means every core."
+    )
+    hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the policy's hidden layers.")
+    activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.")
+    normalize_observations: bool = setting(True, f.flag, "Standardise observations by running statistics.")
+    observation_clip: float = setting(10.0, f.positive, "Limit on standardised observations.")
+    min_observation_std: float = setting(1e-4, f.positive, "Floor on the deviation that standardises them.")
+    initial_policy: Policy | str | None = setting(None, f.optional(policy_or_path), "A saved policy to start from.")
+    log_info: tuple[str, ...] = setting((), f.names, "Keys of the info at an episode's end to log, as info/KEY.")
+    checkpoint_seconds: float = setting(60.0, f.non_negative, "Time between checkpoints in a run folder.")
+    checkpoint_every: int | None = setting(
+        None, f.optional(f.count), "Steps between numbered checkpoints, which are kept."
+    )
+    keep_checkpoints: int | None = setting(None, f.optional(f.count), "Keep only this many numbered ones, the latest.")
+    eval_every: int | None = setting(
+        None, f.optional(f.count), "Steps between evaluations, which keep the best policy."
+    )
+    eval_episodes: int = setting(20, checks.integer, "Episodes in each evaluation, and in the one that ends a command.")
+    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.")
+
+    def __post_init__(self) -> None:
+        f.validate(self)
+
+    def check_together(self) -> None:
+        if self.eval_every and not self.eval_episodes:
+            raise ValueError("eval_episodes must be at least 1 when eval_every is set, got 0")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GradientSettings:
+    """Marks the algorithms that use gradients, and so have a runner."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GrowthSettings:
+    grow_policy: bool = setting(False, f.flag, "Let initial_policy be smaller, and fill a corner of each layer.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemorySettings:
+    recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell after the hidden layers.")
+    recurrent_size: int = setting(DEFAULT_RECURRENT_SIZE, f.count, "Units of the recurrent cell.")
+    sequence_length: int = setting(32, f.count, "Steps through which a recurrent cell's gradient flows.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    convolutions: str | Convolutions | None = setting(
+        None, f.optional(check_convolutions), "For images: FILTERS:SIZE:STRIDE,... such as 16:4:2,32:3:1, or nature."
+    )
+    image_size: tuple[int, int] | None = setting(None, f.optional(check_image_size), "Resize images to HEIGHT,WIDTH.")
+    frame_stack: int = setting(1, f.count, "The latest images that the network sees together.")
+    join_after: int = setting(0, checks.integer, "Hidden layers that see only the image, before the rest joins it.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingSettings:
+    """A policy that draws its actions."""
+
+    initial_log_std: float = setting(0.0, checks.real, "Log of the first deviation of continuous actions.")
+    action_head: str = setting(
+        "scaled", _action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
+    )
+    clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
+    orthogonal_init: bool = setting(False, f.flag, "Start from orthogonal weight matrices.")
+
+    def check_together(self) -> None:
+        if self.action_head in SQUASHED_HEADS:
+            raise ValueError(f"action_head={self.action_head!r} is for DDPG, TD3 and SAC; use 'scaled'")
+
+
+def presets_of(algorithm: str) -> dict[str, Tree]:
+    """Tuned settings by environment id."""
+    file = resources.files("fastrl") / "algorithms" / "presets" / f"{algorithm}.toml"
+    return tomllib.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}

@@ -1,0 +1,1 @@
+"""The traced mathematics that several algorithms share."""

@@ -1,0 +1,41 @@
+"""Adam (Kingma and Ba 2015, arXiv 1412.6980) on a flat vector."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl.graphs.library import Tensor, tf
+
+BETAS = (0.9, 0.999)
+
+
+class AdamScalars(NamedTuple):
+    learning_rate: float
+    max_grad_norm: float | None = None
+    betas: tuple[float, float] | None = None  # None means BETAS
+
+
+def norm_of(gradient: Tensor) -> Tensor:
+    return tf.sqrt(tf.reduce_sum(tf.square(gradient)))
+
+
+class AdamState(NamedTuple):
+    """Weights, and the moving means of their gradient and of its square. They are arrays or, in a step, tensors."""
+
+    weights: Tensor
+    mean: Tensor
+    square: Tensor
+
+    @classmethod
+    def start(cls, weights: np.ndarray) -> "AdamState":
+        return cls(weights.copy(), np.zeros_like(weights), np.zeros_like(weights))
+
+    def step(self, gradient: Tensor, number: Tensor, scalars: AdamScalars, epsilon: float) -> "AdamState":
+        """The state after the update with that number, counted from 1."""
+        if scalars.max_grad_norm is not None:
+            gradient *= tf.minimum(1.0, scalars.max_grad_norm / (norm_of(gradient) + 1e-6))
+        beta1, beta2 = scalars.betas or BETAS
+        mean = beta1 * self.mean + (1 - beta1) * gradient
+        square = beta2 * self.square + (1 - beta2) * tf.square(gradient)
+        step_size = scalars.learning_rate * tf.sqrt(1 - tf.pow(beta2, number)) / (1 - tf.pow(beta1, number))
+        return AdamState(self.weights - step_size * mean / (tf.sqrt(square) + epsilon), mean, square)

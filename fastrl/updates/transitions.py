@@ -1,0 +1,95 @@
+"""How sampled transitions reach an update, and what every off-policy step does with them."""
+
+import dataclasses
+import types
+from collections.abc import Mapping
+
+import numpy as np
+
+from fastrl.graphs.library import Tensor, tf
+from fastrl.graphs.runner import Runner, State
+from fastrl.graphs.seam import Outputs, Step
+from fastrl.networks.forward import scale_inputs
+from fastrl.networks.spec import InputScaling
+from fastrl.policies.actor import Actor
+
+ADAM_EPSILON = 1e-8
+
+
+class Transitions(types.SimpleNamespace):
+    """A minibatch inside a step. Each column that was drawn for it is an attribute.
+
+    The replay gives observations, actions, rewards, next_observations and discounts (0 after a termination).
+    """
+
+    scaling: InputScaling
+    number: Tensor  # of this update in the whole run, counted from 1
+    weights: Tensor | None = None  # undo the bias of priorities, or leave out the padding of sequences
+    next_masks: Tensor | None = None
+
+    def scaled(self, observations: Tensor) -> Tensor:
+        return scale_inputs(observations, self.scaling)
+
+    def weighted_mean(self, values: Tensor) -> Tensor:
+        return tf.reduce_mean(values if self.weights is None else values * self.weights)
+
+
+def at_actions(scores: Tensor, actions: Tensor) -> Tensor:
+    """Each row's score for its discrete action. `actions` is (rows, 1)."""
+    chosen = tf.equal(actions, tf.cast(tf.range(scores.shape[1]), actions.dtype))
+    return tf.reduce_sum(tf.where(chosen, scores, tf.zeros_like(scores)), axis=1)
+
+
+def polyak(target: Tensor, online: Tensor, tau: Tensor) -> Tensor:
+    return (1 - tau) * target + tau * online  # In this form, 0 and 1 are exact.
+
+
+@dataclasses.dataclass(frozen=True)
+class OnTransitions:
+    step: Step
+
+    def __call__(
+        self, state: object, columns: dict[str, Tensor], scalars: tuple[InputScaling, object]
+    ) -> tuple[object, dict[str, Tensor]]:
+        scaling, own_scalars = scalars
+        batch = Transitions(scaling=scaling, **columns)
+        state, outputs = self.step(state, batch, own_scalars)
+        if batch.weights is None:  # Only priorities need each row's error.
+            outputs.pop("errors", None)
+        return state, outputs
+
+
+def suits_xla(actor: Actor, batch_size: int) -> bool:
+    """On wide ReLU layers, oneDNN's fused products beat XLA, which spreads every cheap pass over its threads."""
+    spec = actor.spec
+    plain = spec.activation == "relu" and not (spec.layer_norm or spec.recurrent)
+    return not (spec.convolutional or (plain and batch_size * spec.multiplications > 10_000_000))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Minibatches:
+    """Columns of the shape (length, rows, ...). The length is fixed, so that a step compiles once."""
+
+    columns: Mapping[str, np.ndarray]
+    count: int  # the first that many are used
+    updates_before: int
+
+    @property
+    def length(self) -> int:
+        return len(self.columns["observations"])
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Of each minibatch's update in the whole run, counted from 1."""
+        return self.updates_before + np.arange(1, self.length + 1)
+
+    def with_columns(self, **columns: np.ndarray) -> "Minibatches":
+        return Minibatches({**self.columns, **columns}, self.count, self.updates_before)
+
+    def scan(self, runner: Runner, step: Step, state: State, scalars: object, actor: Actor) -> tuple[State, Outputs]:
+        """`step(state, transitions, scalars)` for each minibatch, with the `actor`'s scaling of observations."""
+        order = np.arange(self.length, dtype=np.int32)
+        order[self.count :] = -1
+        columns = {**self.columns, "number": self.numbers}
+        xla = suits_xla(actor, self.columns["observations"].shape[1])
+        return runner.scan(OnTransitions(step), state, columns, order, (actor.scaling, scalars), xla=xla)

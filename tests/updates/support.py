@@ -1,0 +1,100 @@
+"""Random tables of steps, and their losses in NumPy."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from fastrl.graphs import runner
+from fastrl.graphs.reference import TensorFlowScan
+from fastrl.networks.encoder import Encoder
+from fastrl.networks.spec import InputScaling, NetworkSpec
+from fastrl.updates import tables
+from fastrl.updates.descent import whole_gradient
+from fastrl.updates.models import PolicyModel
+from fastrl.updates.tables import Table
+from tests.references import networks as reference
+
+MODELS = {
+    "gaussian": PolicyModel(NetworkSpec(3, (4,), 2, "tanh", log_stds=2), (1, 1)),
+    "masked": PolicyModel(NetworkSpec(3, (4,), 5, "tanh"), (2, 3)),
+    "gru": PolicyModel(NetworkSpec(3, (), 3, "tanh", recurrent="gru", recurrent_size=2), (3,)),
+    "lstm": PolicyModel(NetworkSpec(3, (), 1, "tanh", log_stds=1, recurrent="lstm", recurrent_size=2), (1,)),
+    "image": PolicyModel(NetworkSpec(10, (2,), 2, "tanh", encoder=Encoder((3, 3, 1), ((2, 2, 1),), 1)), (2,)),
+}
+SEQUENCE_LENGTH = 4
+
+
+RUNNER = runner.Runner()
+
+
+@functools.cache
+def without_xla(signature, xla):
+    return TensorFlowScan(signature, False)
+
+
+def run_eagerly(monkeypatch):
+    """The same programs without XLA, whose compilation would take seconds for each."""
+    monkeypatch.setattr(runner, "_tensorflow_scan", without_xla)
+    monkeypatch.setattr(tables, "PIECE_ROWS", 8)
+
+
+def gradient_of(loss, table, weights, scalars=None):
+    return whole_gradient(RUNNER, loss, table, np.float32(weights), scalars)
+
+
+def random_weights(size, rng):
+    return rng.normal(0, 0.5, size).astype(np.float32)
+
+
+def outputs(spec, flat, table, memories="memories"):
+    """(T, N, outputs)"""
+    x = table.observations.astype(float)
+    if spec.recurrent:
+        return reference.unroll(spec, flat, x, table.columns["starts"], table.columns[memories])
+    return reference.forward(spec, flat, x.reshape(-1, spec.inputs))[0].reshape(*x.shape[:2], -1)
+
+
+def distribution(model, flat, table):
+    scores = outputs(model.spec, flat[: model.spec.size], table)[..., : sum(model.choice_counts)]
+    if model.spec.log_stds:
+        return reference.Normal(scores, flat[model.spec.size - model.spec.log_stds : model.spec.size].astype(float))
+    return reference.Categorical(scores, model.choice_counts, table.columns.get("masks", True))
+
+
+def random_table(model, flat, rng, lengths=(8, 4, 3)):
+    """Padded columns of steps, drawn by a policy near `flat`."""
+    spec, shape = model.spec, (max(lengths), len(lengths))
+    columns = {"advantages": rng.normal(size=shape), "returns": rng.normal(size=shape)}
+    if spec.log_stds:
+        columns["actions"] = rng.normal(size=(*shape, spec.log_stds)).astype(np.float32)
+    else:
+        columns["actions"] = rng.integers(model.choice_counts, size=(*shape, len(model.choice_counts))).astype(float)
+    if len(model.choice_counts) > 1 and not spec.log_stds:
+        columns["masks"] = rng.random((*shape, sum(model.choice_counts))) < 0.6
+        firsts = np.cumsum(model.choice_counts) - model.choice_counts
+        np.put_along_axis(columns["masks"], firsts + columns["actions"].astype(int), True, -1)
+    if spec.recurrent:
+        columns["starts"] = (np.arange(shape[0])[:, None] % SEQUENCE_LENGTH == 0) | (rng.random(shape) < 0.2)
+        columns["memories"], columns["value_memories"] = rng.normal(size=(2, *shape, spec.memory_size))
+    observations, valid = (
+        rng.normal(size=(*shape, spec.inputs)).astype(np.float32),
+        np.arange(shape[0])[:, None] < lengths,
+    )
+    table = Table(observations, InputScaling.identity(spec.inputs), valid, columns, spec.recurrent and SEQUENCE_LENGTH)
+    log_probs = distribution(model, flat, table).log_prob(columns["actions"]) + rng.normal(0, 0.2, shape)
+    return table.with_columns(log_probs=log_probs)
+
+
+def with_ruined_padding(table):
+    def ruin(array):
+        array = array.astype(np.float32)
+        array[~table.valid] = np.nan
+        return array
+
+    columns = {name: ruin(column) for name, column in table.columns.items()}
+    return dataclasses.replace(table, observations=ruin(table.observations), columns=columns)
+
+
+def mean(values, table):
+    return values[table.valid].mean()
