@@ -7,9 +7,8 @@ import reprlib
 import sys
 from collections.abc import Iterable
 
-import numpy as np
-
 from fastrl._base.memory import memory_limit
+from fastrl._base.values import unboxed
 
 _REALS = (float, int, numbers.Real)  # The usual kinds first, since the abstract class is slow.
 
@@ -17,6 +16,7 @@ _REALS = (float, int, numbers.Real)  # The usual kinds first, since the abstract
 def integer(name: str, value: object, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
     if type(value) is int and minimum <= value <= maximum:  # The usual case, without the slow abstract classes.
         return value
+    value = unboxed(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
     if int(value) < minimum:
@@ -30,6 +30,7 @@ def real(
     name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf, *, positive: bool = False
 ) -> float:
     """A finite number within inclusive bounds."""
+    value = value if type(value) is float else unboxed(value)
     if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
     number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
@@ -45,7 +46,7 @@ def real(
 
 
 def boolean(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(unboxed(value), bool):
         raise TypeError(f"{name} must be True or False, got {reprlib.repr(value)}")
     return bool(value)
 

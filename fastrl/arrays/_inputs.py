@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from fastrl._base import checks
 from fastrl._base.errors import NonFiniteError
+from fastrl._base.values import as_array
 
 Shape = tuple[int, ...]
 MAX_AXES = 32
@@ -21,8 +22,10 @@ def numeric(name: str, value: object, shape: Shape | None = None) -> np.ndarray:
         array = value
     elif isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
+    elif (converted := as_array(value)) is not None:
+        array = converted
     else:
-        try:
+        try:  # For the cause.
             array = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
             kind = ValueError if isinstance(error, ValueError) else TypeError

@@ -15,7 +15,7 @@ from fastrl.envs.steppers import Step, Stepper
 
 class CompiledStepper(Stepper):
     def __init__(self, env: EnvDefinition, num_envs: int) -> None:
-        super().__init__(num_envs, (env.observation_space, env.action_space), ())
+        super().__init__(num_envs, (env.observation_space, env.action_space), (), env.max_episode_steps)
         runtime = Runtime(env)
         self._episodes = runtime.new_episodes(np.zeros(num_envs, np.uint64))
         self._lockstep = Lockstep(runtime, self._episodes)

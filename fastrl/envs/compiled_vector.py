@@ -28,6 +28,7 @@ class CompiledVectorEnv(VectorEnv):
         self._started = np.zeros(num_envs, bool)
         self.num_envs = num_envs
         self.autoreset_mode = autoreset_mode
+        self.max_episode_steps = env.max_episode_steps
         self.metadata = {"autoreset_mode": autoreset_mode, "render_modes": []}
         self.single_observation_space = copy.deepcopy(env.observation_space)
         self.single_action_space = copy.deepcopy(env.action_space)

@@ -10,30 +10,25 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from fastrl.envs.masks import MASK_KEY
+from fastrl.envs.results import read_reset, read_step
 from fastrl.envs.spaces import Action, Info, Observation, Options
 from fastrl.envs.vector_arguments import Seeds, split_reset_mask, spread_seeds
 from fastrl.envs.workers import Workers, shares
 
 
-def scalar(name: str, value: object) -> float:
-    """A reward or end flag that may have come as an array of one element."""
-    if isinstance(value, float | int):
-        return value
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be one number, got {value!r} of shape {array.shape}")
-    return array.item()
-
-
 class Tidied(gymnasium.Wrapper):
-    """Makes rewards plain floats, and copies observations, which a same-step reset may overwrite."""
+    """Gives plain floats and flags, and copies what a same-step reset may overwrite."""
+
+    def reset(self, **keywords: Any) -> tuple[Observation, Info]:
+        return read_reset(self.env, **keywords)
 
     def step(self, action: Action) -> tuple[Observation, float, bool, bool, Info]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation = copy.deepcopy(observation)
-            info = dict(info)
-        return observation, float(scalar("reward", reward)), bool(terminated), bool(truncated), info
+        result = read_step(self.env, action)
+        if result.terminated or result.truncated:
+            info = {key: copy.deepcopy(value) if key == MASK_KEY else value for key, value in result.info.items()}
+            return result._replace(observation=copy.deepcopy(result.observation), info=info)
+        return result
 
 
 def local_vector(make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> SyncVectorEnv:

@@ -3,10 +3,13 @@
 import dataclasses
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.wrappers import TimeLimit
 
 from fastrl._base import checks
 from fastrl.envs.classic import TWINS
@@ -17,15 +20,42 @@ from fastrl.envs.mujoco.twin import mujoco_twin
 from fastrl.envs.multi_goal import multi_goal
 from fastrl.envs.spaces import Options
 
+# A compiled environment always counts its steps. This many leave the cut to Gymnasium's TimeLimit.
+_ENDLESS = 2**62
+
+
+class _CannotRenderError(TypeError, ValueError):
+    """Other libraries ask for a render_mode, and take a TypeError to mean that there is none."""
+
+
+def _limit_asked_of(caller: FrameType | None) -> int | None:
+    """The max_episode_steps that a running `gymnasium.make` will apply. It does not tell the entry point."""
+    if caller is None or caller.f_code is not gymnasium.make.__code__:
+        return None
+    given = caller.f_locals["max_episode_steps"]
+    spec = caller.f_locals["id"]
+    return spec.max_episode_steps if given is None and isinstance(spec, EnvSpec) else given
+
 
 @dataclasses.dataclass(frozen=True)
 class _CompiledEntry:
     factory: Callable[..., CompiledEnv]
+    limit_is_registered: bool  # Otherwise it is known only once the factory has run.
 
     def __call__(self, render_mode: str | None = None, **kwargs: object) -> gymnasium.Env:
         if render_mode is not None:
-            raise ValueError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
-        return CompiledSingleEnv(self.factory(**kwargs))
+            raise _CannotRenderError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
+        compiled = self.made(kwargs)
+        env = CompiledSingleEnv(dataclasses.replace(compiled, max_episode_steps=_ENDLESS))
+        if self.limit_is_registered or _limit_asked_of(sys._getframe().f_back) is not None:
+            return env
+        return TimeLimit(env, int(compiled.max_episode_steps))
+
+    def made(self, kwargs: Options) -> CompiledEnv:
+        env = self.factory(**kwargs)
+        if not isinstance(env, CompiledEnv):
+            raise TypeError(f"a function given to fastrl.register must return a CompiledEnv, got {env!r}")
+        return env
 
 
 def register(env_id: str, env: CompiledEnv | Callable[..., CompiledEnv]) -> None:
@@ -37,7 +67,10 @@ def register(env_id: str, env: CompiledEnv | Callable[..., CompiledEnv]) -> None
         raise TypeError(f"env_id must be text such as 'Maze-v0', got {env_id!r}")
     if not (isinstance(env, CompiledEnv) or callable(env)):
         raise TypeError(f"env must be a CompiledEnv or a function that returns one, got {env!r}")
-    gymnasium.register(env_id, entry_point=_CompiledEntry(env if callable(env) else lambda: env))
+    if isinstance(env, CompiledEnv):
+        gymnasium.register(env_id, _CompiledEntry(lambda: env, True), max_episode_steps=int(env.max_episode_steps))
+    else:
+        gymnasium.register(env_id, _CompiledEntry(env, False))
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -70,17 +103,15 @@ def compiled_twin(spec: EnvSpec, env_kwargs: Options) -> EnvDefinition | None:
     kwargs.pop("disable_env_checker", None)
     limit = kwargs.pop("max_episode_steps", None)
     limit = spec.max_episode_steps if limit is None else limit
-    if kwargs.pop("render_mode", None) is not None or spec.additional_wrappers:
+    if kwargs.pop("render_mode", None) is not None or spec.additional_wrappers or limit == -1:
         return None
     if isinstance(spec.entry_point, _CompiledEntry):
-        env = spec.entry_point.factory(**kwargs)
-        if not isinstance(env, CompiledEnv):
-            raise TypeError(f"the function registered as {spec.id} must return a CompiledEnv, got {env!r}")
-    elif isinstance(spec.entry_point, str) and spec.entry_point in TASKS and limit not in (None, -1):
+        env = spec.entry_point.made(kwargs)
+    elif isinstance(spec.entry_point, str) and spec.entry_point in TASKS and limit is not None:
         return mujoco_twin(spec.entry_point, kwargs, limit)
     else:
         twin = TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-        if twin is None or limit in (None, -1) or kwargs.keys() - inspect.signature(twin).parameters.keys():
+        if twin is None or limit is None or kwargs.keys() - inspect.signature(twin).parameters.keys():
             return None
         env = twin(**kwargs)
     return env if limit is None else dataclasses.replace(env, max_episode_steps=limit)
@@ -95,4 +126,4 @@ def compiled_ids() -> list[str]:
     )
 
 
-register("MultiGoal-v0", multi_goal)
+gymnasium.register("MultiGoal-v0", _CompiledEntry(multi_goal, True), max_episode_steps=multi_goal().max_episode_steps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +20,9 @@ from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
 from fastrl.envs.spaces import Options
-from fastrl.envs.steppers import ListStepper, Stepper, VectorStepper, WorkerStepper
+from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
+from fastrl.envs.time_limits import declared_limit
+from fastrl.envs.vector_stepper import VectorStepper
 
 _EnvObject = CompiledEnv | gymnasium.Env | VectorEnv
 EnvLike = str | _EnvObject | Callable[[], _EnvObject]
@@ -76,6 +79,8 @@ class EnvSource:
         self._factory: Callable[[], gymnasium.Env] | None = None
         self._instance: Any = None  # the user's object, or the first one that their factory made
         self._owned = False
+        # A space, such as a trained policy's, in whose order the parts of Dict observations are flattened.
+        self.part_order: gymnasium.Space | None = None
         if isinstance(env, str):
             self._from_id(env, engine)
         elif isinstance(env, _EnvObject):
@@ -84,7 +89,8 @@ class EnvSource:
             self._from_factory(env)
         else:
             raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
-        self.time_limit = self._time_limit()
+        self._time_limit = self._given_limit()
+        self._was_opened = isinstance(self._instance, gymnasium.Env)
         if engine == "compiled" and self.compiled is None:
             raise ValueError(f"engine='compiled', but {self.name} has no compiled form with these arguments")
         if engine == "gymnasium" and self.compiled is not None:
@@ -92,13 +98,30 @@ class EnvSource:
             self.compiled = None
         self.engine = "gymnasium" if self.compiled is None else "compiled"
 
-    def _time_limit(self) -> int | None:
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps that an episode can have, if the environment says."""
+        if self._time_limit is None and not self._was_opened:
+            # Only the environment itself knows. What the user gave stays theirs, and open for later.
+            probe = self.portable() if self._factory else copy.copy(self)
+            probe._owned = False
+            with contextlib.closing(probe.open(1)) as stepper:
+                self._learn_from(stepper)
+        return self._time_limit
+
+    def _learn_from(self, stepper: Stepper) -> None:
+        self._time_limit = self._time_limit or stepper.time_limit
+        self._was_opened = True
+
+    def _given_limit(self) -> int | None:
+        """What is known without making an environment."""
         if self.compiled:
             return self.compiled.max_episode_steps
-        spec = gymnasium.spec(self.id) if self.id else getattr(self._instance, "spec", None)
+        if isinstance(self._instance, gymnasium.Env):
+            return declared_limit(self._instance)
         limit = self.kwargs.get("max_episode_steps")
         if limit is None:
-            return spec.max_episode_steps if spec else None
+            return gymnasium.spec(self.id).max_episode_steps if self.id else None
         return None if limit == -1 else checks.integer("max_episode_steps", limit, 1)  # -1 is Gymnasium's "none".
 
     def _from_id(self, env_id: str, engine: str) -> None:
@@ -186,6 +209,14 @@ class EnvSource:
             yield env
 
     def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
+        stepper = self._new_stepper(num_envs, info_keys)
+        self._learn_from(stepper)
+        if self.part_order is not None:
+            stepper.order_like(self.part_order)
+        self.part_order = stepper.observation_space  # Later ones, also in other processes, must agree with this.
+        return stepper
+
+    def _new_stepper(self, num_envs: int, info_keys: Sequence[str]) -> Stepper:
         if isinstance(self._instance, VectorEnv):
             return VectorStepper(self._instance, info_keys, self._owned)
         if self._factory and self.workers:
@@ -195,6 +226,16 @@ class EnvSource:
 
     def vector(self, num_envs: int, mode: AutoresetMode, threads: int, wrapper: _Wrap = _as_it_is) -> VectorEnv:
         """`wrapper` goes around each environment that is not compiled."""
+        envs = self._new_vector(num_envs, mode, threads, wrapper)
+        if self.id:  # From which `gymnasium.make_vec` makes the same task.
+            spec = gymnasium.spec(self.id)
+            resets = {"autoreset_mode": mode.value}
+            shape = {"num_envs": num_envs, "vectorization_mode": "sync", "vector_kwargs": resets}
+            kwargs = spec.kwargs | self.kwargs | shape
+            envs.spec = dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=self._time_limit)
+        return envs
+
+    def _new_vector(self, num_envs: int, mode: AutoresetMode, threads: int, wrapper: _Wrap) -> VectorEnv:
         if self.compiled:
             return CompiledVectorEnv(self.compiled, num_envs, mode, threads)
         if isinstance(self._instance, VectorEnv):

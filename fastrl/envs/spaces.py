@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
+from fastrl._base.values import as_array
 
 # As Gymnasium passes them: a number, an array, or a dict or tuple of those. Only the space says which.
 Observation = Any
@@ -19,6 +20,8 @@ Options = dict[str, Any]  # Keyword arguments of an environment, or of its `rese
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
+# Environments also write "unbounded" as the largest float32.
+_UNBOUNDED = 1e30
 
 
 def choices_of(space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -30,12 +33,15 @@ def choices_of(space: Space) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)  # type: ignore[attr-defined]
 
 
+def is_bounded(space: spaces.Box) -> np.ndarray:
+    """For each entry of the flattened space, whether both its bounds are real ones."""
+    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    return (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+
+
 def numeric(name: str, value: object) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
-    if array.dtype.kind not in "biuf":
+    array = as_array(value)
+    if array is None:
         raise TypeError(f"{name} must be an array of numbers, got {reprlib.repr(value)}")
     return array
 
@@ -205,6 +211,21 @@ def rebuild_space(data: Tree) -> Space:
             dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
             return spaces.Discrete(data["n"], start=data["start"], **dtype)
     raise ValueError(f"unknown kind of space {reprlib.repr(data['type'])}")
+
+
+def ordered_like(space: Space, model: Space) -> Space:
+    """`space`, with the parts of each Dict in the order of the model's where the two have the same names."""
+    if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict) and space.keys() == model.keys():
+        return spaces.Dict([(key, ordered_like(space[key], part)) for key, part in model.items()])
+    if isinstance(space, spaces.Tuple) and isinstance(model, spaces.Tuple) and len(space) == len(model):
+        return spaces.Tuple(map(ordered_like, space.spaces, model.spaces))
+    return space
+
+
+def columns_like(space: Space, model: Space) -> np.ndarray:
+    """The columns of `space`'s flat rows, in the order in which an equal `model` flattens its parts."""
+    columns = {leaf.keys: leaf.columns for leaf in ObservationCodec(space).leaves}
+    return np.r_[tuple(columns[leaf.keys] for leaf in ObservationCodec(model).leaves)]
 
 
 def layout(space: Space) -> object:

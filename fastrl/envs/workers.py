@@ -2,9 +2,12 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
+import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -15,8 +18,9 @@ import cloudpickle
 import numpy as np
 
 from fastrl._base.errors import EnvError
+from fastrl._ext import orphans
 
-_SECONDS_TO_CLOSE = 2.0
+_SECONDS_TO_CLOSE = 2
 
 
 def shares(num_envs: int, workers: int) -> list[slice]:
@@ -25,12 +29,21 @@ def shares(num_envs: int, workers: int) -> list[slice]:
     return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
-def _serve(pipe: Connection) -> None:
+def _taken(caught: list[warnings.WarningMessage]) -> list[tuple[str, type[Warning]]]:
+    """Empties the list. The parent repeats these, so that its filters and its log apply."""
+    taken = [(str(each.message), each.category) for each in caught]
+    caught.clear()
+    return taken
+
+
+def _serve(pipe: Connection, parent: int) -> None:
+    # An idle worker notices a killed parent by its pipe, and has time to close its environments. A stuck one cannot.
+    threading.Thread(target=orphans.end_after, args=(parent, _SECONDS_TO_CLOSE), daemon=True).start()
     # Signals reach the whole process group. The parent finishes its iteration, saves, and closes the pipe.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     target = None
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError), warnings.catch_warnings(record=True) as caught:
         while True:
             request = pipe.recv_bytes()
             try:
@@ -41,9 +54,9 @@ def _serve(pipe: Connection) -> None:
                 else:
                     member = getattr(target, name)
                     result = member(*arguments) if callable(member) else member
-                reply = cloudpickle.dumps((None, result))
+                reply = cloudpickle.dumps((None, result, _taken(caught)))
             except BaseException:
-                reply = cloudpickle.dumps((traceback.format_exc(), None))
+                reply = cloudpickle.dumps((traceback.format_exc(), None, _taken(caught)))
             pipe.send_bytes(reply)
     if target is not None:
         target.close()
@@ -63,6 +76,11 @@ class Workers:
     """One process for each builder. Any failure closes them all."""
 
     def __init__(self, builders: Sequence[Callable[[], object]]) -> None:
+        if multiprocessing.current_process().daemon:
+            raise ValueError(
+                "workers cannot start inside a daemonic process, such as one of a multiprocessing.Pool, which may"
+                " have no children; use workers=0 there, or a concurrent.futures.ProcessPoolExecutor"
+            )
         # Never fork: TensorFlow's and our own threads would not survive it.
         context = multiprocessing.get_context("spawn")
         self._pipes: list[Connection] = []
@@ -70,7 +88,7 @@ class Workers:
         self.close = Finalize(self, _shut_down, (self._pipes, self._processes), exitpriority=10)
         for _ in builders:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,), name="fastrl-worker")
+            process = context.Process(target=_serve, args=(theirs, os.getpid()), name="fastrl-worker")
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -105,7 +123,9 @@ class Workers:
         process = self._processes[worker]
         with contextlib.suppress(EOFError, ConnectionError):
             if pipe.poll():
-                failure, result = cloudpickle.loads(pipe.recv_bytes())
+                failure, result, warned = cloudpickle.loads(pipe.recv_bytes())
+                for message, category in warned:
+                    warnings.warn(message, category, stacklevel=1)
                 if failure:
                     raise EnvError(f"the environment in worker {worker} failed:\n{failure.rstrip()}")
                 return result

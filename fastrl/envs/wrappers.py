@@ -12,18 +12,18 @@ __all__ = ["find_normalizer", "find_wrapper"]
 _Wrapper = TypeVar("_Wrapper")
 
 
+def layers_of(env: gymnasium.Env | VectorEnv) -> list[object]:
+    """From the outermost wrapper to the environment itself."""
+    return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
+
+
 def find_wrapper(env: gymnasium.Env | VectorEnv, kind: type[_Wrapper]) -> _Wrapper | None:
     """The outermost layer of `env` that is a `kind`, else None. It does not enter a vector's single envs."""
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise TypeError(f"env must be a Gymnasium Env or VectorEnv, got {reprlib.repr(env)}")
     if not isinstance(kind, type):
         raise TypeError(f"kind must be a wrapper class, got {reprlib.repr(kind)}")
-    layer: object = env
-    while not isinstance(layer, kind):
-        if not isinstance(layer, gymnasium.Wrapper | VectorWrapper):
-            return None
-        layer = layer.env
-    return layer
+    return next((layer for layer in layers_of(env) if isinstance(layer, kind)), None)
 
 
 def find_normalizer(env: gymnasium.Env | VectorEnv) -> NormalizeObservation | vector.NormalizeObservation | None:

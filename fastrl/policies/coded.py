@@ -171,8 +171,11 @@ class CodedPolicy(Policy):
                 f"this policy needs a code from {self.code_space}: use act(observation, code=...) or with_code(...),"
                 " or let it choose with action, state = policy.step(observation, state)"
             )
-        codes = self._checked(code, self._observations.batch_shape(observation))
-        return self._levels[0].act((observation, codes), rng=rng, mask=mask)
+        batch_shape = self._observations.batch_shape(observation)
+        codes = self._checked(code, batch_shape)
+        masks = self._masks.for_query(mask, observation, batch_shape)
+        allowed = masks.reshape(*batch_shape, -1) if masks.size else None
+        return self._levels[0].act((observation, codes), rng=rng, mask=allowed)
 
     def with_code(self, code: ArrayLike) -> Policy:
         """An ordinary policy with that code built in."""

@@ -1,6 +1,7 @@
 """An expert's action and value as further inputs of a policy."""
 
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from gymnasium import Space, spaces
 
 from fastrl._base.errors import NonFiniteError
 from fastrl._ext.heads import Head
-from fastrl.envs.spaces import ActionCodec, numeric
+from fastrl.envs.spaces import ActionCodec, columns_like, numeric
 from fastrl.policies.actor import Actor
 from fastrl.policies.critic import Critic
 from fastrl.policies.heads import to_unit
@@ -46,9 +47,15 @@ class Guide:
     actions: ActionCodec
     head: Head
 
+    @functools.cached_property
+    def _columns(self) -> np.ndarray:
+        """An expert may have the parts of a Dict in another order."""
+        assert isinstance(self.expert, Advisor)
+        return columns_like(self.observation_space, self.expert.policy.observation_space)
+
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if isinstance(self.expert, Advisor):
-            actions, values = self.expert.advise(rows)
+            actions, values = self.expert.advise(rows.take(self._columns, axis=1))
         else:
             actions = np.empty((len(rows), self.actions.size))
             values = np.empty(len(rows))
@@ -63,7 +70,7 @@ class Guide:
     def _read(self, answer: object) -> tuple[np.ndarray, float]:
         size = self.actions.size
         pair = (answer, 0.0)
-        if isinstance(answer, tuple) and len(answer) == 2 and np.size(answer[0]) == size:
+        if isinstance(answer, tuple) and len(answer) == 2 and numeric("the expert's answer", answer[0]).size == size:
             pair = answer
         action, value = (numeric("the expert's answer", part) for part in pair)
         if action.size != size or value.size != 1:

@@ -7,12 +7,10 @@ from fastrl._base import checks
 from fastrl._ext import heads as kernels
 from fastrl._ext.heads import Head
 from fastrl.arrays import ActionBins
-from fastrl.envs.spaces import choices_of
+from fastrl.envs.spaces import choices_of, is_bounded
 
 LINEAR_HEADS = ("continuous", "scaled")
 SQUASHED_HEADS = {"tanh": kernels.TANH, "tanh_gaussian": kernels.TANH_GAUSSIAN}
-# Environments also write "unbounded" as the largest float32.
-_UNBOUNDED = 1e30
 
 
 def is_binned(name: str) -> bool:
@@ -53,7 +51,7 @@ def build_head(space: Space, name: str, gaussian: bool, clip: bool) -> Head:
         return _choices(np.full(len(values), values.shape[1]), values)
     table = np.zeros((4, len(low)))
     table[kernels.RADIUS] = 1.0
-    bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+    bounded = is_bounded(space)
     if name in SQUASHED_HEADS and not bounded.all():
         raise ValueError(f"actions that are squashed by tanh need finite bounds, got {space}")
     if name != "continuous":

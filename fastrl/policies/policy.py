@@ -17,13 +17,22 @@ from fastrl._base.buffers import frozen
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree, write_tree
 from fastrl.envs.masks import MaskCodec
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, describe_space, layout, numeric, rebuild_space
+from fastrl.envs.spaces import (
+    ActionCodec,
+    ObservationCodec,
+    describe_space,
+    is_bounded,
+    layout,
+    numeric,
+    ordered_like,
+    rebuild_space,
+)
 from fastrl.networks.encoder import Convolutions
 from fastrl.networks.spec import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.policies.actor import Actor
 from fastrl.policies.critic import Critic
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
-from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, output_count
+from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, is_binned, output_count
 from fastrl.policies.images import WHITE, image_parts
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
 
@@ -92,6 +101,7 @@ class Policy:
         self._clip_actions = checks.boolean("clip_actions", clip_actions)
         log_std = 0.0 if initial_log_std is None else checks.real("initial_log_std", initial_log_std, -50, 50)
         gaussian = has_linear_outputs(action_space, action_head) and initial_log_std is not None
+        self._check_bins(action_space, action_head)
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
@@ -121,6 +131,10 @@ class Policy:
         self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
         if encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
+
+    def _check_bins(self, space: Space, action_head: str) -> None:
+        if isinstance(space, spaces.Box) and is_binned(action_head) and not is_bounded(space).all():
+            raise ValueError(f"the bounds must be finite for action_head {action_head!r}, got {space}")
 
     def _first_weights(
         self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
@@ -160,7 +174,7 @@ class Policy:
     def act(self, observation: object, *, rng: np.random.Generator | None = None, mask: ArrayLike | None = None) -> Any:
         """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`.
 
-        `mask` is true for each allowed choice of a Discrete or MultiDiscrete space.
+        `mask` is true for each allowed choice of a discrete space. An observation's "action_mask" applies too.
         """
         if mask is None and (action := self._act_once(observation, rng)) is not None:
             return action
@@ -254,7 +268,8 @@ class Policy:
         if isinstance(expert, Policy):
             expert = advisor_of(expert, None)
         if isinstance(expert, Advisor):
-            check_fits(expert.policy, self._observation_space, self._action_space)
+            seen = ordered_like(self._observation_space, expert.policy.observation_space)
+            check_fits(expert.policy, seen, self._action_space)
         elif not callable(expert):
             raise TypeError(f"expert must be a policy or a function of the observation, got {expert!r}")
         return self._changed(extend=Guide(expert, self._observation_space, self._actions, self._actor.head))
@@ -300,6 +315,9 @@ class _StoredPolicy(Policy):
         spaces = rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"])
         super().__init__(*spaces, **tree["architecture"])
 
+    def _check_bins(self, space: Space, action_head: str) -> None:
+        """A policy that was stored with bins between huge bounds still opens."""
+
     def _first_weights(
         self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
     ) -> np.ndarray:
@@ -320,7 +338,7 @@ def read_query(
     rows = policy._observations.encode(observation, batch_shape)
     if not np.isfinite(rows).all():
         raise ValueError(f"observation must be finite, got {rows[~np.isfinite(rows)][0]}")
-    masks = np.zeros((len(rows), 0), bool) if mask is None else policy._masks.checked("mask", mask, batch_shape)
+    masks = policy._masks.for_query(mask, observation, batch_shape)
     rows, memories = inputs_and_memories(policy._actor, rows, batch_shape, recalled)
     streams = None if rng is None else _streams(rng, len(rows))
     return Query(batch_shape, rows, masks, streams, memories)

@@ -123,6 +123,7 @@ def play_episodes(
         num_envs = source.fixed_num_envs or min(len(population.offsets), max(_DEFAULT_NUM_ENVS, source.workers))
     actor = actor_of(policy)
     num_envs = source.check_num_envs(num_envs)
+    source.part_order = policy.observation_space
     runner = open_engine(source, num_envs, 0, thread_count(threads), (), limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)

@@ -95,6 +95,7 @@ def record_demonstrations(
     checks.fits_in_memory(f"episodes={count}", count * row_bytes)
     reset_seeds = seeds.generator(seed, "demonstrations").integers(2**30, size=count)
     source = EnvSource(env, env_kwargs, engine, workers)
+    source.part_order = policy.observation_space
     width = source.check_num_envs(source.fixed_num_envs or min(count, _NUM_ENVS))
     steps = []
     rows = 0

@@ -9,7 +9,8 @@ import gymnasium
 import numpy as np
 
 from fastrl._base import checks
-from fastrl.envs.gymnasium_vector import scalar, stacked
+from fastrl.envs.gymnasium_vector import stacked
+from fastrl.envs.results import read_reset, read_step
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.rollouts.evaluation import checked_policy, episode_streams, play_episodes
@@ -49,16 +50,16 @@ class _Recorder(gymnasium.Wrapper):
             self._show(np.array(frame))
 
     def reset(self, **arguments: Any) -> tuple[object, dict]:
-        result = self.env.reset(**arguments)
+        result = read_reset(self.env, **arguments)
         self._see(result[0])
         return result
 
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict]:
         self.actions.append(copy.deepcopy(action))
-        result = self.env.step(action)
-        self._see(result[0])
-        self.rewards.append(scalar("reward", result[1]))
-        self.terminated = bool(result[2])
+        result = read_step(self.env, action)
+        self._see(result.observation)
+        self.rewards.append(result.reward)
+        self.terminated = result.terminated
         return result
 
 

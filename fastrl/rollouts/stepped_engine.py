@@ -279,17 +279,18 @@ class SteppedEngine:
         count = self._num_envs
         inputs = np.shape(stored.get("observations", []))[-1:]
         memories = stored_memories(stored, count)
+        masks = np.ones((count, MaskCodec(self.spaces[1]).size), bool)  # A compiled environment forbids nothing.
         expected = {
             "observations": np.zeros((count, *inputs), np.float32),
-            "masks": np.zeros((count, MaskCodec(self.spaces[1]).size), bool),
+            "masks": masks,
             "streams": np.zeros(count, np.uint64),
             "ages": np.zeros(count, np.int64),
             "returns": np.zeros(count),
             "memories": memories,
         }
-        running = checked_like(expected, stored | {"memories": memories}, "the running episodes")
-        running["masks"][:] = True  # Compiled environments have none, and kernels rely on an open choice.
-        return running
+        if np.shape(stored.get("masks", [])) == (count, 0):  # As the first release stored them for MultiBinary actions.
+            stored = stored | {"masks": masks}
+        return checked_like(expected, stored | {"memories": memories}, "the running episodes") | {"masks": masks}
 
     def load_state_dict(self, state: Tree) -> bool:
         starts = checked_starts(state)

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import load_env_creator
 from fastrl._base import checks
 from fastrl._base.errors import EnvError
 from fastrl._base.extras import how_to_install
+from fastrl._base.values import as_array, truth
 from fastrl._ext import mujoco_step
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled import EnvDefinition
@@ -31,15 +32,17 @@ _COST_PER_FRAME = 200_000
 def _as_default(name: str, value: object, default: object) -> object:
     """A keyword argument, checked to be the kind of thing that its default is."""
     if isinstance(default, bool):
-        return checks.boolean(name, value)
+        return truth(name, value)
     if isinstance(default, tuple):
-        pair = np.asarray(value)
-        if pair.shape != (2,) or pair.dtype.kind not in "iuf" or not pair[0] <= pair[1]:
+        pair = as_array(value)
+        if pair is None or pair.shape != (2,) or pair.dtype.kind not in "iuf" or not pair[0] <= pair[1]:
             raise ValueError(f"{name} must be a pair (low, high), got {value!r}")
         return pair.tolist()
     if name == "frame_skip":
         return checks.integer(name, value, 1, 10_000)
-    return value if name in ("main_body", "default_camera_config") else checks.real(name, value)
+    if name in ("main_body", "default_camera_config"):
+        return value
+    return checks.real(name, float(value) if isinstance(value, bool) else value)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

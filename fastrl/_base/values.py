@@ -1,0 +1,80 @@
+"""Numbers and truth values from users' code, whichever library made them. Text is never one of them."""
+
+import contextlib
+import decimal
+import math
+import reprlib
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+_FLAGS = (bool, np.bool_)
+_NUMBERS = (float, int, np.floating)
+_NOT_NUMBERS = (str, bytes, complex)
+# What the libraries raise for a value that does not convert.
+_REFUSALS = (TypeError, ValueError, RuntimeError, OverflowError)
+
+
+def _python_numbers(value: Any) -> object:
+    """The same nesting, of Python's own lists and numbers."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_python_numbers(item) for item in value]
+    if isinstance(value, _NOT_NUMBERS):
+        raise TypeError
+    return value if isinstance(value, int) and abs(value) < 2**63 else float(value)
+
+
+def as_array(value: object) -> np.ndarray | None:
+    """Booleans, integers or floats, perhaps in the caller's own memory. None if `value` holds anything else."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return array
+        if array.dtype.kind not in "OV" or array.dtype.names:  # Text, dates, complex numbers or records.
+            return None
+        value = array
+    except _REFUSALS:
+        pass
+    # NumPy takes no tensor that has a gradient or is in bfloat16, and keeps a Decimal or a Fraction as an object.
+    with contextlib.suppress(*_REFUSALS):
+        return np.asarray(_python_numbers(value))
+    return None
+
+
+def unboxed(value: object) -> object:
+    """The Python number in a Decimal, or in an array or tensor without axes. Anything else stays as it is."""
+    if isinstance(value, decimal.Decimal) or getattr(value, "shape", None) == ():
+        array = as_array(value)
+        return value if array is None else array.item()
+    return value
+
+
+def number(name: str, value: object) -> float:
+    """It may come in an array, a tensor or a list of one element."""
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    array = as_array(value)
+    if array is None or array.size != 1:
+        shape = "" if array is None else f" of shape {array.shape}"
+        raise ValueError(f"{name} must be one number, got {reprlib.repr(value)}{shape}")
+    return float(array.item())
+
+
+def truth(name: str, value: object) -> bool:
+    """As `bool`, but a container counts by its one element, and what is true merely by existing is refused."""
+    if isinstance(value, _FLAGS):
+        return bool(value)
+    array = as_array(value)
+    if array is not None:
+        if array.size <= 1 and not math.isnan(array.sum()):
+            return bool(array.any())
+    elif not isinstance(value, _NOT_NUMBERS):
+        if isinstance(value, Sized):
+            if not len(value):
+                return False
+        elif hasattr(value, "__bool__"):
+            return bool(value)
+    raise ValueError(f"{name} must be True or False, got {reprlib.repr(value)}")
