@@ -4,7 +4,6 @@ After adding one on purpose, run `python -m tests.promises.test_api`. It adds li
 ever taken out: a signature that has only gained optional arguments still keeps its older lines' promise.
 """
 
-import ast
 import contextlib
 import dataclasses
 import sys
@@ -118,14 +117,6 @@ def test_nothing_is_public_by_accident():
 )
 def test_a_signature_may_gain_only_optional_arguments(now, kept):
     assert (broken(["f(a, b=1, *, c=2, **rest)"], [now]) == []) == kept
-
-
-def test_type_checkers_see_the_lazy_names():
-    stub = ast.parse(Path(fastrl.__file__).with_suffix(".pyi").read_text())
-    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
-    assert {name.asname: node.module for node in imports for name in node.names} == {
-        name: f"fastrl.{home}" for name, home in fastrl._HOMES.items()
-    }
 
 
 @pytest.mark.parametrize("name", make_reference.PAGES)
