@@ -19,7 +19,8 @@ from fastrl.cli.evaluate import across_seeds
 from fastrl.cli.failures import FAILED, brief_warnings, explain
 from fastrl.cli.placement import InTurn, SideBySide
 from fastrl.cli.running import learn_and_score, resume_command, resume_offered
-from fastrl.runs.config import Config, config_of, write_config
+from fastrl.runs.config import Config, config_of
+from fastrl.runs.parent_folder import holding_seeds
 from fastrl.runs.seats import Line, Outcome, Seat
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.runs.tensorboard_log import require_tensorboard
@@ -37,10 +38,12 @@ class Training:
     out: Path
     quiet: bool
     eval_episodes: int | None = None
+    # Each seed starts here, wherever the environments of the one before have gone.
+    working_folder: Path = dataclasses.field(default_factory=Path.cwd)
 
     def __call__(self, seed: int, cluster: str | None = None) -> Outcome:
         try:
-            with brief_warnings():
+            with brief_warnings(), contextlib.chdir(self.working_folder):
                 agent = self.agent_for(seed, cluster)
                 return Outcome(learn_and_score(agent, seed_folder(self.out, seed), self.quiet, self.eval_episodes))
         except Exception as error:
@@ -156,13 +159,15 @@ def run_seeds(
     training: Training, seeds: Sequence[int], plan: InTurn | SideBySide, config: Config | None = None
 ) -> None:
     """Their config tells `resume` of those that have not begun."""
-    with _any_agent(training, seeds, plan.cluster if isinstance(plan, InTurn) else None) as agent:
+    cluster = plan.cluster if isinstance(plan, InTurn) else None
+    is_new = config is None
+    with contextlib.chdir(training.working_folder), _any_agent(training, seeds, cluster) as agent:
         if agent.settings.tensorboard:
             require_tensorboard()
-        write_config(training.out, config or _shared_config(agent, seeds))
+        config = config or _shared_config(agent, seeds)
         command = resume_command(training.out, agent)
     del agent  # Its replay memory may be large.
-    with resume_offered(command):
+    with holding_seeds(training.out, config, is_new), resume_offered(command):
         outcomes = _train_all(training, seeds, plan)
     if scores := [score for seed in seeds if (score := outcomes[seed].score) is not None]:
         click.echo(across_seeds(scores))

@@ -53,7 +53,7 @@ def refuse_foreign(folder: Path, checkpoint: Tree, history: History) -> None:
         )
 
 
-def _stamp(file: Path) -> tuple[int, int, int] | None:
+def stamp(file: Path) -> tuple[int, int, int] | None:
     """Changes whenever the file does."""
     try:
         status = file.stat()
@@ -115,7 +115,7 @@ class RunFolder:
 
     def _note_visit(self) -> None:
         files = [self._path / name for name in (CHECKPOINT_NAME, CONFIG_NAME, BEST_NAME)]
-        stamps = {file: _stamp(file) for file in files + [log.file for log in self._logs]}
+        stamps = {file: stamp(file) for file in files + [log.file for log in self._logs]}
         key = id(self._history)
         if key not in _last_visits:
             weakref.finalize(self._history, _last_visits.pop, key)
@@ -130,7 +130,7 @@ class RunFolder:
             return None
         if visit.steps != self._steps or visit.rows != self._rows or visit.best_steps != self._best_steps:
             return None
-        return visit.logs if all(_stamp(file) == stamp for file, stamp in visit.stamps.items()) else None
+        return visit.logs if all(stamp(file) == left for file, left in visit.stamps.items()) else None
 
     def _write_anew(self, checkpoint: Tree) -> list[CsvLog | TensorBoardLog]:
         refuse_foreign(self._path, checkpoint, self._history)
