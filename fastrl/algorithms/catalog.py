@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastrl._base import checks
-from fastrl._base.treefile import FilePath, read_tree
+from fastrl._base.paths import FilePath
+from fastrl._base.treefile import read_tree
 from fastrl.algorithms.ddpg import DDPG
 from fastrl.algorithms.diverse import Diverse
 from fastrl.algorithms.dqn import DQN

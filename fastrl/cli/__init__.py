@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if arguments is None:  # The process is ours.
             gc.freeze()  # What was imported stays, so collections and the exit need not search it.
         with brief_warnings():
-            commands.main(arguments, "fastrl", standalone_mode=False)
+            commands.main(arguments, "fastrl", standalone_mode=False, obj=Path.cwd())
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(BAD_INPUT)

@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
+from fastrl.cli.paths import EXISTING_PATH
 from fastrl.cli.saved_policies import CHOICES, code_option, saved_policies, seeds_in, task_option
 from fastrl.rollouts.evaluation import Evaluation, evaluate
 
@@ -54,7 +55,7 @@ def _as_json(scores: Scores) -> dict[str, object]:
 
 
 @click.command("eval")
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.argument("path", type=EXISTING_PATH)
 @click.option("--episodes", type=int, default=100, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
 @deterministic_option

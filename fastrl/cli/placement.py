@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastrl._base.paths import full_path
 from fastrl._base.threads import core_count, thread_count
 from fastrl.cli.cluster_seats import Cluster, RemoteSeat
 from fastrl.cli.options import Arguments
@@ -34,7 +35,8 @@ class SideBySide:
 def _files_among(arguments: Arguments) -> list[Path]:
     """Such as demonstrations, or a policy to start from."""
     values = [*arguments.values(), *(arguments.get("env_kwargs") or {}).values()]
-    return [Path(value) for value in values if isinstance(value, str) and os.path.exists(value)]
+    paths = [full_path(value) for value in values if isinstance(value, str) and value]
+    return [path for path in paths if os.path.exists(path)]
 
 
 def plan_seeds(

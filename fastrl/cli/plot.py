@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from fastrl._base import checks
+from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.runs.curves import BANDS, Curve, Group, curve_of, find_groups, series_of
 from fastrl.runs.metrics_file import read_metrics
 from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
@@ -30,7 +31,7 @@ def _panels(
         if len(empty) == len(series):
             raise ValueError(f"no run has a value of {metric!r} yet")
         for file in empty:
-            warnings.warn(f"{file} has no value of {metric!r}, and is left out", stacklevel=2)
+            warnings.warn(f"{shown(file)} has no value of {metric!r}, and is left out", stacklevel=2)
         for number, group in enumerate(groups):
             if seeds := [series[file] for file in group.files if file not in empty]:
                 curves[number] = curve_of(group.name, seeds, band)
@@ -38,8 +39,8 @@ def _panels(
 
 
 @click.command()
-@click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--out", type=Path, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
+@click.argument("runs", nargs=-1, required=True, type=EXISTING_PATH)
+@click.option("--out", type=ANY_PATH, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
 @click.option(
     "--metric",
     "metrics",
@@ -85,4 +86,4 @@ def plot(
             seeds = f" ({curve.runs} seeds)" if curve.runs > 1 else ""
             end = f"{curve.x[-1]:,.2f}".removesuffix(".00")
             click.echo(f"{(labels or names)[number]}{seeds}: {metric} {curve.mean[-1]:.6g} at {end} {x}")
-    click.echo(f"saved {out}")
+    click.echo(f"saved {shown(out)}")

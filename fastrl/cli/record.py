@@ -6,15 +6,18 @@ from typing import Any
 import click
 
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
+from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.cli.saved_policies import CHOICES, code_option, saved_policy, task_option
 from fastrl.rollouts.recording import record_demonstrations
 from fastrl.storage.checkpoints import checkpoint_file
 
 
 @click.command()
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.argument("path", type=EXISTING_PATH)
 @click.option(
-    "--out", type=Path, help="A new file.  [default: demonstrations.h5 in the run folder, or PATH-demonstrations.h5]"
+    "--out",
+    type=ANY_PATH,
+    help="A new file.  [default: demonstrations.h5 in the run folder, or PATH-demonstrations.h5]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace that file if it exists.")
 @click.option("--episodes", type=int, default=100, show_default=True)
@@ -37,4 +40,4 @@ def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
     policy, arguments = saved_policy(path, **{name: options.pop(name) for name in CHOICES})
     demonstrations = record_demonstrations(policy, **arguments, **options)
     demonstrations.save(out)
-    click.echo(f"saved {out}: {demonstrations}")
+    click.echo(f"saved {shown(out)}: {demonstrations}")

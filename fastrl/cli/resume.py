@@ -17,6 +17,7 @@ from fastrl.cli.options import (
     jobs_option,
     quiet_option,
 )
+from fastrl.cli.paths import ANY_PATH, EXISTING_PATH
 from fastrl.cli.placement import plan_seeds
 from fastrl.cli.running import run_one
 from fastrl.cli.seeds import Training, run_seeds
@@ -63,10 +64,10 @@ def _resume_seeds(
 
 
 @click.command()
-@click.argument("run", type=click.Path(exists=True, path_type=Path))
+@click.argument("run", type=EXISTING_PATH)
 @click.option("--total-steps", type=SettingType(int), help="A new length for the run; schedules follow it.")
 @click.option("--threads", type=int, help="Threads for rollouts.")
-@click.option("--out", type=Path, help="Continue in a new run folder.")
+@click.option("--out", type=ANY_PATH, help="Continue in a new run folder.")
 @env_option
 @env_options
 @cluster_option

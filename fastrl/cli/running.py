@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from fastrl._ext import jit
 from fastrl.cli.evaluate import echo_scores, mean_of, scores_of
+from fastrl.cli.paths import shown
 from fastrl.runs.folder import BEST_NAME
 from fastrl.storage.checkpoints import CHECKPOINT_NAME
 from fastrl.training.agent import AnyAgent
@@ -39,7 +40,7 @@ def _compilations_shown() -> Iterator[None]:
 
 def resume_command(folder: Path, agent: AnyAgent) -> str:
     env = ["--env", f"{agent.run.source.module}:{agent.run.source.id}"] if agent.run.source.module else []
-    return shlex.join(["fastrl", "resume", str(folder), *env])
+    return shlex.join(["fastrl", "resume", shown(folder), *env])
 
 
 @contextlib.contextmanager
@@ -53,12 +54,16 @@ def resume_offered(command: str) -> Iterator[None]:
 
 def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | None) -> float | None:
     if agent.steps >= agent.settings.total_steps:
-        click.echo(f"{out} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True)
+        click.echo(
+            f"{shown(out)} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True
+        )
     with agent, contextlib.nullcontext() if quiet else _compilations_shown():
         agent.learn(out=out, progress=not quiet)
-    click.echo(f"saved {out / CHECKPOINT_NAME} after {agent.steps:,} steps")
+    click.echo(f"saved {shown(out / CHECKPOINT_NAME)} after {agent.steps:,} steps")
     if best := agent.run.best:
-        click.echo(f"saved {out / BEST_NAME}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps")
+        click.echo(
+            f"saved {shown(out / BEST_NAME)}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps"
+        )
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
         return None
     limit = episode_limit(agent.settings, agent.run.source)

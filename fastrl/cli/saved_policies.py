@@ -8,6 +8,7 @@ import click
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl.cli.options import Arguments
+from fastrl.cli.paths import shown
 from fastrl.envs.spaces import Options
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy
@@ -50,7 +51,7 @@ def saved_policies(
 ) -> dict[int | None, tuple[Policy, Arguments]]:
     """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
     if seeds := seeds_in(path):
-        raise ValueError(f"{path} holds several seeds; choose one, such as {next(iter(seeds.values()))}")
+        raise ValueError(f"{path} holds several seeds; choose one, such as {shown(next(iter(seeds.values())))}")
     if task is not None and code is not None:
         raise ValueError("give either --task or --code")
     tree = read_checkpoint(path, ["policy", "environment", *(["tasks"] if code is None else [])])

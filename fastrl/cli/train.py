@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from fastrl._base.paths import full_path
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.cli.options import (
@@ -20,6 +20,7 @@ from fastrl.cli.options import (
     setting_options,
     typed_values,
 )
+from fastrl.cli.paths import ANY_PATH
 from fastrl.cli.placement import plan_seeds
 from fastrl.cli.running import run_one
 from fastrl.cli.seeds import Training, run_seeds
@@ -39,7 +40,7 @@ class _Algorithms(NamedCommands):
             if words[-1] == "--config" or (args[0].lower().endswith(".toml") and "--config" not in words):
                 raise ValueError("to train from a file, write: fastrl train --config FILE")
             if "--config" in words:
-                config = checked_config(Path(words[words.index("--config") + 1]))
+                config = checked_config(full_path(words[words.index("--config") + 1]))
                 args = [str(config.algorithm), *args]
         return super().parse_args(ctx, args)
 
@@ -58,20 +59,21 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
     stem = re.sub(r"[^\w.-]", "_", f"{algorithm}-{env}")
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", f"{stem}-{number}")).mkdir(parents=True)
+            (folder := full_path("runs") / f"{stem}-{number}").mkdir(parents=True)
             break
     try:
         yield folder
     finally:
         with contextlib.suppress(OSError):
-            os.removedirs(folder)  # Only if nothing was written.
+            folder.rmdir()  # Only if nothing was written.
+            folder.parent.rmdir()
 
 
 def _add_command(algorithm: type[AnyAgent]) -> None:
     @train.command(algorithm.name, help=algorithm.__doc__)
     @click.argument("env", required=False)
-    @click.option("--config", type=Path, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
-    @click.option("--out", type=Path, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
+    @click.option("--config", type=ANY_PATH, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
+    @click.option("--out", type=ANY_PATH, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
     @click.option("--seeds", metavar="LIST", help="Train once for each, such as 0,1,2 or 0-4, in OUT/seed-N.")
     @jobs_option
     @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from fastrl._base import checks
 from fastrl._base.extras import how_to_install
 from fastrl.cli.options import Arguments, deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
+from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.cli.saved_policies import code_option, saved_policy, task_option
 from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import Options
@@ -58,8 +59,8 @@ def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: floa
 
 
 @click.command()
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
-@click.option("--out", type=Path, help="A .gif or .mp4 file.  [default: video.gif in the run folder, or PATH.gif]")
+@click.argument("path", type=EXISTING_PATH)
+@click.option("--out", type=ANY_PATH, help="A .gif or .mp4 file.  [default: video.gif in the run folder, or PATH.gif]")
 @click.option("--episodes", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True, help="That of the first episode; the others count up.")
 @deterministic_option
@@ -87,4 +88,4 @@ def video(
         with _drawing(arguments["env"], arguments["env_kwargs"] or {}) as env:
             options: Arguments = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
             _film(policy, env, out, range(seed, seed + episodes), fps, **options)
-    click.echo(f"saved {out}")
+    click.echo(f"saved {shown(out)}")

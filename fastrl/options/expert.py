@@ -55,7 +55,7 @@ def with_any_expert(run: Run, policy: Policy) -> Policy:
     """The policy, consulting the expert if the settings name one."""
     expert = run.settings_of(ExpertSettings).expert
     if isinstance(expert, str):
-        stored = read_checkpoint(expert, ["policy", "critic"])
+        stored = read_checkpoint(run.paths["expert"], ["policy", "critic"])
         with interpreting(expert):
             expert = advisor_of(policy_from_tree(stored["policy"]), stored.get("critic"))
     elif isinstance(expert, Agent):

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from fastrl._base import checks
-from fastrl._base.treefile import FilePath, Tree, write_tree
+from fastrl._base.paths import FilePath, full_path
+from fastrl._base.treefile import Tree, write_tree
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
@@ -23,7 +24,7 @@ from fastrl.training import fields, warm_start
 from fastrl.training.interrupts import DeferredSignals
 from fastrl.training.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task
 from fastrl.training.run import Run
-from fastrl.training.settings import RunSettings, presets_of
+from fastrl.training.settings import RunSettings, paths_among, presets_of
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 # From a checkpoint, its policy, and what was passed to `load` under the argument's name, to the agent's arguments.
@@ -71,15 +72,17 @@ class Agent(abc.ABC, Generic[SettingsT]):
             raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
         if cluster is not None and not self.uses_clusters:
             raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
+        paths = paths_among(settings)  # First, since an environment may change the working folder.
         source = EnvSource(env, env_kwargs, engine, workers)
         self._training_instance = source.instance
         presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
-        initial_policy = warm_start.policy_named_by(settings.get("initial_policy"))
+        initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
         values = presets.get(source.id or "", {}) | warm_start.settings_of(initial_policy, names)
         if source.fixed_num_envs and "num_envs" not in settings:
             values |= _defaults_for_envs(self.settings_class, source.fixed_num_envs)
         resolved: Any = self.settings_class(**values | settings)
         self.run: Run[SettingsT] = Run(resolved, env, source, cluster, initial_policy)
+        self.run.paths = paths
         self.run.preset = source.id if source.id in presets else None
         self.run.horizon_is_open = "total_steps" not in settings
         try:
@@ -172,6 +175,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         setting `eval_every` evaluates on, in place of new copies of the agent's environment.
         """
         run = self.run
+        out = None if out is None else full_path(out, "out")
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of (agent, metrics), got {callback!r}")
         target = run.settings.total_steps if steps is None else run.steps + checks.integer("steps", steps)

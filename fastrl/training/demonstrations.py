@@ -15,6 +15,8 @@ from fastrl._base.treefile import Tree
 from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.policies.policy import Policy
 from fastrl.storage.checkpoints import interpreting
+from fastrl.storage.demonstrations import minari_datasets
+from fastrl.storage.demonstrations.endings import terminations
 from fastrl.storage.demonstrations.loading import load_demonstrations
 from fastrl.storage.demonstrations.steps import Demonstrations, demonstrations_from_tree, demonstrations_to_tree
 from fastrl.training import fields as f
@@ -23,16 +25,20 @@ from fastrl.training.fields import setting
 from fastrl.training.run import Run
 
 
-def _demonstrations_or_path(name: str, value: object) -> Demonstrations | str:
-    if not isinstance(value, Demonstrations | str | os.PathLike):
-        raise TypeError(f"{name} must be a fastrl.Demonstrations or the path of some, got {reprlib.repr(value)}")
-    return value if isinstance(value, Demonstrations) else os.fspath(value)
+def _demonstrations_or_path(name: str, value: object) -> object:
+    if isinstance(value, Demonstrations) or minari_datasets.is_dataset(value):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(
+            f"{name} must be a fastrl.Demonstrations, a Minari dataset or the path of some, got {reprlib.repr(value)}"
+        )
+    return os.fspath(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DemonstrationSettings:
     demonstrations: Demonstrations | str | None = setting(
-        None, f.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari dataset's folder. Required."
+        None, f.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari folder or id. Required."
     )
     demonstration_episodes: int | None = setting(None, f.optional(f.count), "Read only that many episodes of the file.")
 
@@ -102,17 +108,6 @@ def _action_rows(given: np.ndarray, space: Space) -> np.ndarray:
     return rows
 
 
-def _terminated(given: Demonstrations, limit: int | None) -> np.ndarray:
-    lengths = given.lengths
-    ends = lengths.cumsum() - 1
-    flags = np.zeros(len(given.actions), bool)
-    if "terminated" in given.extras:
-        flags[ends] = given.extras["terminated"][ends] != 0
-    else:
-        flags[ends[:-1]] = lengths[:-1] < (limit or lengths.max())  # The last may have been cut.
-    return flags
-
-
 def fitted(given: Demonstrations, observation_space: Space, action_space: Space, limit: int | None) -> ExpertSteps:
     """Unless they say otherwise, episodes terminated if they are shorter than the environment's time `limit`."""
     count = len(given.actions)
@@ -123,7 +118,7 @@ def fitted(given: Demonstrations, observation_space: Space, action_space: Space,
     except ValueError as error:
         raise ValueError(f"the demonstrations do not fit the environment: {error}") from None
     episode_steps = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
-    return ExpertSteps(observations, actions, episode_steps, _terminated(given, limit))
+    return ExpertSteps(observations, actions, episode_steps, terminations(lengths, given.extras, limit))
 
 
 def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
@@ -132,7 +127,9 @@ def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
     given = settings.demonstrations
     if given is None:
         raise ValueError(f"{algorithm} needs demonstrations= (or --demonstrations FILE); `fastrl record` writes some")
-    if isinstance(given, str):
+    if isinstance(given, str) and (run.paths["demonstrations"].exists() or not minari_datasets.is_id(given)):
+        given = str(run.paths["demonstrations"])
+    if not isinstance(given, Demonstrations):
         given = load_demonstrations(given, max_episodes=settings.demonstration_episodes)
     elif len(given.lengths) > (settings.demonstration_episodes or len(given.lengths)):
         raise ValueError("demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)")

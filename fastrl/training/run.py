@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -72,6 +73,8 @@ class Run(Generic[SettingsT]):
         self.source = source
         self.cluster = cluster
         self.initial_policy = initial_policy
+        # Where the settings that name a file pointed when the agent was made.
+        self.paths: dict[str, Path] = {}
         self.preset: str | None = None
         self.threads = thread_count(settings.threads)
         self.steps = 0

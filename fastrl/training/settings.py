@@ -5,8 +5,10 @@ import functools
 import os
 import tomllib
 from importlib import resources
+from pathlib import Path
 
 from fastrl._base import checks
+from fastrl._base.paths import full_path
 from fastrl._base.threads import MAX_THREADS
 from fastrl._base.treefile import Tree
 from fastrl.envs.source import MAX_ENVS
@@ -23,6 +25,12 @@ def policy_or_path(name: str, value: object) -> Policy | str:
     if not isinstance(value, Policy | str | os.PathLike):
         raise TypeError(f"{name} must be a fastrl.Policy or the path of one, got {value!r}")
     return value if isinstance(value, Policy) else os.fspath(value)
+
+
+def paths_among(settings: Tree) -> dict[str, Path]:
+    """Those that name a file, in full. The settings keep them as they were given, so that a run can be moved."""
+    given = {name: settings.get(name) for name in ("initial_policy", "expert", "demonstrations")}
+    return {name: full_path(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
 
 
 def _action_head(_: str, value: str) -> str:
