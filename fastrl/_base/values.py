@@ -78,3 +78,9 @@ def truth(name: str, value: object) -> bool:
         elif hasattr(value, "__bool__"):
             return bool(value)
     raise ValueError(f"{name} must be True or False, got {reprlib.repr(value)}")
+
+
+def is_false(value: object) -> bool:
+    """Whether it is the False of some library, as opposed to None, 0 or anything else that a function may return."""
+    array = as_array(value)
+    return array is not None and array.dtype == bool and array.size == 1 and not array.item()

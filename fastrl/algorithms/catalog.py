@@ -29,7 +29,7 @@ from fastrl.policies.policy import check_fits
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, is_same_task
-from fastrl.training.agent import AnyAgent
+from fastrl.training.agent import STORED_SPACE, AnyAgent
 from fastrl.training.fields import as_data
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
@@ -84,6 +84,7 @@ def load(
         if value is not None:
             raise ValueError(f"{name} does not apply to {algorithm.__name__}")
 
+    arguments[STORED_SPACE] = policy.observation_space
     agent = algorithm(**arguments)
     run = agent.run
     try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
@@ -223,13 +224,21 @@ class TENPO(Agent[TENPOSettings]):
             raise ValueError('TENPO needs tasks: the setting, such as [{"g": 9}, {"g": 11}], or a list of environments')
         self._episodes = len(sources) * settings.rollout_episodes
         checks.fits_in_memory(f"latent_size={settings.latent_size}", 256 * settings.latent_size * self._episodes)
-        self.horizon = max(horizon_of(run, source, self._episodes) for source in sources)
+        # Any model is a TENPO's policy, which sees a latent beside the observation.
+        model = run.source.part_order
+        order = model[0] if isinstance(model, spaces.Tuple) else None
         with contextlib.ExitStack() as opened:
             engines = []
             for source in sources:
                 count = source.fixed_num_envs or settings.num_envs
-                engine = open_engine(source, count, settings.seed, run.threads, settings.log_info, cluster=run.cluster)
+                source.part_order = order
+                limit = settings.max_episode_steps
+                engine = open_engine(
+                    source, count, settings.seed, run.threads, settings.log_info, limit, cluster=run.cluster
+                )
+                order = engine.spaces[0]
                 engines.append(opened.enter_context(contextlib.closing(engine)))
+            self.horizon = max(horizon_of(run, source, self._episodes) for source in sources)
             run.envs = self.engines = TaskEngines(engines, settings.latent_size)
             opened.pop_all()
 

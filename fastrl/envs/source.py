@@ -89,29 +89,14 @@ class EnvSource:
             self._from_factory(env)
         else:
             raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
-        self._time_limit = self._given_limit()
-        self._was_opened = isinstance(self._instance, gymnasium.Env)
+        # The most steps in an episode. Where only the environment itself says so, it is None until `open`.
+        self.time_limit = self._given_limit()
         if engine == "compiled" and self.compiled is None:
             raise ValueError(f"engine='compiled', but {self.name} has no compiled form with these arguments")
         if engine == "gymnasium" and self.compiled is not None:
             self._factory = self._factory or functools.partial(CompiledSingleEnv, self.compiled)
             self.compiled = None
         self.engine = "gymnasium" if self.compiled is None else "compiled"
-
-    @property
-    def time_limit(self) -> int | None:
-        """The most steps that an episode can have, if the environment says."""
-        if self._time_limit is None and not self._was_opened:
-            # Only the environment itself knows. What the user gave stays theirs, and open for later.
-            probe = self.portable() if self._factory else copy.copy(self)
-            probe._owned = False
-            with contextlib.closing(probe.open(1)) as stepper:
-                self._learn_from(stepper)
-        return self._time_limit
-
-    def _learn_from(self, stepper: Stepper) -> None:
-        self._time_limit = self._time_limit or stepper.time_limit
-        self._was_opened = True
 
     def _given_limit(self) -> int | None:
         """What is known without making an environment."""
@@ -210,7 +195,7 @@ class EnvSource:
 
     def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
         stepper = self._new_stepper(num_envs, info_keys)
-        self._learn_from(stepper)
+        self.time_limit = self.time_limit or stepper.time_limit
         if self.part_order is not None:
             stepper.order_like(self.part_order)
         self.part_order = stepper.observation_space  # Later ones, also in other processes, must agree with this.
@@ -232,7 +217,7 @@ class EnvSource:
             resets = {"autoreset_mode": mode.value}
             shape = {"num_envs": num_envs, "vectorization_mode": "sync", "vector_kwargs": resets}
             kwargs = spec.kwargs | self.kwargs | shape
-            envs.spec = dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=self._time_limit)
+            envs.spec = dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=self.time_limit)
         return envs
 
     def _new_vector(self, num_envs: int, mode: AutoresetMode, threads: int, wrapper: _Wrap) -> VectorEnv:

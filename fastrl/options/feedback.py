@@ -13,6 +13,7 @@ from fastrl._base.buffers import frozen
 from fastrl._base.errors import NonFiniteError
 from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
+from fastrl._base.values import as_array
 from fastrl.arrays import ReplayBuffer
 from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.library import Tensor, tf
@@ -103,8 +104,8 @@ class Feedback:
             answer = self._rate(spaces.unflatten(self._run.envs.spaces[0], rows[env].copy()), actions[env])
             if answer is None:
                 continue
-            score = np.asarray(answer)
-            if score.size != 1 or score.dtype.kind not in "biuf":
+            score = as_array(answer)
+            if score is None or score.size != 1:
                 raise TypeError(f"feedback must return a number or None, got {reprlib.repr(answer)}")
             if not math.isfinite(score.item()):
                 raise NonFiniteError(f"feedback returned {answer} for env {env}; return None where there is none")

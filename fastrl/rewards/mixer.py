@@ -11,6 +11,7 @@ from fastrl._base import checks
 from fastrl._base.errors import NonFiniteError
 from fastrl._base.schedules import Schedule, check_schedule, value_at
 from fastrl._base.treefile import Tree, check_storable
+from fastrl._base.values import number, unboxed
 from fastrl.arrays import RewardHandler, RewardStream
 from fastrl.envs.spaces import numeric
 from fastrl.rewards.source import Context, RewardSource, name_of
@@ -44,13 +45,13 @@ def _checked_scores(name: str, scores: object, count: int) -> np.ndarray:
 
 def _checked_metrics(name: str, metrics: object) -> Metrics:
     metrics = {} if metrics is None else metrics
-    if not isinstance(metrics, Mapping) or not all(isinstance(x, numbers.Real) for x in metrics.values()):
+    if not isinstance(metrics, Mapping) or not all(isinstance(unboxed(x), numbers.Real) for x in metrics.values()):
         raise TypeError(
             f"train of the reward source {name} must return None or a dict of numbers, got {reprlib.repr(metrics)}"
         )
     for key in metrics.keys() & {"scale", "moving_mean", "moving_variance"}:
         raise ValueError(f"train of the reward source {name} returned {key!r}, but fastrl logs {name}/{key} itself")
-    return {f"{name}/{key}": float(value) for key, value in metrics.items()}
+    return {f"{name}/{key}": number(key, value) for key, value in metrics.items()}
 
 
 class RewardMixer:

@@ -4,13 +4,12 @@ import numpy as np
 from gymnasium import spaces
 
 from fastrl.arrays import ActionRangeNormalizer, RunningStats
-from fastrl.envs.spaces import ActionCodec, ObservationCodec
+from fastrl.envs.spaces import ActionCodec, ObservationCodec, is_bounded
 from fastrl.rewards.source import Context
 
 ACTION_NORMALIZATIONS = ("range", "standardized", "none")
 CLIP = 10.0
 MIN_STD = 1e-4
-_UNBOUNDED = 1e30
 
 
 class Pairs:
@@ -28,7 +27,7 @@ class Pairs:
         standardised = isinstance(space, spaces.Box) and action_normalization != "none"
         if not isinstance(space, spaces.Box):
             self._one_hot = ObservationCodec(space)
-        elif action_normalization == "range" and max(-float(space.low.min()), float(space.high.max())) < _UNBOUNDED:
+        elif action_normalization == "range" and is_bounded(space).all():
             self._range = ActionRangeNormalizer(space.low.ravel(), space.high.ravel())
             standardised = False
         self._standardised = np.repeat([normalize_observations, standardised], self.sizes)

@@ -182,7 +182,10 @@ class SteppedEngine:
         dtype = np.float32 if self._source.compiled else ObservationCodec(self.spaces[0]).dtype
         batch = new_batch(actor, horizon, len(population.offsets), dtype, MaskCodec(self.spaces[1]).size, padded=True)
         _, info = self._play(actor, population, True, batch)
-        batch.truncated[-1] = batch.valid[-1] & (batch.truncated[-1] | ~batch.terminated[-1])
+        cut = batch.valid[-1] & ~(batch.terminated[-1] | batch.truncated[-1])
+        if cut.any() and self._max_episode_steps is None:
+            warnings.warn(f"an episode was cut after {horizon:,} steps; set max_episode_steps", stacklevel=2)
+        batch.truncated[-1] |= cut
         return batch, info[np.nonzero(batch.terminated | batch.truncated)[1]]  # In the order of the endings.
 
     def _play(

@@ -8,11 +8,10 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-import numpy as np
-
 from fastrl._base import checks
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.treefile import Tree, write_tree
+from fastrl._base.values import is_false
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
@@ -31,6 +30,8 @@ SettingsT = TypeVar("SettingsT", bound=RunSettings)
 Restore = Callable[[Tree, Policy, Any], Tree]
 
 MIN_ROLLOUT_STEPS = 16
+# The keyword by which `load` passes the observation space that the stored weights were made for.
+STORED_SPACE = "_stored_space"
 
 
 def _defaults_for_envs(settings_class: type[RunSettings], num_envs: int) -> Tree:
@@ -66,6 +67,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         preset: bool = True,
         **settings: Any,
     ) -> None:
+        stored_space = settings.pop(STORED_SPACE, None)
         names = [field.name for field in fields.fields_of(self.settings_class)]
         for name in sorted(settings.keys() - set(names)):
             hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
@@ -77,6 +79,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._training_instance = source.instance
         presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
         initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
+        source.part_order = initial_policy.observation_space if initial_policy else stored_space
         values = presets.get(source.id or "", {}) | warm_start.settings_of(initial_policy, names)
         if source.fixed_num_envs and "num_envs" not in settings:
             values |= _defaults_for_envs(self.settings_class, source.fixed_num_envs)
@@ -207,12 +210,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
                             folder.record_iteration(run.best)
                     if display:
                         display.update(metrics)
-                    verdict = callback(self, metrics) if callback else None
-                    if verdict is False or verdict is np.False_:
+                    if callback and is_false(callback(self, metrics)):
                         break
             finally:
                 if folder and between_iterations:
                     folder.save()
+        run.recent.warn_of_absent_keys()
         return self
 
     def _playable(self) -> list[Task]:

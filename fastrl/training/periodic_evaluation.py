@@ -94,6 +94,7 @@ class PeriodicEvaluation:
         for policy, env, kwargs in self._on_own_envs(tasks):
             with _global_randomness_kept():
                 source = EnvSource(env, kwargs, **self._placement())
+                source.part_order = policy.observation_space
                 if _simulators(source.instance) & in_use:
                     raise ValueError(
                         "eval_every needs an environment apart from the one in training: give the agent an id or a"

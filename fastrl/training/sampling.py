@@ -11,6 +11,7 @@ from fastrl.envs.source import EnvSource
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.records import sequence_starts
+from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS
 from fastrl.training import fields as f
 from fastrl.training.baselines import BaselineSettings, FittingSettings
 from fastrl.training.fields import setting
@@ -36,8 +37,10 @@ class EpisodeSettings:
 
 
 def horizon_of(run: Run, source: EnvSource, episodes: int) -> int:
-    """The longest episode, provided that there is room for that many."""
-    limits = source.time_limit, run.settings_of(EpisodeSettings).max_episode_steps
+    """The longest episode of a source that has been opened, provided that there is room for that many."""
+    # Batches are padded to this length, so a limit that merely stands for "never" must not set it.
+    is_nominal = not (source.id or source.compiled) and (source.time_limit or 0) >= ENDLESS_EPISODE_STEPS
+    limits = None if is_nominal else source.time_limit, run.settings_of(EpisodeSettings).max_episode_steps
     steps = min(filter(None, limits), default=UNKNOWN_HORIZON)
     checks.fits_in_memory(f"{episodes:,} episodes of max_episode_steps={steps:,}", 128 * episodes * steps)
     return steps

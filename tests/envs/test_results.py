@@ -216,6 +216,12 @@ def limited(steps=1500):
     return TimeLimit(Counter(length=10**6), steps)
 
 
+def limit_of(env, **options):
+    source = EnvSource(env, **options)
+    source.open(1).close()
+    return source.time_limit
+
+
 class Counting(Counter):
     max_episode_steps = np.int64(1500)
 
@@ -239,17 +245,17 @@ class Counting(Counter):
     ],
 )
 def test_the_time_limit_however_it_was_given(make, limit):
-    assert EnvSource(make()).time_limit == limit
+    assert limit_of(make()) == limit
 
 
 def test_a_time_limit_inside_an_entry_point(monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Inner-v0", gymnasium.envs.registration.EnvSpec("Inner-v0", limited))
-    assert EnvSource("Inner-v0").time_limit == 1500
+    assert limit_of("Inner-v0") == 1500
 
 
 def test_a_time_limit_in_other_processes():
-    assert EnvSource(lambda: TimeLimit(Counter(), 1500), workers=1).time_limit == 1500
+    assert limit_of(lambda: TimeLimit(Counter(), 1500), workers=1) == 1500
     envs = AsyncVectorEnv([lambda: TimeLimit(Counter(), 1500)], context="spawn")
-    assert EnvSource(envs).time_limit == 1500
+    assert limit_of(envs) == 1500
     assert not envs.closed
     envs.close()
