@@ -2,9 +2,9 @@
 
 import math
 
-from fastrl._ext.intrinsics import Vector, at_least, at_most, multiply_add
+from fastrl._ext.intrinsics import at_least, at_most, multiply_add
 from fastrl._ext.jit import inlined
-from fastrl.graphs.player.kernel.vectors import absolute, exponent, mantissa, power_of_two, where
+from fastrl.graphs.player.kernel.vectors import Block, absolute, exponent, mantissa, power_of_two, where
 
 # Adding this rounds to a whole number, and leaves that plus 127 in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
@@ -17,17 +17,17 @@ _TANH_IS_ONE = 7.90531110763549805
 
 
 @inlined
-def maximum(x: Vector, y: Vector) -> Vector:
+def maximum(x: Block, y: Block) -> Block:
     return where(y != y, y, at_least(x, y))
 
 
 @inlined
-def minimum(x: Vector, y: Vector) -> Vector:
+def minimum(x: Block, y: Block) -> Block:
     return where(y != y, y, at_most(x, y))
 
 
 @inlined
-def _small_expm1(x: Vector) -> Vector:
+def _small_expm1(x: Block) -> Block:
     """Taylor's series, for x up to log(2) / 2 in size."""
     series = multiply_add(x, 1 / 5040, 1 / 720)
     series = multiply_add(x, series, 1 / 120)
@@ -38,7 +38,7 @@ def _small_expm1(x: Vector) -> Vector:
 
 
 @inlined
-def exp(x: Vector) -> Vector:
+def exp(x: Block) -> Block:
     x = at_most(at_least(x, -104.0), 89.0)
     twos = multiply_add(x, _LOG2_E, _ROUNDER) - _ROUNDER
     rest = multiply_add(twos, -_LOG_2_LOW, multiply_add(twos, -_LOG_2_HIGH, x))
@@ -49,12 +49,12 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
-def expm1(x: Vector) -> Vector:
+def expm1(x: Block) -> Block:
     return where(absolute(x) < 0.35, _small_expm1(x), exp(x) - 1.0)
 
 
 @inlined
-def log(x: Vector) -> Vector:
+def log(x: Block) -> Block:
     fraction = mantissa(x)
     is_high = fraction > _SQRT_2
     fraction = where(is_high, fraction * 0.5, fraction)
@@ -72,7 +72,7 @@ def log(x: Vector) -> Vector:
 
 
 @inlined
-def log1p(x: Vector) -> Vector:
+def log1p(x: Block) -> Block:
     """The quotient makes up for the rounding of 1 + x."""
     rounded = x + 1.0
     result = where(x == math.inf, x, log(rounded) * (x / (rounded - 1.0)))
@@ -80,7 +80,7 @@ def log1p(x: Vector) -> Vector:
 
 
 @inlined
-def tanh(x: Vector) -> Vector:
+def tanh(x: Block) -> Block:
     """The rational approximation that Eigen, and so TensorFlow, has long used."""
     x = at_most(at_least(x, -_TANH_IS_ONE), _TANH_IS_ONE)
     square = x * x
@@ -97,5 +97,5 @@ def tanh(x: Vector) -> Vector:
 
 
 @inlined
-def sigmoid(x: Vector) -> Vector:
+def sigmoid(x: Block) -> Block:
     return 1.0 / (exp(0.0 - x) + 1.0)

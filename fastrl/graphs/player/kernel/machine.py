@@ -1,11 +1,19 @@
 """Pointers, atomic counters and the floating-point mode, which Numba does not offer."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.typing import Context
 from numba.extending import intrinsic
 
+from fastrl._ext.intrinsics import Definition
+from fastrl.graphs.player.kernel.vectors import defined
+
+Pointer: TypeAlias = Any
+Floats: TypeAlias = Pointer  # float *
+Words: TypeAlias = Pointer  # int64_t *
 FLOATS = types.CPointer(types.float32)
 WORDS = types.CPointer(types.int64)
 _INT32 = ir.IntType(32)
@@ -15,63 +23,65 @@ yield_core = types.ExternalFunction("sched_yield", types.int32())
 sleep_microseconds = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
-def _pointer_maker(pointer: Any) -> Any:
+def _pointer_maker(pointer: types.CPointer, element: ir.Type) -> Callable[[int], Pointer]:
     @intrinsic
-    def at_address(_: Any, address: Any) -> Any:
-        def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-        return pointer(types.int64), codegen
+    def at_address(_: Context, address: types.Type) -> Definition:
+        return defined(pointer(types.int64), lambda builder, address: builder.inttoptr(address, element.as_pointer()))
 
     return at_address
 
 
-floats_at = _pointer_maker(FLOATS)
-words_at = _pointer_maker(WORDS)
-bytes_at = _pointer_maker(types.CPointer(types.uint8))
+floats_at = _pointer_maker(FLOATS, ir.FloatType())
+words_at = _pointer_maker(WORDS, ir.IntType(64))
+bytes_at = _pointer_maker(types.CPointer(types.uint8), ir.IntType(8))
 
 
 @intrinsic
-def shifted(_: Any, pointer: Any, count: Any) -> Any:
+def shifted(_: Context, pointer: types.Type, count: types.Type) -> Definition:
     """The pointer, `count` elements on."""
+    return defined(pointer(pointer, types.int64), lambda builder, pointer, count: builder.gep(pointer, [count]))
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.gep(arguments[0], [arguments[1]])
 
-    return pointer(pointer, types.int64), codegen
+@intrinsic(prefer_literal=True)
+def floats_on_stack(_: Context, count: types.Type) -> Definition:
+    """They start at a cache line, and are not cleared."""
+
+    def emit(builder: ir.IRBuilder, _: ir.Value) -> ir.Value:
+        with builder.goto_entry_block():
+            floats = builder.alloca(ir.FloatType(), count.literal_value)
+        floats.align = 64
+        return floats
+
+    return defined(FLOATS(count), emit)
 
 
 @intrinsic
-def observe(_: Any, counter: Any) -> Any:
+def observe(_: Context, counter: types.Type) -> Definition:
     """A counter that other threads change. What they wrote before that is then visible."""
-
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(arguments[0], "acquire", 8)
-
-    return types.int64(WORDS), codegen
+    return defined(types.int64(WORDS), lambda builder, counter: builder.load_atomic(counter, "acquire", 8))
 
 
 @intrinsic
-def announce(_: Any, counter: Any, value: Any) -> Any:
+def announce(_: Context, counter: types.Type, value: types.Type) -> Definition:
     """Set a counter for other threads to see, after all earlier writes."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store_atomic(arguments[1], arguments[0], "release", 8)
+    def emit(builder: ir.IRBuilder, counter: ir.Value, value: ir.Value) -> None:
+        builder.store_atomic(value, counter, "release", 8)
 
-    return types.void(WORDS, types.int64), codegen
+    return defined(types.void(WORDS, types.int64), emit)
 
 
 @intrinsic
-def raise_to(_: Any, counter: Any, value: Any) -> Any:
+def raise_to(_: Context, counter: types.Type, value: types.Type) -> Definition:
     """Atomically make a counter at least `value`, and return what it was."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("max", arguments[0], arguments[1], "acq_rel")
+    def emit(builder: ir.IRBuilder, counter: ir.Value, value: ir.Value) -> ir.Value:
+        return builder.atomic_rmw("max", counter, value, "acq_rel")
 
-    return types.int64(WORDS, types.int64), codegen
+    return defined(types.int64(WORDS, types.int64), emit)
 
 
-def _move_mode(builder: Any, instruction: str, cell: Any) -> None:
+def _move_mode(builder: ir.IRBuilder, instruction: str, cell: ir.Value) -> None:
     """Only x86 is slow on denormal numbers, so other CPUs keep their mode."""
     if builder.module.triple.startswith("x86"):
         kind = ir.FunctionType(ir.VoidType(), [cell.type])
@@ -79,10 +89,10 @@ def _move_mode(builder: Any, instruction: str, cell: Any) -> None:
 
 
 @intrinsic
-def flush_denormals(_: Any) -> Any:
+def flush_denormals(_: Context) -> Definition:
     """Make this thread treat denormal numbers as 0, as TensorFlow does. Returns the mode to restore."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(builder: ir.IRBuilder) -> ir.Value:
         cell = cgutils.alloca_once_value(builder, _INT32(0))
         _move_mode(builder, "stmxcsr", cell)
         mode = builder.load(cell)
@@ -90,12 +100,12 @@ def flush_denormals(_: Any) -> Any:
         _move_mode(builder, "ldmxcsr", cell)
         return mode
 
-    return types.int32(), codegen
+    return defined(types.int32(), emit)
 
 
 @intrinsic
-def restore_mode(_: Any, mode: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _move_mode(builder, "ldmxcsr", cgutils.alloca_once_value(builder, arguments[0]))
+def restore_mode(_: Context, mode: types.Type) -> Definition:
+    def emit(builder: ir.IRBuilder, mode: ir.Value) -> None:
+        _move_mode(builder, "ldmxcsr", cgutils.alloca_once_value(builder, mode))
 
-    return types.void(types.int32), codegen
+    return defined(types.void(types.int32), emit)

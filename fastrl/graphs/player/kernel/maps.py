@@ -15,14 +15,18 @@ from fastrl.graphs.player.kernel.codes import (
     EXTENT_J,
     EXTENT_K,
     OPERAND_COUNT,
+    SPLAT,
     STRIDE_I,
     STRIDE_J,
     STRIDE_K,
     Code,
 )
-from fastrl.graphs.player.kernel.operands import Block, Floats, Words, element, fetch, operand_at
+from fastrl.graphs.player.kernel.machine import Floats, Words
+from fastrl.graphs.player.kernel.operands import element, operand_at
 from fastrl.graphs.player.kernel.vectors import (
+    Block,
     absolute,
+    fill_like,
     floor,
     keep_first,
     largest_lane,
@@ -130,7 +134,7 @@ def _play_chain(arena: Floats, operands: Words, length: int, i: int, j: int, k: 
         code = operand[CODE]
         place = element(arena, operand, i, j, k)
         if code < Code.STORE:
-            x = _binary(code, x, fetch(place, operand, x))
+            x = _binary(code, x, fill_like(place[0], x) if operand[SPLAT] else load_like(place, x))
         elif code == Code.SPILL:
             store_first(place, x, BLOCK)
         elif code == Code.STORE:

@@ -4,8 +4,7 @@ import numpy as np
 
 from fastrl._ext.intrinsics import call_address
 from fastrl._ext.jit import inlined, kernel
-from fastrl.graphs.player.kernel.machine import bytes_at, floats_at, shifted
-from fastrl.graphs.player.kernel.operands import Floats
+from fastrl.graphs.player.kernel.machine import Floats, bytes_at, floats_at, shifted
 from fastrl.graphs.player.kernel.vectors import load_like, store_first, zeros
 
 # The columns of a source, which is an array of the data. PLACE is that of its batch in the arena.

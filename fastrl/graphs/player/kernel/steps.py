@@ -15,6 +15,7 @@ from fastrl.graphs.player.kernel import codes
 from fastrl.graphs.player.kernel.codes import Routine
 from fastrl.graphs.player.kernel.machine import (
     WORDS,
+    Words,
     announce,
     floats_at,
     flush_denormals,
@@ -27,7 +28,7 @@ from fastrl.graphs.player.kernel.machine import (
     yield_core,
 )
 from fastrl.graphs.player.kernel.maps import play_map
-from fastrl.graphs.player.kernel.operands import ROUTINE_SIGNATURE, Words
+from fastrl.graphs.player.kernel.operands import ROUTINE_SIGNATURE
 from fastrl.graphs.player.kernel.products import play_product
 from fastrl.graphs.player.kernel.strided import play_call, play_copy
 from fastrl.graphs.player.kernel.uniform import play_uniform

@@ -4,9 +4,10 @@ import math
 
 from fastrl._ext.jit import inlined
 from fastrl.graphs.player.kernel.codes import CODE, EXTENT_I, EXTENT_J, EXTENT_K, STRIDE_J, STRIDE_K, Function
-from fastrl.graphs.player.kernel.machine import shifted
-from fastrl.graphs.player.kernel.operands import Floats, Words, element, operand_at
-from fastrl.graphs.player.kernel.vectors import REGISTER, load_transposed, store_first
+from fastrl.graphs.player.kernel.machine import Floats, Words, shifted
+from fastrl.graphs.player.kernel.operands import element, operand_at
+from fastrl.graphs.player.kernel.tiles import load_transposed, store_rows
+from fastrl.graphs.player.kernel.vectors import REGISTER, store_first
 
 
 @inlined
@@ -15,9 +16,12 @@ def _transpose(target: Floats, target_stride: int, source: Floats, source_stride
     for j in range(0, height, REGISTER):
         for k in range(0, width, REGISTER):
             tile = load_transposed(shifted(source, k * source_stride + j), source_stride, width - k)
-            for index in range(REGISTER):
-                if j + index < height:
-                    store_first(shifted(target, (j + index) * target_stride + k), tile[index], width - k)
+            corner = shifted(target, j * target_stride + k)
+            if j + REGISTER <= height:
+                store_rows(corner, target_stride, tile, width - k)
+            else:
+                for index in range(height - j):
+                    store_first(shifted(corner, index * target_stride), tile[index], width - k)
 
 
 def play_copy(arena: Floats, instruction: Words, operands: Words) -> int:

@@ -4,7 +4,8 @@ import numpy as np
 
 from fastrl._ext.jit import inlined
 from fastrl.graphs.player.kernel.codes import EXTENT_K
-from fastrl.graphs.player.kernel.operands import Floats, Words, element, operand_at
+from fastrl.graphs.player.kernel.machine import Floats, Words
+from fastrl.graphs.player.kernel.operands import element, operand_at
 
 _LOW = 0xFFFFFFFF
 _MANTISSA = 2**23 - 1

@@ -1,15 +1,22 @@
 """Arithmetic on float32 vectors. It gives them Python's operators, of which the comparisons yield 1 or 0."""
 
+import inspect
+import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, config, types
+from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from fastrl._ext.intrinsics import Vector
+from fastrl._ext.intrinsics import Definition, Values, Vector
+
+Block: TypeAlias = Any  # a Vector, with the operators that only compiled code has
+Emitter = Callable[..., ir.Value | None]
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # The floats in one of the target's registers.
@@ -17,237 +24,201 @@ REGISTER = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 _INT32 = ir.IntType(32)
 
 
-def _filled(builder: Any, scalar: Any, width: int) -> Any:
+def defined(signature: Signature, emit: Emitter) -> Definition:
+    """An intrinsic whose code is `emit(builder, *arguments)`."""
+    return signature, lambda _, builder, __, arguments: emit(builder, *arguments)
+
+
+def emit_filled(builder: ir.IRBuilder, scalar: ir.Value, width: int) -> ir.Value:
     first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, width), None), scalar, _INT32(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT32, width), None))
 
 
-def _same(like: Any, number: float) -> Any:
-    return ir.Constant(like.type, [number] * like.type.count)
-
-
-def _bits(builder: Any, vector: Any) -> Any:
-    return builder.bitcast(vector, ir.VectorType(_INT32, vector.type.count))
-
-
-def _call(builder: Any, name: str, *vectors: Any) -> Any:
+def emit_call(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
     kind = vectors[0].type
     signature = ir.FunctionType(kind, [kind] * len(vectors))
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{kind.count}f32")
     return builder.call(function, vectors)
 
 
-def _first_lanes(builder: Any, count: Any, width: int) -> Any:
-    """A mask, for a count from 0 to the width."""
-    lanes = ir.Constant(ir.VectorType(_INT32, width), list(range(width)))
-    return builder.icmp_signed("<", lanes, _filled(builder, builder.trunc(count, _INT32), width))
-
-
-def _load(builder: Any, pointer: Any, width: int) -> Any:
+def emit_load(builder: ir.IRBuilder, pointer: ir.Value, width: int) -> ir.Value:
     return builder.load(builder.bitcast(pointer, ir.VectorType(ir.FloatType(), width).as_pointer()), align=4)
 
 
-def _define(name: Any, arity: int, emit: Callable[..., Any]) -> Any:
+def emit_stores(builder: ir.IRBuilder, pointers: Values, vectors: Values, count: ir.Value) -> None:
+    """Store the first `count` lanes of each vector, or all if there are no more."""
+    width = vectors[0].type.count
+    pointers = [builder.bitcast(pointer, vectors[0].type.as_pointer()) for pointer in pointers]
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(width)), likely=True) as (whole, part):
+        with whole:
+            for pointer, vector in zip(pointers, vectors, strict=True):
+                builder.store(vector, pointer, align=4)
+        with part:
+            mask = _first_lanes(builder, count, width)
+            kind = ir.FunctionType(ir.VoidType(), [vectors[0].type, pointers[0].type, _INT32, mask.type])
+            store = cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.store.v{width}f32.p0")
+            for pointer, vector in zip(pointers, vectors, strict=True):
+                builder.call(store, [vector, pointer, _INT32(4), mask])
+
+
+def _same(like: ir.Value, number: float) -> ir.Value:
+    return ir.Constant(like.type, [number] * like.type.count)
+
+
+def _bits(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return builder.bitcast(vector, ir.VectorType(_INT32, vector.type.count))
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value, width: int) -> ir.Value:
+    """A mask, for a count from 0 to the width."""
+    lanes = ir.Constant(ir.VectorType(_INT32, width), list(range(width)))
+    return builder.icmp_signed("<", lanes, emit_filled(builder, builder.trunc(count, _INT32), width))
+
+
+def _define(name: Callable[..., object], emit: Emitter) -> None:
     """Make `name` callable on vectors in compiled code. A scalar among them fills every lane."""
 
-    def result_type(*kinds: Any) -> Any:
+    def result_type(*kinds: types.Type) -> Vector | None:
         return next((kind for kind in kinds if isinstance(kind, Vector)), None)
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         vectors = []
         for value, kind in zip(arguments, signature.args, strict=True):
             if not isinstance(kind, Vector):
-                value = _filled(builder, context.cast(builder, value, kind, types.float32), signature.return_type.width)
+                scalar = context.cast(builder, value, kind, types.float32)
+                value = emit_filled(builder, scalar, signature.return_type.width)
             vectors.append(value)
         return emit(builder, *vectors)
 
+    arity = len(inspect.signature(emit).parameters) - 1
     typers = {1: lambda x: result_type(x), 2: lambda x, y: result_type(x, y), 3: lambda x, y, z: result_type(x, y, z)}
     type_callable(name)(lambda _: typers[arity])
-    lower_builtin(name, Vector, *[Vector] * (arity - 1))(lower)
-    if arity == 2:
-        lower_builtin(name, Vector, types.Number)(lower)
-        lower_builtin(name, types.Number, Vector)(lower)
-    if arity == 3:
-        for rest in (Vector, types.Number), (types.Number, Vector), (types.Number, types.Number):
-            lower_builtin(name, Vector, *rest)(lower)
-    return name
+    for kinds in itertools.product((Vector, types.Number), repeat=arity):
+        if Vector in kinds:
+            lower_builtin(name, *kinds)(lower)
 
 
-def _lanewise(emit: Callable[..., Any]) -> Any:
-    return _define(emit, emit.__code__.co_argcount - 1, emit)
+def _lanewise(emit: Emitter) -> Callable[..., Block]:
+    _define(emit, emit)
+    return emit
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
-    def emit(builder: Any, x: Any, y: Any) -> Any:
+def _comparison(symbol: str) -> Emitter:
+    def emit(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
         compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         return builder.select(compare(symbol, x, y), _same(x, 1.0), _same(x, 0.0))
 
     return emit
 
 
-_OPERATORS = {
-    operator.add: ir.IRBuilder.fadd,
-    operator.sub: ir.IRBuilder.fsub,
-    operator.mul: ir.IRBuilder.fmul,
-    operator.truediv: ir.IRBuilder.fdiv,
-    operator.lt: _comparison("<"),
-    operator.le: _comparison("<="),
-    operator.gt: _comparison(">"),
-    operator.ge: _comparison(">="),
-    operator.eq: _comparison("=="),
-    operator.ne: _comparison("!="),
-}
-for _operator, _emit in _OPERATORS.items():
-    _define(_operator, 2, _emit)
+_define(operator.add, lambda builder, x, y: builder.fadd(x, y))
+_define(operator.sub, lambda builder, x, y: builder.fsub(x, y))
+_define(operator.mul, lambda builder, x, y: builder.fmul(x, y))
+_define(operator.truediv, lambda builder, x, y: builder.fdiv(x, y))
+_define(operator.lt, _comparison("<"))
+_define(operator.le, _comparison("<="))
+_define(operator.gt, _comparison(">"))
+_define(operator.ge, _comparison(">="))
+_define(operator.eq, _comparison("=="))
+_define(operator.ne, _comparison("!="))
 
 
 @_lanewise
-def where(builder: Any, condition: Any, x: Any, y: Any) -> Any:
+def where(builder: ir.IRBuilder, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_unordered("!=", condition, _same(x, 0.0)), x, y)
 
 
 @_lanewise
-def merge_bits(builder: Any, x: Any, y: Any) -> Any:
+def merge_bits(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return builder.bitcast(builder.or_(_bits(builder, x), _bits(builder, y)), x.type)
 
 
 @_lanewise
-def absolute(builder: Any, x: Any) -> Any:
-    return _call(builder, "fabs", x)
+def absolute(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return emit_call(builder, "fabs", x)
 
 
 @_lanewise
-def floor(builder: Any, x: Any) -> Any:
-    return _call(builder, "floor", x)
+def floor(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return emit_call(builder, "floor", x)
 
 
 @_lanewise
-def sqrt(builder: Any, x: Any) -> Any:
-    return _call(builder, "sqrt", x)
+def sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return emit_call(builder, "sqrt", x)
 
 
 @_lanewise
-def power_of_two(builder: Any, x: Any) -> Any:
+def power_of_two(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """2 ** (n - 127), for the whole number n in the lowest eight bits of x."""
     bits = _bits(builder, x)
     return builder.bitcast(builder.shl(bits, _same(bits, 23)), x.type)
 
 
 @_lanewise
-def exponent(builder: Any, x: Any) -> Any:
+def exponent(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """floor(log2(x)) of a positive x."""
     bits = _bits(builder, x)
     return builder.sitofp(builder.sub(builder.lshr(bits, _same(bits, 23)), _same(bits, 127)), x.type)
 
 
 @_lanewise
-def mantissa(builder: Any, x: Any) -> Any:
+def mantissa(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """x / 2 ** exponent(x)."""
     bits = _bits(builder, x)
     return builder.bitcast(builder.or_(builder.and_(bits, _same(bits, 0x7FFFFF)), _same(bits, 0x3F800000)), x.type)
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, width: Any) -> Any:
+def zeros(_: Context, width: types.Type) -> Definition:
     vector = Vector(width.literal_value)
-    return vector(width), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
+    return defined(vector(width), lambda *_: ir.Constant(ir.VectorType(ir.FloatType(), vector.width), None))
 
 
 @intrinsic
-def load_like(_: Any, pointer: Any, vector: Any) -> Any:
-    """As many floats as the vector has."""
-    return vector(pointer, vector), lambda _, builder, __, arguments: _load(builder, arguments[0], vector.width)
+def lane_count(_: Context, vector: Vector) -> Definition:
+    return defined(types.int64(vector), lambda *_: ir.IntType(64)(vector.width))
 
 
 @intrinsic
-def fill_like(_: Any, number: Any, vector: Any) -> Any:
-    return vector(types.float32, vector), lambda _, builder, __, values: _filled(builder, values[0], vector.width)
+def load_like(_: Context, pointer: types.Type, like: Vector) -> Definition:
+    """As many floats as that vector has."""
+    return defined(like(pointer, like), lambda builder, pointer, _: emit_load(builder, pointer, like.width))
 
 
 @intrinsic
-def store_first(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
+def fill_like(_: Context, number: types.Type, like: Vector) -> Definition:
+    return defined(like(types.float32, like), lambda builder, number, _: emit_filled(builder, number, like.width))
+
+
+@intrinsic
+def store_first(_: Context, pointer: types.Type, vector: Vector, count: types.Type) -> Definition:
     """Store the first `count` lanes, or all if there are no more."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, value, count = arguments
-        pointer = builder.bitcast(pointer, value.type.as_pointer())
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(vector.width)), likely=True) as (whole, part):
-            with whole:
-                builder.store(value, pointer, align=4)
-            with part:
-                operands = [value, pointer, _INT32(4), _first_lanes(builder, count, vector.width)]
-                kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-                name = f"llvm.masked.store.v{vector.width}f32.p0"
-                builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+    def emit(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, count: ir.Value) -> None:
+        emit_stores(builder, [pointer], [value], count)
 
-    return types.void(pointer, vector, types.int64), codegen
+    return defined(types.void(pointer, vector, types.int64), emit)
 
 
 @intrinsic
-def keep_first(_: Any, vector: Any, count: Any, others: Any) -> Any:
+def keep_first(_: Context, vector: Vector, count: types.Type, others: types.Type) -> Definition:
     """The vector with the number `others` in all lanes but the first `count`."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, count, others = arguments
-        return builder.select(_first_lanes(builder, count, vector.width), value, _filled(builder, others, vector.width))
+    def emit(builder: ir.IRBuilder, value: ir.Value, count: ir.Value, others: ir.Value) -> ir.Value:
+        mask = _first_lanes(builder, count, vector.width)
+        return builder.select(mask, value, emit_filled(builder, others, vector.width))
 
-    return vector(vector, types.int64, types.float32), codegen
+    return defined(vector(vector, types.int64, types.float32), emit)
 
 
 @intrinsic
-def largest_lane(_: Any, vector: Any) -> Any:
+def largest_lane(_: Context, vector: Vector) -> Definition:
     """NaN if any lane is."""
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.FloatType(), [arguments[0].type])
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(ir.FloatType(), [value.type])
         name = f"llvm.vector.reduce.fmaximum.v{vector.width}f32"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
 
-    return types.float32(vector), codegen
-
-
-@intrinsic(prefer_literal=True)
-def repeated(_: Any, vector: Any, height: Any) -> Any:
-    """A tile, which is a tuple of vectors that stay in registers."""
-    tile = types.UniTuple(vector, height.literal_value)
-
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.make_tuple(builder, tile, [arguments[0]] * tile.count)
-
-    return tile(vector, height), codegen
-
-
-@intrinsic
-def add_outer_product(_: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
-    """tile[i] + column[i * stride] * vector, for each i."""
-
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        totals, column, stride, right = arguments
-        rows = []
-        for i, total in enumerate(cgutils.unpack_tuple(builder, totals)):
-            left = builder.load(builder.gep(column, [builder.mul(stride, stride.type(i))]))
-            rows.append(_call(builder, "fmuladd", _filled(builder, left, vector.width), right, total))
-        return context.make_tuple(builder, tile, rows)
-
-    return tile(tile, column, types.int64, vector), codegen
-
-
-@intrinsic
-def load_transposed(_: Any, pointer: Any, stride: Any, count: Any) -> Any:
-    """The columns of a square of REGISTER rows that are `stride` apart. Only the first `count` rows are read."""
-    tile = types.UniTuple(Vector(REGISTER), REGISTER)
-    half = REGISTER // 2
-    zipped = [lane for pair in zip(range(REGISTER), range(REGISTER, 2 * REGISTER), strict=True) for lane in pair]
-    masks = [ir.Constant(ir.VectorType(_INT32, REGISTER), lanes) for lanes in (zipped[:REGISTER], zipped[REGISTER:])]
-
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, stride, count = arguments
-        rows = []
-        for row in map(count.type, range(REGISTER)):
-            row = builder.select(builder.icmp_signed("<", row, count), row, count.type(0))
-            rows.append(_load(builder, builder.gep(pointer, [builder.mul(row, stride)]), REGISTER))
-        for _ in range(half.bit_length()):
-            rows = [builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
-        return context.make_tuple(builder, tile, rows)
-
-    return tile(pointer, types.int64, types.int64), codegen
+    return defined(types.float32(vector), emit)

@@ -1,4 +1,4 @@
-"""Rough times in nanoseconds, on a recent core. They steer the schedule, and never touch a result."""
+"""Rough times in nanoseconds, on a core with AVX2. They steer the schedule, and never touch a result."""
 
 import math
 
@@ -8,12 +8,12 @@ from fastrl.graphs.player.lowering.operations import Operation
 HANDOVER = 200.0  # for one thread to see that another has finished
 FLOAT_TRANSFER = 0.25  # for a float to reach another core's cache
 _INSTRUCTION = 15.0
-_TERM = 2.0
-_SLOW_TERMS: dict[int, float] = dict.fromkeys((Code.DIVIDE, Code.DIVIDE_INTO, Code.SQRT), 5.0)
-_SLOW_TERMS |= dict.fromkeys((Code.EXP, Code.EXPM1, Code.LOG, Code.LOG1P, Code.TANH, Code.SIGMOID), 12.0)
-_PER_FLOAT = {Routine.COPY: 0.1, Routine.CALL: 10.0, Routine.UNIFORM: 2.0}
+_TERM = 6.0
+_SLOW_TERMS: dict[int, float] = dict.fromkeys((Code.DIVIDE, Code.DIVIDE_INTO, Code.SQRT), 12.0)
+_SLOW_TERMS |= dict.fromkeys((Code.EXP, Code.EXPM1, Code.LOG, Code.LOG1P, Code.TANH, Code.SIGMOID), 24.0)
+_PER_FLOAT = {Routine.COPY: 0.2, Routine.CALL: 10.0, Routine.UNIFORM: 2.0}
 _VECTOR = 16
-_MULTIPLY_ADD = 0.16
+_MULTIPLY_ADD = 0.35
 
 
 def duration(operation: Operation) -> float:
