@@ -56,10 +56,15 @@ def _tensorflow_versions() -> list[str]:
 
 
 def _name_of(code: type | types.FunctionType) -> str:
-    """Only of what has one meaning for given sources, which a closure or a lambda does not."""
-    if code not in (tuple, dict) and (code.__module__.partition(".")[0] != "fastrl" or "<" in code.__qualname__):
+    """Only of what has one meaning, which a closure or a lambda does not.
+
+    The key covers fastrl's own sources. Other code may vouch for itself with a text in its attribute `cache_version`.
+    """
+    is_ours = code in (tuple, dict) or code.__module__.partition(".")[0] == "fastrl"
+    version = "" if is_ours else vars(code).get("cache_version")
+    if not isinstance(version, str) or "<" in code.__qualname__:
         raise _Foreign
-    return f"{code.__module__}.{code.__qualname__}"
+    return f"{code.__module__}.{code.__qualname__} {version}"
 
 
 def _describe(value: object) -> object:

@@ -122,6 +122,23 @@ def test_code_from_outside_is_never_cached(inner):
     assert not files()
 
 
+def users_double(state, batch, scalars):
+    return 2 * state, {}
+
+
+def test_code_from_outside_is_cached_under_the_version_that_it_gives(monkeypatch, lowerings):
+    scan = seam.prepare(Twice(users_double), np.ones(3), (), np.zeros(1), ())
+    for version in "1", "1", "2":
+        monkeypatch.setattr(users_double, "cache_version", version, raising=False)
+        assert play(scan) == [4, 4, 4]
+    assert len(lowerings) == len(files()) == 2
+
+
+def test_a_subclass_does_not_inherit_a_version(monkeypatch):
+    monkeypatch.setattr(Scale, "cache_version", "1", raising=False)
+    assert cache.key_of(seam.prepare(UsersScale(2.0), np.ones(3), (), np.zeros(1), ())[0], 1) is None
+
+
 def test_the_programs_used_longest_ago_are_dropped(monkeypatch):
     for factor in 2.0, 3.0:
         play(doubling(factor))

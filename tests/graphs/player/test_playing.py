@@ -16,7 +16,7 @@ import pytest
 from fastrl.graphs import seam
 from fastrl.graphs.library import tf
 from fastrl.graphs.player import stage
-from fastrl.graphs.player.kernel import codes, steps
+from fastrl.graphs.player.kernel import codes, pacing, steps
 from fastrl.graphs.player.playing import compile_scan
 from tests.graphs.player.steps import Regression, regression
 from tests.graphs.player.support import applied, assert_agrees, bits_of, in_kernel
@@ -110,6 +110,28 @@ def test_a_helper_plays_tasks():
         while own._control[steps.STAMPS + steps.SPACING * last] != 2:
             time.sleep(0.001)
     assert own._control[steps.STAMPS] == 2
+
+
+def test_the_quicker_way_is_taken_and_a_change_is_noticed():
+    pace = np.zeros(steps.SPACING, np.int64)
+    for shared, alone in (60, 100), (150, 100), (70, 100), (5000, 100):  # microseconds
+        spent = 0
+        for step in range(40_000):
+            duration = (shared if pace[pacing.WAY] == pacing.SHARED else alone) + 3000 * (step % 1000 == 0)
+            pacing.record_step(pace, 1000 * duration)
+            spent += duration
+        assert spent < 1.15 * 40_000 * min(shared, alone)
+
+
+def test_each_network_stays_on_one_lane():
+    """With few rows, only the norm and the loss pass between the threads."""
+    bytecode = compile_scan(regression(Regression((4, 64, 64, 2)), 48)[0], 2, cached=False).bytecode
+    products = [0, 0]
+    for task in bytecode.tasks:
+        routines = bytecode.instructions[task[codes.START] : task[codes.STOP], codes.ROUTINE]
+        products[task[codes.LANE]] += np.count_nonzero(routines == codes.Routine.PRODUCT)
+    assert products == [8, 8]
+    assert len(bytecode.tasks) < 20
 
 
 def test_two_python_threads_share_a_program():

@@ -1,5 +1,6 @@
-"""Pointers, atomic counters and the floating-point mode, which Numba does not offer."""
+"""Pointers, atomic counters, a clock and the floating-point mode, which Numba does not offer."""
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -79,6 +80,22 @@ def raise_to(_: Context, counter: types.Type, value: types.Type) -> Definition:
         return builder.atomic_rmw("max", counter, value, "acq_rel")
 
     return defined(types.int64(WORDS, types.int64), emit)
+
+
+@intrinsic
+def nanoseconds(_: Context) -> Definition:
+    """On the monotonic clock."""
+
+    def emit(builder: ir.IRBuilder) -> ir.Value:
+        word = ir.IntType(64)
+        cell = cgutils.alloca_once(builder, ir.ArrayType(word, 2))
+        kind = ir.FunctionType(_INT32, [_INT32, cell.type])
+        read_clock = cgutils.get_or_insert_function(builder.module, kind, "clock_gettime")
+        builder.call(read_clock, [_INT32(time.CLOCK_MONOTONIC), cell])
+        seconds, rest = cgutils.unpack_tuple(builder, builder.load(cell), 2)
+        return builder.add(builder.mul(seconds, word(10**9)), rest)
+
+    return defined(types.int64(), emit)
 
 
 def _move_mode(builder: ir.IRBuilder, instruction: str, cell: ir.Value) -> None:

@@ -11,7 +11,7 @@ from numba.core.ccallback import CFunc
 
 from fastrl._ext.intrinsics import call_address, pause
 from fastrl._ext.jit import callback, inlined
-from fastrl.graphs.player.kernel import codes
+from fastrl.graphs.player.kernel import codes, pacing
 from fastrl.graphs.player.kernel.codes import Routine
 from fastrl.graphs.player.kernel.machine import (
     WORDS,
@@ -19,6 +19,7 @@ from fastrl.graphs.player.kernel.machine import (
     announce,
     floats_at,
     flush_denormals,
+    nanoseconds,
     observe,
     raise_to,
     restore_mode,
@@ -38,7 +39,8 @@ ARENA, INSTRUCTIONS, INSTRUCTION_COUNT, OPERANDS, TASKS, TASK_COUNT, LANE_COUNT,
 SPACING = 16
 SHIFT = SPACING  # odd while helpers are wanted; they leave when it changes
 STEP = 2 * SPACING  # counts the steps that were offered to helpers
-STAMPS = 3 * SPACING  # for each task, 2 * step - 1 once it is claimed, and 2 * step once it is done
+PACE = 3 * SPACING  # see `pacing`
+STAMPS = 4 * SPACING  # for each task, 2 * step - 1 once it is claimed, and 2 * step once it is done
 
 # In turns of waiting.
 _PATIENCE = 64
@@ -130,12 +132,17 @@ def _play_lane(control: Words, lane: int, step: int) -> None:
 
 def _play_step(control: Words) -> int:
     mode = flush_denormals()
-    if control[SHIFT] % 2:
+    pace = shifted(control, PACE)
+    has_helpers = control[SHIFT] % 2
+    start = nanoseconds() if has_helpers else 0
+    if has_helpers and pace[pacing.WAY] == pacing.SHARED:
         step = control[STEP] + 1
         announce(shifted(control, STEP), step)
         _play_lane(control, 0, step)  # Its last task waits for all others.
     else:
         _play_instructions(control, 0, control[INSTRUCTION_COUNT])
+    if has_helpers:
+        pacing.record_step(pace, nanoseconds() - start)
     restore_mode(mode)
     return 0
 

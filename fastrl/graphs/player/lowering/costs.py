@@ -5,8 +5,9 @@ import math
 from fastrl.graphs.player.kernel.codes import BLOCK, Code, Routine
 from fastrl.graphs.player.lowering.operations import Operation
 
-HANDOVER = 200.0  # for one thread to see that another has finished
-FLOAT_TRANSFER = 0.25  # for a float to reach another core's cache
+HANDOVER = 400.0  # for one thread to see that another has finished
+ANNOUNCEMENT = 100.0  # for the other to say so
+FLOAT_TRANSFER = 0.4  # for a float to reach another core
 _INSTRUCTION = 15.0
 _TERM = 6.0
 _SLOW_TERMS: dict[int, float] = dict.fromkeys((Code.DIVIDE, Code.DIVIDE_INTO, Code.SQRT), 12.0)

@@ -26,8 +26,8 @@ class Operation:
     routine: Routine
     terms: list[Term]
     guard: View | None  # it is skipped where this float is 0
-    row_axis: int = 0  # the axis on which to cut it into tiles
-    is_part: bool = False  # of a sum that was cut, and so not to be cut again
+    row_axis: int | None = 0  # the axis on which to cut it into tiles, if it may be cut
+    place: float | None = None  # of a tile in the whole, from 0 to below 1
 
     @property
     def shape(self) -> Shape:
@@ -53,7 +53,7 @@ class Operation:
     def with_views(self, change: Callable[[View], View]) -> "Operation":
         """The guard stays."""
         terms = [Term(code, change(target), tuple(map(change, sources))) for code, target, sources in self.terms]
-        return Operation(self.routine, terms, self.guard, self.row_axis, self.is_part)
+        return Operation(self.routine, terms, self.guard, self.row_axis, self.place)
 
 
 def readers_of(operations: Iterable[Operation]) -> dict[Buffer, list[Operation]]:

@@ -14,19 +14,21 @@ from fastrl.graphs.player.lowering.views import Role, View, allocate, long_axes
 _LINE = 16  # floats in a cache line, at whose multiples the cuts fall
 _SHORTEST_TILE = 2 * _LINE
 _MOST_PARTS = 8
-_ELEMENTS_IN_PART = 4096
-_DEPTH_OF_PART = 128
+_ELEMENTS_WORTH_PARTS = 4096
+_SHORTEST_CUT_SUM = 96
+_LENGTH_OF_PART = 128
 # Partial sums must be small beside the factors that a thread would otherwise have to fetch from another.
-_OUTPUTS_PER_DEPTH = 64
+_OUTPUTS_PER_DEPTH = 128
 
 
 def _tiles(operation: Operation, axis: int, count: int) -> list[Operation]:
     length = operation.shape[axis]
     cuts = [round(length * index / count / _LINE) * _LINE for index in range(count)]
-    return [
-        operation.with_views(functools.partial(View.sliced, axis=axis, start=start, length=stop - start))
-        for start, stop in itertools.pairwise([*cuts, length])
-    ]
+    tiles = []
+    for index, (start, stop) in enumerate(itertools.pairwise([*cuts, length])):
+        tile = operation.with_views(functools.partial(View.sliced, axis=axis, start=start, length=stop - start))
+        tiles.append(dataclasses.replace(tile, row_axis=None, place=(index + 0.5) / count))
+    return tiles
 
 
 def _is_summed(term: Term, operation: Operation, axis: int) -> bool:
@@ -36,18 +38,17 @@ def _is_summed(term: Term, operation: Operation, axis: int) -> bool:
 def _parts_of_sum(operation: Operation) -> tuple[int, int]:
     """The axis of a long sum, and the power of two into which to cut it."""
     first = operation.terms[0]
-    if operation.routine == Routine.PRODUCT and first.code == Finish.PLAIN and first.sources[2].number == 0:
+    if operation.routine == Routine.PRODUCT:
         height, depth, width = operation.shape
-        axis = 1
-        count = depth // _DEPTH_OF_PART if height * width <= depth * _OUTPUTS_PER_DEPTH else 1
-    elif operation.routine == Routine.MAP and any(
-        _is_summed(t, operation, operation.row_axis) for t in operation.terms
-    ):
-        axis = operation.row_axis
-        count = min(operation.size // _ELEMENTS_IN_PART, operation.shape[axis] // _SHORTEST_TILE)
+        is_plain = first.code == Finish.PLAIN and first.sources[2].number == 0
+        axis = 1 if is_plain and height * width <= depth * _OUTPUTS_PER_DEPTH and depth >= height else None
     else:
+        axis = operation.row_axis if operation.size >= _ELEMENTS_WORTH_PARTS else None
+    if axis is None or not any(_is_summed(term, operation, axis) for term in operation.terms):
         return 0, 1
-    return axis, 1 << (max(min(count, _MOST_PARTS), 1).bit_length() - 1)
+    length = operation.shape[axis]
+    count = min(max(length // _LENGTH_OF_PART, 2), _MOST_PARTS) if length >= _SHORTEST_CUT_SUM else 1
+    return axis, 1 << (count.bit_length() - 1)
 
 
 def _joining(code: Code, target: View, parts: list[View], guard: View | None) -> Operation:
@@ -58,7 +59,7 @@ def _joining(code: Code, target: View, parts: list[View], guard: View | None) ->
         terms.append(Term(code, result, (total, part)))
         total = result
     axes = long_axes(target.shape)
-    return Operation(Routine.MAP, terms, guard).with_views(lambda view: view.picked(axes or [None]))
+    return Operation(Routine.MAP, terms, guard, row_axis=None).with_views(lambda view: view.picked(axes or [None]))
 
 
 def split_sums(operations: list[Operation]) -> list[Operation]:
@@ -68,7 +69,7 @@ def split_sums(operations: list[Operation]) -> list[Operation]:
         if count == 1:
             split.append(operation)
             continue
-        tiles = [dataclasses.replace(tile, is_part=True) for tile in _tiles(operation, axis, count)]
+        tiles = _tiles(operation, axis, count)
         split.extend(tiles)
         for index, term in enumerate(operation.terms):
             if _is_summed(term, operation, axis):
@@ -84,10 +85,11 @@ def split_sums(operations: list[Operation]) -> list[Operation]:
 def tiled(operation: Operation, count: int) -> list[Operation]:
     """As many tiles as that, or as its shape allows."""
     axis = operation.row_axis
-    if operation.routine == Routine.PRODUCT and operation.shape[axis] < count * _SHORTEST_TILE:
+    if axis is None or operation.routine == Routine.UNIFORM:
+        return [operation]
+    if operation.routine == Routine.PRODUCT and operation.shape[axis] < 2 * _SHORTEST_TILE:
         axis = max(0, 2, key=operation.shape.__getitem__)
     count = min(count, operation.shape[axis] // _SHORTEST_TILE)
-    is_summed = any(_is_summed(term, operation, axis) for term in operation.terms)
-    if count < 2 or is_summed or operation.is_part or operation.routine == Routine.UNIFORM:
+    if count < 2 or any(_is_summed(term, operation, axis) for term in operation.terms):
         return [operation]
     return _tiles(operation, axis, count)
