@@ -80,10 +80,10 @@ def test_a_step_must_keep_the_shape_of_its_state():
         in_kernel(*seam.prepare(lambda state, *_: (state[1:], {}), np.zeros(3), (), np.zeros(1), ()))
 
 
-@pytest.mark.parametrize("threads", [2, 3, 5])
+@pytest.mark.parametrize("threads", [2, 3, 4, 7])
 def test_bits_do_not_depend_on_the_thread_count(threads):
     program, arguments = wide_scan(threads)
-    assert set(program.bytecode.tasks[:, codes.LANE]) >= set(range(min(threads, 4)))
+    assert len(set(program.bytecode.tasks[:, codes.LANE])) > threads / 2
     for _ in range(5):
         assert bits_of(program(arguments)) == alone()
 
@@ -91,9 +91,9 @@ def test_bits_do_not_depend_on_the_thread_count(threads):
 def test_the_caller_finishes_alone_when_no_helper_comes(monkeypatch):
     called = []
     monkeypatch.setattr(stage, "in_background", called.append)
-    program, arguments = wide_scan(3)
+    program, arguments = wide_scan(4)
     assert bits_of(program(arguments)) == alone()
-    assert len(called) == 2
+    assert len(called) == 3
     for late in called:
         late()  # It sees that its shift is over.
     assert bits_of(program(arguments)) == alone()

@@ -3,9 +3,10 @@
 import collections
 import heapq
 import math
+import statistics
 
 from fastrl.graphs.player.lowering.dependencies import Dependencies
-from fastrl.graphs.player.lowering.operations import Operation
+from fastrl.graphs.player.lowering.operations import WHOLE, Operation
 
 _SWEEPS = 2
 
@@ -19,25 +20,26 @@ def _traffic(dependencies: Dependencies) -> list[collections.Counter[int]]:
     return traffic
 
 
-def _gathered(lanes: list[int | None], traffic: list[collections.Counter[int]]) -> list[int]:
+def _gathered(lanes: dict[int, int], traffic: list[collections.Counter[int]]) -> list[int]:
     """Spreads the known lanes along the widest flows first, as in Prim's algorithm."""
     chosen: dict[int, int] = {}
-    frontier = [(-math.inf, index, lane) for index, lane in enumerate(lanes) if lane is not None]
+    frontier = [(-math.inf, index, lane) for index, lane in lanes.items()]
     while frontier:
         _, index, lane = heapq.heappop(frontier)
         if index not in chosen:
             chosen[index] = lane
             for other, floats in traffic[index].items():
                 heapq.heappush(frontier, (-floats, other, lane))
-    return [chosen.get(index, 0) for index in range(len(lanes))]
+    return [chosen.get(index, 0) for index in range(len(traffic))]
 
 
 def choose_lanes(operations: list[Operation], dependencies: Dependencies, lane_count: int) -> list[int]:
-    """A tile's place decides its lane, and the other operations gather around the tiles."""
+    """A tile's span decides its lane, and the other operations gather around the tiles."""
     traffic = _traffic(dependencies)
-    chosen = _gathered([None if each.place is None else int(each.place * lane_count) for each in operations], traffic)
+    tiles = {index: each.span for index, each in enumerate(operations) if each.span != WHOLE}
+    chosen = _gathered({index: int(statistics.fmean(span) * lane_count) for index, span in tiles.items()}, traffic)
     # One wide flow may be less than several narrow ones together.
-    movable = [index for index, operation in enumerate(operations) if operation.place is None]
+    movable = [index for index in range(len(operations)) if index not in tiles]
     for index in movable * _SWEEPS:
         pulls = collections.Counter({chosen[index]: 0})
         for other, floats in traffic[index].items():

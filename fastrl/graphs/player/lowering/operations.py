@@ -9,6 +9,7 @@ from fastrl.graphs.player.kernel.codes import Code, Routine
 from fastrl.graphs.player.lowering.views import Buffer, Role, Shape, View
 
 REDUCTIONS = (Code.SUM_INTO, Code.MAX_INTO)
+WHOLE = (0.0, 1.0)
 
 
 class Term(NamedTuple):
@@ -27,7 +28,7 @@ class Operation:
     terms: list[Term]
     guard: View | None  # it is skipped where this float is 0
     row_axis: int | None = 0  # the axis on which to cut it into tiles, if it may be cut
-    place: float | None = None  # of a tile in the whole, from 0 to below 1
+    span: tuple[float, float] = WHOLE  # of a tile
 
     @property
     def shape(self) -> Shape:
@@ -53,7 +54,7 @@ class Operation:
     def with_views(self, change: Callable[[View], View]) -> "Operation":
         """The guard stays."""
         terms = [Term(code, change(target), tuple(map(change, sources))) for code, target, sources in self.terms]
-        return Operation(self.routine, terms, self.guard, self.row_axis, self.place)
+        return Operation(self.routine, terms, self.guard, self.row_axis, self.span)
 
 
 def readers_of(operations: Iterable[Operation]) -> dict[Buffer, list[Operation]]:

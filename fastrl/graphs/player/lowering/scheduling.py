@@ -12,7 +12,7 @@ from fastrl.graphs.player.kernel.codes import NO_TASK
 from fastrl.graphs.player.lowering import costs
 from fastrl.graphs.player.lowering.dependencies import Dependencies, dependencies_of
 from fastrl.graphs.player.lowering.lanes import choose_lanes
-from fastrl.graphs.player.lowering.operations import Operation
+from fastrl.graphs.player.lowering.operations import WHOLE, Operation
 from fastrl.graphs.player.lowering.tiling import tiled
 from fastrl.graphs.player.lowering.views import Role
 
@@ -125,7 +125,7 @@ def _tilings(operations: list[Operation], count: int) -> Iterator[list[Operation
         if is_update and costs.duration(operation) > costs.HANDOVER:
             branches.extend(tiled(operation, count))
         else:
-            branches.append(dataclasses.replace(operation, place=None))
+            branches.append(dataclasses.replace(operation, span=WHOLE))
     yield branches
     yield [tile for each in operations for tile in tiled(each, count if costs.duration(each) > _GRAIN else 1)]
 

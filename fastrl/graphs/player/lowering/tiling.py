@@ -7,6 +7,8 @@ import dataclasses
 import functools
 import itertools
 
+import numpy as np
+
 from fastrl.graphs.player.kernel.codes import Code, Finish, Routine
 from fastrl.graphs.player.lowering.operations import REDUCTIONS, Operation, Term
 from fastrl.graphs.player.lowering.views import Role, View, allocate, long_axes
@@ -24,10 +26,11 @@ _OUTPUTS_PER_DEPTH = 128
 def _tiles(operation: Operation, axis: int, count: int) -> list[Operation]:
     length = operation.shape[axis]
     cuts = [round(length * index / count / _LINE) * _LINE for index in range(count)]
+    spans = itertools.pairwise(np.linspace(*operation.span, count + 1).tolist())
     tiles = []
-    for index, (start, stop) in enumerate(itertools.pairwise([*cuts, length])):
+    for (start, stop), span in zip(itertools.pairwise([*cuts, length]), spans, strict=True):
         tile = operation.with_views(functools.partial(View.sliced, axis=axis, start=start, length=stop - start))
-        tiles.append(dataclasses.replace(tile, row_axis=None, place=(index + 0.5) / count))
+        tiles.append(dataclasses.replace(tile, span=span))
     return tiles
 
 
@@ -82,14 +85,15 @@ def split_sums(operations: list[Operation]) -> list[Operation]:
     return split
 
 
-def tiled(operation: Operation, count: int) -> list[Operation]:
-    """As many tiles as that, or as its shape allows."""
+def tiled(operation: Operation, lane_count: int) -> list[Operation]:
+    """A tile for each lane in its span, or as many as its shape allows."""
     axis = operation.row_axis
     if axis is None or operation.routine == Routine.UNIFORM:
         return [operation]
     if operation.routine == Routine.PRODUCT and operation.shape[axis] < 2 * _SHORTEST_TILE:
         axis = max(0, 2, key=operation.shape.__getitem__)
-    count = min(count, operation.shape[axis] // _SHORTEST_TILE)
+    start, stop = operation.span
+    count = min(round(lane_count * (stop - start)), operation.shape[axis] // _SHORTEST_TILE)
     if count < 2 or any(_is_summed(term, operation, axis) for term in operation.terms):
         return [operation]
     return _tiles(operation, axis, count)
