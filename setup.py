@@ -9,7 +9,8 @@ from setuptools import Extension, setup
 
 BOUNDS_CHECKS = os.environ.get("FASTRL_BOUNDS_CHECKS") == "1"
 # No -march=native and no fast-math: wheels stay portable, and NaN checks stay in.
-FLAGS = [] if sys.platform == "win32" else ["-O0" if BOUNDS_CHECKS else "-O3", "-g0"]
+# Without fused multiply-adds, the Numba kernels that repeat some of this arithmetic get the same bits on every CPU.
+FLAGS = [] if sys.platform == "win32" else ["-O0" if BOUNDS_CHECKS else "-O3", "-g0", "-ffp-contract=off"]
 
 extensions = [
     Extension(f"fastrl._ext.{source.stem}", [source.as_posix()], extra_compile_args=FLAGS)

@@ -18,6 +18,7 @@ settings.load_profile("fastrl")
 
 def pytest_configure():
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Stable-Baselines3 may import TensorFlow before we do.
+    os.environ.setdefault("FASTRL_CACHE_DIR", str(ROOT / ".pytest_cache"))  # The user's own stays as it is.
     # For workers and subprocesses, which import tests.toy_envs.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 

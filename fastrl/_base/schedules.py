@@ -4,9 +4,13 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from fastrl._base import checks
 
 Schedule = float | str
+# One value, or one for each of several iterations.
+Numbers = float | np.ndarray
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,3 +42,11 @@ def value_at(schedule: Schedule, progress: float) -> float:
         return schedule
     start, end, fraction = _linear(schedule)
     return end if progress >= fraction else start + (end - start) * progress / fraction
+
+
+def values_at(schedule: Schedule, progress: np.ndarray) -> np.ndarray:
+    """As `value_at`, for each entry."""
+    if not isinstance(schedule, str):
+        return np.full(progress.shape, schedule, float)
+    start, end, fraction = _linear(schedule)
+    return np.where(progress >= fraction, end, start + (end - start) * progress / fraction)

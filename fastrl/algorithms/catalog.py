@@ -31,6 +31,7 @@ from fastrl.storage.checkpoints import checkpoint_file, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, is_same_task
 from fastrl.training.agent import STORED_SPACE, AnyAgent
 from fastrl.training.fields import as_data
+from fastrl.training.settings import GradientSettings
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
@@ -50,6 +51,7 @@ def load(
     cluster: str | None = None,
     total_steps: int | None = None,
     threads: int | None = None,
+    runner: str | None = None,
     feedback: Callable[..., object] | None = None,
     expert: object = None,
     reward_sources: object = None,
@@ -65,12 +67,16 @@ def load(
     tree = read_tree(checkpoint_file(path), ["agent"])
     with interpreting(path):
         algorithm = ALGORITHMS[checks.choice("algorithm", tree["algorithm"], ALGORITHMS)]
-        stored = algorithm.settings_class(**tree["settings"])
+        has_runner = issubclass(algorithm.settings_class, GradientSettings)
+        # A run that names no runner began in TensorFlow, and goes on exactly only there.
+        stored = algorithm.settings_class(**({"runner": "tensorflow"} if has_runner else {}) | tree["settings"])
         policy = policy_from_tree(tree["policy"])
         steps = checks.integer("steps", tree["counters"]["steps"])
         stored_env = tree["environment"]
         preset = tree["preset"] and str(tree["preset"])
-    changes = {"total_steps": total_steps, "threads": threads}
+    if runner is not None and not has_runner:
+        raise ValueError(f"runner does not apply to {algorithm.__name__}, which takes no gradients")
+    changes = {"total_steps": total_steps, "threads": threads, "runner": runner}
     settings = dataclasses.replace(stored, **{key: value for key, value in changes.items() if value is not None})  # type: ignore[arg-type]
     if settings.total_steps < min(steps, stored.total_steps):
         raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {steps:,} steps")

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl._base.schedules import Schedule
+from fastrl._base.schedules import Numbers, Schedule
 from fastrl.graphs.library import Tensor
 from fastrl.graphs.seam import Outputs
 from fastrl.options import expert, pretraining
 from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
-from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
 from fastrl.training.agent import Agent
+from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
 from fastrl.training.replay import Replay, Sample
@@ -109,9 +109,9 @@ class DDPGLearner:
         return self.networks.update(self.step, sample.minibatches, scalars)
 
 
-def action_noise(run: Run[DDPGSettings], warming_up: bool) -> Exploration:
+def action_noise(run: Run[DDPGSettings], warming_up: bool, steps: int | np.ndarray) -> Exploration:
     settings = run.settings
-    spread = run.scheduled(settings.action_noise_std) if settings.action_noise else 0
+    spread = run.scheduled_at(settings.action_noise_std, steps) if settings.action_noise else 0
     if settings.action_noise != "ou":
         return Exploration(run.actor, warming_up, spread=spread)
     keep = 1 - settings.ou_theta * settings.ou_dt
@@ -146,15 +146,18 @@ class DDPG(Agent[DDPGSettings]):
         self.explorer = run.add(explorer, "exploration")
         self.parameter_noise = ParameterNoise.if_enabled(run, explorer, action_distance, self.networks.connections)
         self.replay = Replay(run, engine, explorer)
+        self.bursts = Bursts(run, self.replay, explorer, wanted=not self.parameter_noise)
 
-    def iterate(self, run: Run[DDPGSettings]) -> Metrics:
-        cycle = self.replay.fill()
-        for sample in self.replay.samples(cycle):
-            outputs = self.learner.learn(sample)
-            self.replay.prioritize(sample, outputs)
-            cycle.record(outputs)
-            if self.parameter_noise:
-                cycle.record(self.parameter_noise.adapt(sample, run.settings.param_noise_target or 0.0))
+    def iterate(self, run: Run[DDPGSettings]) -> dict[str, Numbers]:
+        cycle = self.bursts.play(self.learner.learn)  # Many of the following at once, where that is possible.
+        if cycle is None:
+            cycle = self.replay.fill()
+            for sample in self.replay.samples(cycle):
+                outputs = self.learner.learn(sample)
+                self.replay.prioritize(sample, outputs)
+                cycle.record(outputs)
+                if self.parameter_noise:
+                    cycle.record(self.parameter_noise.adapt(sample, run.settings.param_noise_target or 0.0))
         metrics = cycle.means("value_loss", "policy_loss", "q_mean")
         if self.parameter_noise:
             metrics |= self.parameter_noise.metrics(cycle)

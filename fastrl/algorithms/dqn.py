@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
-from fastrl._base.schedules import Schedule
+from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl.envs.source import EnvLike
 from fastrl.envs.spaces import ActionCodec
@@ -21,15 +21,15 @@ from fastrl.options.feedback import RESTORED_FEEDBACK, Feedback, FeedbackSetting
 from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, Query
-from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.agent import Agent
+from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
 from fastrl.training.parts import Group
-from fastrl.training.replay import OffPolicySettings, Replay, Sample
+from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of
@@ -165,9 +165,13 @@ class Share:
     def is_assigned(self) -> bool:
         return self._assigned != self.FOLLOW_SCHEDULE
 
+    def at(self, steps: int | np.ndarray) -> Numbers:
+        schedule = getattr(self._run.settings, self._name)
+        return self._assigned if self.is_assigned else self._run.scheduled_at(schedule, steps)
+
     @property
     def value(self) -> float:
-        return self._assigned if self.is_assigned else self._run.scheduled(getattr(self._run.settings, self._name))
+        return float(self.at(self._run.steps))
 
     def assign(self, value: float | None) -> None:
         self._assigned = self.FOLLOW_SCHEDULE if value is None else checks.real(self._name, value, 0, 1)
@@ -216,29 +220,37 @@ class DQN(Agent[DQNSettings]):
         self.explorer = run.add(Explorer(run, self._exploration, settings.param_noise_std), "exploration")
         self.parameter_noise = ParameterNoise.if_enabled(run, self.explorer, choice_distance)
         self.replay = Replay(run, engine, self.explorer)
+        self.bursts = Bursts(run, self.replay, self.explorer, wanted=not (self.parameter_noise or settings.dueling))
         self._publish()
 
-    def iterate(self, run: Run[DQNSettings]) -> Metrics:
-        shares = {"epsilon": self.epsilon, **({"rl_importance": self.rl_importance} if self.feedback else {})}
+    def iterate(self, run: Run[DQNSettings]) -> dict[str, Numbers]:
+        cycle = self.bursts.play(self.learner.learn) or self._explore_and_learn()
+        self._publish()
+        metrics = cycle.means("value_loss", "q_mean", *(["feedback_loss"] if self.feedback else []))
+        if self.parameter_noise:
+            metrics |= self.parameter_noise.metrics(cycle)
+        metrics["learning_rate"] = cycle.learning_rate
+        metrics["epsilon"] = self._epsilon.at(cycle.start)
+        if self.feedback:
+            metrics["rl_importance"] = self._rl_importance.at(cycle.start)
+        metrics["target_updates"] = cycle.end // run.settings.target_update_every
+        if self.feedback:
+            metrics["feedback_count"] = len(self.feedback.ratings)
+        return metrics
+
+    def _explore_and_learn(self) -> Cycle:
+        """One iteration. A burst is many of these at once."""
         cycle = self.replay.fill(self.feedback.watch if self.feedback else None)
         for sample in self.replay.samples(cycle):
             outputs = self.learner.learn(sample)
             if self.feedback:
                 outputs |= self.feedback.learn(sample)
-            self._publish()
             self.replay.prioritize(sample, outputs)
             cycle.record(outputs)
             if self.parameter_noise:
+                self._publish()
                 cycle.record(self.parameter_noise.adapt(sample, self._noise_target()))
-        metrics = cycle.means("value_loss", "q_mean", *(["feedback_loss"] if self.feedback else []))
-        if self.parameter_noise:
-            metrics |= self.parameter_noise.metrics(cycle)
-        metrics |= {"learning_rate": cycle.learning_rate, **shares}
-        metrics["target_updates"] = run.steps // run.settings.target_update_every
-        if self.feedback:
-            self._publish()  # The larger share may have changed hands.
-            metrics["feedback_count"] = len(self.feedback.ratings)
-        return metrics
+        return cycle
 
     @property
     def epsilon(self) -> float:
@@ -271,11 +283,12 @@ class DQN(Agent[DQNSettings]):
             return self.run.actor
         return dataclasses.replace(self.run.actor, weights=frozen(self.learner.acting_weights(), np.float32))
 
-    def _exploration(self, warming_up: bool) -> Exploration:
+    def _exploration(self, warming_up: bool, steps: int | np.ndarray) -> Exploration:
+        random_share: Numbers
         if warming_up and not self._epsilon.is_assigned:
             random_share = 1.0
         else:
-            random_share = 0.0 if self.settings.param_noise else self.epsilon
+            random_share = 0.0 if self.settings.param_noise else self._epsilon.at(steps)
         mentor = self.feedback.mentor if self.feedback else None
         return Exploration(self._q_actor(), random_share, mentor, 1 - self.rl_importance)
 

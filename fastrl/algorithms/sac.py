@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._base import checks
+from fastrl._base.schedules import Numbers
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.seam import Outputs
 from fastrl.options import expert, pretraining
-from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
 from fastrl.training.agent import Agent
+from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
 from fastrl.training.replay import Replay, Sample
@@ -112,11 +113,10 @@ class SACLearner:
 
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
-        shape = sample.minibatches.columns["actions"].shape
-        noise, target_noise = sample.rng.standard_normal((2, *shape), np.float32)
+        noise, target_noise = sample.action_noise(2)
         scalars = SACScalars(
             self.networks.scalars(sample, expert.imitation_coef(self.run, sample)),
-            target_entropy=-shape[-1] if settings.target_entropy is None else settings.target_entropy,
+            target_entropy=-noise.shape[-1] if settings.target_entropy is None else settings.target_entropy,
             tune_entropy=settings.tune_entropy,
         )
         minibatches = sample.minibatches.with_columns(noise=noise, target_noise=target_noise)
@@ -142,14 +142,18 @@ class SAC(Agent[SACSettings]):
         self.networks = self.learner.networks
         self.estimate_q = self.networks.q
         # After the warm-up, the policy's own randomness explores.
-        self.explorer = run.add(Explorer(run, lambda warming_up: Exploration(run.actor, warming_up)), "exploration")
-        self.replay = Replay(run, engine, self.explorer)
+        explorer = Explorer(run, lambda warming_up, _: Exploration(run.actor, warming_up))
+        self.explorer = run.add(explorer, "exploration")
+        self.replay = Replay(run, engine, explorer)
+        self.bursts = Bursts(run, self.replay, explorer)
 
-    def iterate(self, run: Run[SACSettings]) -> Metrics:
-        cycle = self.replay.fill()
-        for sample in self.replay.samples(cycle):
-            outputs = self.learner.learn(sample)
-            self.replay.prioritize(sample, outputs)
-            cycle.record(outputs)
+    def iterate(self, run: Run[SACSettings]) -> dict[str, Numbers]:
+        cycle = self.bursts.play(self.learner.learn)  # Many of the following at once, where that is possible.
+        if cycle is None:
+            cycle = self.replay.fill()
+            for sample in self.replay.samples(cycle):
+                outputs = self.learner.learn(sample)
+                self.replay.prioritize(sample, outputs)
+                cycle.record(outputs)
         metrics = cycle.means("value_loss", "policy_loss", "q_mean", "entropy", "entropy_coef")
         return metrics | {"learning_rate": cycle.learning_rate}

@@ -64,7 +64,7 @@ class TD3Learner:
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
         minibatches = sample.minibatches
-        noise = settings.target_noise_std * sample.rng.standard_normal(minibatches.columns["actions"].shape, np.float32)
+        noise = settings.target_noise_std * sample.action_noise(1)[0]
         turns, waits = np.divmod(minibatches.numbers, settings.policy_delay)
         minibatches = minibatches.with_columns(
             target_noise=noise.clip(-settings.target_noise_clip, settings.target_noise_clip),

@@ -21,6 +21,7 @@ from fastrl.cli.paths import ANY_PATH, EXISTING_PATH
 from fastrl.cli.placement import plan_seeds
 from fastrl.cli.running import run_one
 from fastrl.cli.seeds import Training, run_seeds
+from fastrl.graphs.runner import RUNNERS
 from fastrl.runs.config import CONFIG_NAME
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
@@ -57,7 +58,7 @@ def _resume_seeds(
             return _loaded(folder, at_least=arguments.get("total_steps", 0), cluster=cluster, **changes)
         return algorithm(**arguments, seed=seed, cluster=cluster)
 
-    lasting = {name: changes[name] for name in ("total_steps", "tensorboard") if name in changes}
+    lasting = {name: changes[name] for name in ("total_steps", "tensorboard", "runner") if name in changes}
     updated = dataclasses.replace(config, settings=config.settings | lasting)
     plan = plan_seeds(algorithm, arguments, config.seeds, run, jobs, cluster)
     run_seeds(Training(agent_for, run, quiet, eval_episodes), config.seeds, plan, updated)
@@ -66,7 +67,8 @@ def _resume_seeds(
 @click.command()
 @click.argument("run", type=EXISTING_PATH)
 @click.option("--total-steps", type=SettingType(int), help="A new length for the run; schedules follow it.")
-@click.option("--threads", type=int, help="Threads for rollouts.")
+@click.option("--threads", type=int, help="Threads to use.")
+@click.option("--runner", type=click.Choice(RUNNERS), help="What runs the updates from here on.")
 @click.option("--out", type=ANY_PATH, help="Continue in a new run folder.")
 @env_option
 @env_options

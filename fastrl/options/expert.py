@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 
-from fastrl._base.schedules import Schedule
+from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl.graphs.library import Tensor, tf
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
@@ -64,9 +64,9 @@ def with_any_expert(run: Run, policy: Policy) -> Policy:
     return policy if expert is None else policy.with_expert(expert)
 
 
-def imitation_coef(run: Run, sample: Sample) -> float | None:
+def imitation_coef(run: Run, sample: Sample) -> Numbers | None:
     settings = run.settings_of(ExpertSettings)
-    return None if settings.expert is None else run.scheduled(settings.imitation_coef, sample.positions[0])
+    return None if settings.expert is None else sample.scheduled(settings.imitation_coef)
 
 
 def imitation_loss(actions: Tensor, q: Tensor, batch: Transitions, coef: Tensor | None) -> Tensor:

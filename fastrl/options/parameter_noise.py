@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastrl._base import checks
+from fastrl._base.schedules import Numbers
 from fastrl.networks.spec import NetworkSpec
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
@@ -80,11 +81,11 @@ class ParameterNoise:
 
     def measure(self, observations: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> float:
         """The distance that a fresh perturbation makes."""
-        actor = self._explorer.exploration(False).actor
+        actor = self._explorer.exploration(False, self._run.steps).actor
         noise = np.float32(self._explorer.sigma) * self._perturbed * rng.standard_normal(actor.spec.size, np.float32)
         clean = actor.spec.predict(actor.weights, actor.scaling, observations, 1)
         noisy = actor.spec.predict(actor.weights + noise, actor.scaling, observations, 1)
         return self._distance(clean.astype(np.float64), noisy.astype(np.float64), masks)
 
-    def metrics(self, cycle: Cycle) -> Metrics:
+    def metrics(self, cycle: Cycle) -> dict[str, Numbers]:
         return cycle.means("param_noise_gap") | {"param_noise_std": self._explorer.sigma}

@@ -42,6 +42,7 @@ class Behaviour(NamedTuple):
     act: Callable[..., Acts]  # (rows, masks, ages, streams, workspace), with a row for each environment
     watch: Callable[..., None] | None = None  # (rows, acts, valid), called from Python after each step
     grouped: bool = False  # whether the kernel runs environments side by side
+    single_threaded: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

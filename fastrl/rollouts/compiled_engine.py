@@ -52,7 +52,7 @@ class CompiledEngine:
         if not self._started:
             Lockstep(self._runtime, episodes).advance(np.ones(num_envs, bool))
         arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
-        threads = self._threads_for(actor, num_envs, steps)
+        threads = 1 if behaviour.single_threaded else self.threads_for(actor, num_envs, steps)
         if behaviour.grouped:
             share = neighbours_per_claim(self._runtime, num_envs, threads)
             stations = self._stations_for(actor, threads)
@@ -82,7 +82,7 @@ class CompiledEngine:
         shared = population.rank > 0 or not population.sigmas.any()
         episodes = len(outcomes.returns)
         steps = min(self._runtime.task.max_episode_steps, population.max_steps)
-        threads = self._threads_for(actor, episodes, steps)
+        threads = self.threads_for(actor, episodes, steps)
         stations = self._stations_for(actor, threads)
         if shared:
             for station in stations:
@@ -92,7 +92,7 @@ class CompiledEngine:
         self._run_groups(side_by_side.play, arguments, stations, shared, episodes, "the env of episode")
         return only_observed(outcomes, population)
 
-    def _threads_for(self, actor: Actor, jobs: int, steps: int) -> int:
+    def threads_for(self, actor: Actor, jobs: int, steps: int) -> int:
         step_cost = actor.spec.multiplications + self._runtime.step_cost
         return worthwhile_threads(self._threads, jobs, jobs * steps * step_cost)
 

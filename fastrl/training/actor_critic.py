@@ -7,7 +7,7 @@ from typing import Generic
 import numpy as np
 from gymnasium import spaces
 
-from fastrl._base.schedules import Schedule
+from fastrl._base.schedules import Numbers, Schedule
 from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.seam import Outputs, Step
 from fastrl.networks.spec import check_hidden
@@ -84,9 +84,9 @@ class ActorAndCritics(Generic[StateT]):
         """1 for each of the actor's weights that is in use."""
         return self.model.players.connections() if self.model.players else 1.0
 
-    def scalars(self, sample: Sample, imitation_coef: float | None) -> ActorCriticScalars:
+    def scalars(self, sample: Sample, imitation_coef: Numbers | None) -> ActorCriticScalars:
         settings = self._run.settings
-        critic_rate = self._run.scheduled(settings.value_learning_rate or settings.learning_rate, sample.positions[0])
+        critic_rate = sample.scheduled(settings.value_learning_rate or settings.learning_rate)
         return ActorCriticScalars(
             actor=AdamScalars(sample.learning_rate, settings.max_grad_norm),
             critics=AdamScalars(critic_rate, settings.max_grad_norm),

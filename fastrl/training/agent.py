@@ -8,8 +8,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import numpy as np
+
 from fastrl._base import checks
 from fastrl._base.paths import FilePath, full_path
+from fastrl._base.schedules import Numbers
 from fastrl._base.treefile import Tree, write_tree
 from fastrl._base.values import is_false
 from fastrl.envs.source import EnvLike, EnvSource
@@ -99,8 +102,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """Open the run's environments, start its policy and add its parts."""
 
     @abc.abstractmethod
-    def iterate(self, run: Run[SettingsT]) -> Metrics:
-        """Collect and update once. Returns the algorithm's own metrics."""
+    def iterate(self, run: Run[SettingsT]) -> Mapping[str, Numbers]:
+        """Collect and update once. Returns the algorithm's own metrics.
+
+        It may take several iterations at once, up to `run.undisturbed_until`. The metrics that differ among those,
+        the run's counters included, are then arrays.
+        """
 
     def tasks(self, run: Run[SettingsT]) -> list[Task]:
         """What evaluations play in place of `policy`, where there are several or it needs more than observations."""
@@ -151,6 +158,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return self.run.source.engine
 
     @property
+    def runner(self) -> str:
+        """What runs the updates: "kernel", or "tensorflow" if that runs any of them."""
+        return self.run.runner.in_use
+
+    @property
     def preset(self) -> str | None:
         """The id whose preset was applied."""
         return self.run.preset
@@ -160,7 +172,9 @@ class Agent(abc.ABC, Generic[SettingsT]):
         workers = f", {source.workers} workers" if source.workers and not source.compiled else ""
         preset = f"preset {self.preset}" if self.preset else "no preset"
         cluster = f", Ray cluster {self.run.cluster}" if self.run.cluster else ""
-        return f"{type(self).__name__} on {source.name} ({self.engine} engine{workers}{cluster}, {preset})"
+        obstacle = self.run.runner.obstacle
+        runner = f", updates in TensorFlow because of {obstacle}" if obstacle else ""
+        return f"{type(self).__name__} on {source.name} ({self.engine} engine{workers}{cluster}, {preset}{runner})"
 
     def learn(
         self,
@@ -197,6 +211,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                 while run.steps < target and signals.pending is None:
                     self._check_horizon(run.steps)
                     steps_before = run.steps
+                    run.undisturbed_until = run.steps if callback else self._last_quiet_step(target)
                     between_iterations = False
                     metrics = self._timed_iteration()
                     try:
@@ -217,6 +232,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
                     folder.save()
         run.recent.warn_of_absent_keys()
         return self
+
+    def _last_quiet_step(self, target: int) -> int:
+        """The most steps that the run can have before an evaluation or a numbered checkpoint is due."""
+        intervals = filter(None, (self.settings.eval_every, self.settings.checkpoint_every))
+        return min([target, *((self.steps // every + 1) * every - 1 for every in intervals)])
 
     def _playable(self) -> list[Task]:
         return self.tasks(self.run) or [(self.policy, self.run.env, self.run.source.kwargs)]
@@ -260,7 +280,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             if (
                 isinstance(schedule, str)
                 and name.endswith("learning_rate")
-                and self.run.scheduled(schedule, steps) == 0
+                and self.run.scheduled_at(schedule, steps) == 0
             ):
                 raise ValueError(
                     f"{name} {schedule!r} is 0 by step {steps:,} of total_steps={self.settings.total_steps:,};"
@@ -270,22 +290,32 @@ class Agent(abc.ABC, Generic[SettingsT]):
             check()
 
     def _timed_iteration(self) -> Metrics:
+        """Where `iterate` takes several at once, the others go straight into the history."""
         run = self.run
         steps_before = run.steps
         started = time.perf_counter()
         with run.undone_on_failure():
             own = self.iterate(run)
         seconds = time.perf_counter() - started
-        return {
+        seconds_before = run.history[-1]["seconds"] if run.history else 0
+        metrics: Tree = {
             "iteration": len(run.history) + 1,
             "steps": run.steps,
             "updates": run.updates,
             **run.recent.metrics(),
             **(NOT_EVALUATED if run.settings.eval_every else {}),
             **own,
-            "seconds": seconds + (run.history[-1]["seconds"] if run.history else 0),
+            "seconds": seconds_before + seconds,
             "steps_per_second": (run.steps - steps_before) / seconds,
         }
+        if not isinstance(metrics["steps"], np.ndarray):
+            return metrics
+        ordinals = np.arange(1, len(metrics["steps"]) + 1)
+        metrics["iteration"] = len(run.history) + ordinals
+        metrics["seconds"] = seconds_before + seconds * ordinals / len(ordinals)
+        columns = dict(zip(metrics, np.broadcast_arrays(*metrics.values()), strict=True))
+        run.history.extend({name: column[:-1] for name, column in columns.items()})
+        return {name: column[-1].item() for name, column in columns.items()}
 
     def state_dict(self) -> Tree:
         """All that training changes, as a tree of arrays and plain values."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
+from fastrl._base.schedules import Numbers
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext import exploration as kernels
@@ -20,20 +21,23 @@ class Exploration(NamedTuple):
     """How to act besides any parameter noise. See `_ext.exploration.Explorer`."""
 
     actor: Actor
-    random_share: float = 0.0
+    random_share: Numbers = 0.0
     mentor: Actor | None = None
     mentor_share: float = 0.0
     keep: float = 0.0  # of the last step's action noise
-    spread: float = 0.0  # of the new action noise
+    spread: Numbers = 0.0  # of the new action noise
+
+
+Explore = Callable[[bool, int | np.ndarray], Exploration]
 
 
 class Explorer:
     """Each environment's action noise and perturbation of the weights, and the perturbations' deviation `sigma`.
 
-    `exploration(warming_up)` is the algorithm's present way to act.
+    `exploration(warming_up, steps)` is the algorithm's way to act after that many steps, or after each of several.
     """
 
-    def __init__(self, run: Run, exploration: Callable[[bool], Exploration], sigma: float = 0.2) -> None:
+    def __init__(self, run: Run, exploration: Explore, sigma: float = 0.2) -> None:
         self._run = run
         self.exploration = exploration
         self.sigma = sigma
@@ -53,7 +57,7 @@ class Explorer:
 
     def behaviour(self, warming_up: bool = False, fresh_rows: int | None = None) -> Behaviour:
         """For the training environments or, leaving their noise alone, for that many new episodes."""
-        how = self.exploration(warming_up)
+        how = self.exploration(warming_up, self._run.steps)
         actor = how.actor
         noise = self._noise if fresh_rows is None else self._new_noise(fresh_rows)
         packed = actor.spec.new_packed(len(noise["weights"])) if self._perturbed.size else actor.packed

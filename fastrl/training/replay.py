@@ -1,16 +1,16 @@
 """The replay buffer of the off-policy algorithms: filling it, and drawing each iteration's minibatches."""
 
+import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastrl._base import checks
-from fastrl._base.schedules import Schedule
+from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import TransitionBuffer
@@ -18,7 +18,6 @@ from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.graphs.seam import Outputs
 from fastrl.rollouts.engines import Engine
-from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.baselines import FittingSettings
 from fastrl.training.exploration import Explorer
@@ -31,7 +30,7 @@ from fastrl.updates.transitions import Minibatches
 PRIORITY_FLOOR = 1e-6
 BYTES_PER_SAMPLE = 2**26
 # From a buffer's fields to a step's columns.
-_COLUMNS = {
+COLUMNS = {
     "obs": "observations",
     "action": "actions",
     "reward": "rewards",
@@ -78,32 +77,94 @@ class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSett
 
 
 class Cycle:
-    """One iteration's steps, and the metrics of the updates that follow them."""
+    """One iteration's steps, and the metrics of the updates that follow them. In a burst, each number is an array."""
 
-    def __init__(self, run: Run[OffPolicySettings]) -> None:
-        self.start = run.steps
-        self.learning_rate = run.scheduled(run.settings.learning_rate)
-        self._recorded: dict[str, list[float]] = {}
+    def __init__(self, run: Run[OffPolicySettings], start: int | np.ndarray) -> None:
+        self.start = start
+        self.end = start
+        self.learning_rate = run.scheduled_at(run.settings.learning_rate, start)
+        # The run's own metrics, where they change within the cycle.
+        self.counters: Mapping[str, Numbers] = {}
+        self._recorded: dict[str, list[Numbers]] = {}
 
-    def record(self, outputs: Mapping[str, np.ndarray | float]) -> None:
+    def record(self, outputs: Mapping[str, Numbers]) -> None:
+        """Each has a value for every update, or one for all."""
         for name, values in outputs.items():
-            self._recorded.setdefault(name, []).append(float(np.mean(values)))
+            if isinstance(self.start, np.ndarray):
+                mean = np.ascontiguousarray(values).reshape(len(self.start), -1).mean(axis=1).astype(float)
+            else:
+                mean = float(np.mean(values))
+            self._recorded.setdefault(name, []).append(mean)
 
-    def means(self, *names: str) -> Metrics:
+    def means(self, *names: str) -> dict[str, Numbers]:
         """NaN for those that nothing has recorded."""
         recorded = {name: self._recorded.get(name, [math.nan]) for name in names}
-        return {name: sum(values) / len(values) for name, values in recorded.items()}
+        return {**self.counters, **{name: sum(values) / len(values) for name, values in recorded.items()}}
 
 
-class Sample(NamedTuple):
-    """What a run of updates needs."""
+@dataclasses.dataclass(eq=False)
+class Sample:
+    """What a run of updates needs, or in a burst several runs."""
 
+    run: Run
     minibatches: Minibatches
     positions: np.ndarray  # update i stands for the environment steps from positions[i] to positions[i + 1]
-    learning_rate: float
-    rng: np.random.Generator  # for any noise
-    indices: np.ndarray | None  # where priorities are kept
-    masks: np.ndarray | None  # the actions that each observation allowed
+    cycle: Cycle
+    updates_before: list[int]  # each run of updates
+    indices: np.ndarray | None = None  # where priorities are kept
+    masks: np.ndarray | None = None  # the actions that each observation allowed
+
+    @property
+    def learning_rate(self) -> Numbers:
+        return self.cycle.learning_rate
+
+    def scheduled(self, schedule: Schedule) -> Numbers:
+        is_burst = isinstance(self.cycle.start, np.ndarray)
+        return self.run.scheduled_at(schedule, self.cycle.start if is_burst else self.positions[0])
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        """Of the first run of updates."""
+        return self.run.rng("updates", self.updates_before[0])
+
+    def action_noise(self, count: int) -> np.ndarray:
+        """That many standard normal arrays, each shaped like the minibatches' actions."""
+        rngs = [self.rng, *(self.run.rng("updates", before) for before in self.updates_before[1:])]
+        length, *shape = self.minibatches.columns["actions"].shape
+        draws = [rng.standard_normal((count, length // len(rngs), *shape), np.float32) for rng in rngs]
+        return np.concatenate(draws, axis=1)
+
+
+class Unfinished:
+    """The latest steps, whose n-step returns still depend on those to come. Being only a copy, it stores nothing."""
+
+    def __init__(self, run: Run[OffPolicySettings]) -> None:
+        self._size = (run.settings.n_step - 1) * run.settings.num_envs
+        self._batches: collections.deque[Batch] = collections.deque(maxlen=max(run.settings.n_step - 1, 1))
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append(batch)
+
+    def rows(self) -> list[np.ndarray] | None:
+        """As the first arrays of a burst's Window, or None if too few are known."""
+        known = sum(batch.rewards.size for batch in self._batches)
+        if not known or known < self._size:
+            return None
+        arrays = []
+        for name in ("observations", "samples", "rewards", "next_observations", "terminated", "truncated"):
+            steps = np.concatenate([getattr(batch, name) for batch in self._batches])
+            rows = steps.reshape(known, *steps.shape[2:])[known - self._size :]
+            arrays.append(rows.astype(np.float32) if name == "rewards" else rows)
+        return arrays
+
+    def end_episodes(self) -> None:
+        self._batches.clear()
+
+    def state_dict(self) -> Tree:
+        return {}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self._batches.clear()
 
 
 class WarmUp:
@@ -165,26 +226,28 @@ class Replay:
         self._choices = MaskCodec(run.policy.action_space).size
         self.buffer = run.add(_new_buffer(run, self._choices), "replay")
         self.warm_up = run.learned.add(WarmUp(run))
+        self.unfinished = run.learned.add(Unfinished(run))
         run.steps_per_iteration = None if settings.train_every % settings.num_envs else settings.train_every
 
     def fill(self, watch: Callable[..., None] | None = None) -> Cycle:
         """Explores up to the next multiple of train_every steps. `watch` is as in a Behaviour."""
         run = self._run
-        cycle = Cycle(run)
+        cycle = Cycle(run, run.steps)
         end = (run.steps // run.settings.train_every + 1) * run.settings.train_every
         while run.steps < end:
             behaviour = self._explorer.behaviour(self.warm_up.goes_on)._replace(watch=watch)
             steps = math.ceil((end - run.steps) / run.settings.num_envs)
             try:
                 rollout = Rollout(*self._engine.collect(run.actor, steps, behaviour))
-                self._store(rollout.batch)
+                self.store(rollout.batch)
             except BaseException:
                 self.buffer.end_episodes()  # Whatever comes next does not follow from the stored steps.
                 raise
             run.count(rollout)
+        cycle.end = run.steps
         return cycle
 
-    def _store(self, batch: Batch) -> None:
+    def store(self, batch: Batch) -> None:
         masks = {"mask": batch.masks, "next_mask": batch.next_masks} if self._choices else {}
         if not batch.masks.size:
             masks = dict.fromkeys(masks, np.ones((*batch.valid.shape, self._choices), bool))
@@ -198,6 +261,8 @@ class Replay:
             valid=None if batch.valid.all() else batch.valid,
             **masks,
         )
+        if self._run.source.compiled:
+            self.unfinished.add(batch)
 
     def samples(self, cycle: Cycle) -> Iterator[Sample]:
         """For the updates that the cycle's steps have earned. Usually one sample holds them all."""
@@ -205,30 +270,29 @@ class Replay:
         settings = run.settings
         every = settings.train_every
         # Counting the thresholds crossed keeps the ratio of updates to steps, however many environments there are.
-        updates = (
-            run.steps // every - max(cycle.start, settings.learning_starts - 1) // every
-        ) * settings.gradient_steps
+        start = int(cycle.start)
+        crossed = run.steps // every - max(start, settings.learning_starts - 1) // every
+        updates = crossed * settings.gradient_steps
         if updates <= 0:
             return
         # The length is fixed, so that a step compiles once, and bounded, for large observations.
         longest = math.ceil(settings.num_envs / every) * settings.gradient_steps
         length = min(longest, max(1, BYTES_PER_SAMPLE // (8 * settings.batch_size * run.actor.spec.inputs)))
-        positions = cycle.start + np.arange(updates + 1) * (run.steps - cycle.start) // updates
+        positions = start + np.arange(updates + 1) * (run.steps - start) // updates
         for first in range(0, updates, length):
-            yield self._sample(positions[first : first + length + 1], length, cycle.learning_rate)
+            yield self._sample(positions[first : first + length + 1], length, cycle)
 
-    def _sample(self, positions: np.ndarray, length: int, learning_rate: float) -> Sample:
+    def _sample(self, positions: np.ndarray, length: int, cycle: Cycle) -> Sample:
         run = self._run
         drawn = self.buffer.sample(
             run.settings.batch_size, beta=run.scheduled(run.settings.priority_beta), batches=length
         )
         if run.source.compiled:  # Its masks allow everything.
             drawn = {name: column for name, column in drawn.items() if not name.endswith("mask")}
-        columns = {column: drawn[field] for field, column in _COLUMNS.items() if field in drawn}
+        columns = {column: drawn[field] for field, column in COLUMNS.items() if field in drawn}
         minibatches = Minibatches(columns, len(positions) - 1, run.updates)
         positions = positions[np.minimum(np.arange(length + 1), minibatches.count)]
-        rng = run.rng("updates", run.updates)
-        return Sample(minibatches, positions, learning_rate, rng, drawn.get("indices"), drawn.get("mask"))
+        return Sample(run, minibatches, positions, cycle, [run.updates], drawn.get("indices"), drawn.get("mask"))
 
     def prioritize(self, sample: Sample, outputs: Outputs) -> None:
         """By the errors that the updates found, if priorities are kept."""

@@ -13,7 +13,7 @@ from gymnasium import Space
 
 from fastrl._base import checks, seeds
 from fastrl._base.errors import NonFiniteError
-from fastrl._base.schedules import Schedule, value_at
+from fastrl._base.schedules import Numbers, Schedule, value_at, values_at
 from fastrl._base.states import checked_like
 from fastrl._base.threads import thread_count
 from fastrl._base.treefile import Tree
@@ -85,6 +85,8 @@ class Run(Generic[SettingsT]):
         self.horizon_is_open = False
         # The most, where that is known beforehand.
         self.steps_per_iteration: int | None = None
+        # Up to this many steps, nothing outside the algorithm needs to see the run between its iterations.
+        self.undisturbed_until = 0
         # Each raises an error if total_steps, once it is settled, does not suit an option.
         self.horizon_checks: list[Callable[[], None]] = []
         # Further entries of a checkpoint, which are not state.
@@ -96,7 +98,7 @@ class Run(Generic[SettingsT]):
         self._parts = Group()
         self._standardize: Callable[[Policy], Policy] = self.standardized
         self.recent = self.add(RecentEpisodes(settings.log_info), "recent")
-        self.runner = Runner(settings.threads)
+        self.runner = Runner(self.settings_of(GradientSettings).runner, settings.threads)
         if isinstance(settings, GradientSettings):
             self.add(self.runner, "graph")
 
@@ -116,9 +118,15 @@ class Run(Generic[SettingsT]):
         """The share of total_steps that is done."""
         return self.steps / self._settings.total_steps
 
-    def scheduled(self, schedule: Schedule, steps: int | None = None) -> float:
-        """Its value now, or after that many steps."""
-        return value_at(schedule, self.progress if steps is None else steps / self._settings.total_steps)
+    def scheduled(self, schedule: Schedule) -> float:
+        """Its value now."""
+        return value_at(schedule, self.progress)
+
+    def scheduled_at(self, schedule: Schedule, steps: int | np.ndarray) -> Numbers:
+        """Its value after that many steps, or after each of several counts."""
+        if isinstance(steps, np.ndarray):
+            return values_at(schedule, steps / self._settings.total_steps)
+        return value_at(schedule, steps / self._settings.total_steps)
 
     def scalars(self, kind: type[ScalarsT], **replaced: float) -> ScalarsT:
         """A NamedTuple of the present values of the settings that its fields name. Others keep their defaults."""
@@ -184,6 +192,8 @@ class Run(Generic[SettingsT]):
         if self.initial_policy:
             grow = self.settings_of(GrowthSettings).grow_policy
             policy = warm_start.transfer(self.initial_policy, policy, self.observation_stats, grow)
+        if actor_of(policy).spec.convolutional:
+            self.runner.expect("Conv2D")
         self.policy = policy
         self._standardize = standardize or self.standardized
         self.adopt_observation_stats()

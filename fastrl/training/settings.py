@@ -12,6 +12,7 @@ from fastrl._base.paths import full_path
 from fastrl._base.threads import MAX_THREADS
 from fastrl._base.treefile import Tree
 from fastrl.envs.source import MAX_ENVS
+from fastrl.graphs.runner import RUNNERS
 from fastrl.networks.encoder import Convolutions, check_convolutions
 from fastrl.networks.spec import ACTIVATIONS, CELLS, check_hidden
 from fastrl.policies.heads import SQUASHED_HEADS, is_binned
@@ -78,7 +79,9 @@ class RunSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientSettings:
-    """Marks the algorithms that use gradients, and so have a runner."""
+    runner: str = setting(
+        "auto", f.one_of(RUNNERS), "What runs the updates: kernel, tensorflow, or auto (the kernel wherever it can)."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

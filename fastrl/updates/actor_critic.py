@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._base.schedules import Numbers
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.forward import Past, forward, unflatten
 from fastrl.networks.spec import NetworkSpec
@@ -35,7 +36,7 @@ class ActorCriticScalars(NamedTuple):
     critics: AdamScalars
     tau: float
     value_l2: float | None
-    imitation_coef: float | None  # None without an expert
+    imitation_coef: Numbers | None  # None without an expert
 
 
 @dataclasses.dataclass(frozen=True)

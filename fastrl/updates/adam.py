@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._base.schedules import Numbers
 from fastrl.graphs.library import Tensor, tf
 
 BETAS = (0.9, 0.999)
 
 
 class AdamScalars(NamedTuple):
-    learning_rate: float
+    learning_rate: Numbers
     max_grad_norm: float | None = None
     betas: tuple[float, float] | None = None  # None means BETAS
 

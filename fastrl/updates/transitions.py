@@ -84,7 +84,7 @@ class Minibatches:
         return self.updates_before + np.arange(1, self.length + 1)
 
     def with_columns(self, **columns: np.ndarray) -> "Minibatches":
-        return Minibatches({**self.columns, **columns}, self.count, self.updates_before)
+        return dataclasses.replace(self, columns={**self.columns, **columns})
 
     def scan(self, runner: Runner, step: Step, state: State, scalars: object, actor: Actor) -> tuple[State, Outputs]:
         """`step(state, transitions, scalars)` for each minibatch, with the `actor`'s scaling of observations."""

@@ -1,7 +1,8 @@
 """Replay of n-step transitions from several environments, with each observation stored once."""
 
+import contextlib
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -154,3 +155,26 @@ class TransitionBuffer(Ring):
     def _linked(self, ring: Parts, content: State | None) -> Parts:
         made = links.Links(self._schema, self._next, ring["_rows"], self._num_envs, ring["_added"], content)
         return {**ring, "_links": made}
+
+
+@contextlib.contextmanager
+def drawn_ahead(
+    buffer: TransitionBuffer, n: int, unfinished: int, counts: np.ndarray
+) -> Iterator[tuple[Batch, np.ndarray]]:
+    """The uniform minibatches of `n` that `sample` would give later. An error in the block undoes the draws.
+
+    Number the steps from the buffer's `unfinished` newest ones on; minibatch i is drawn once there are counts[i] of
+    them. Beside the transitions comes each one's number. Those with one from 0 up are placeholders.
+    """
+    before = buffer._rng.bit_generator.state
+    newest = (buffer._added - unfinished + counts - 1)[:, None]
+    indices = (buffer._rng.random((len(counts), n)) * np.minimum(newest + 1, buffer.capacity)).astype(np.int64)
+    # A row's age, which wraps around with the ring.
+    ages = newest % buffer.capacity - indices
+    ages += buffer.capacity * (ages < 0)
+    numbers = counts[:, None] - 1 - ages
+    try:
+        yield buffer.get(indices * (numbers < 0)), numbers
+    except BaseException:
+        buffer._rng.bit_generator.state = before
+        raise

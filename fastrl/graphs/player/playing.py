@@ -1,6 +1,8 @@
 """Scans that play in the kernel."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,11 +33,9 @@ class KernelScan:
         self._output_size = sum(place.size for place in outputs)
         self._idle_stages: list[Stage] = []
 
-    def new_stage(self) -> Stage:
-        """For a compiled loop that plays steps itself."""
-        return Stage(self.bytecode)
-
-    def __call__(self, arguments: Arguments) -> tuple[list[np.ndarray], Outputs]:
+    @contextlib.contextmanager
+    def staged(self, arguments: Arguments) -> Iterator[Stage]:
+        """A stage with their state and scalars on it, for a compiled loop that plays steps itself."""
         self._check_arguments(arguments)
         try:
             stage = self._idle_stages.pop()
@@ -43,10 +43,16 @@ class KernelScan:
             stage = self.new_stage()
         for target, array in zip(stage.state + stage.scalars, arguments.state + arguments.scalars, strict=True):
             target[...] = array
-        outputs = self._play(stage, arguments)
-        state = [array.copy() for array in stage.state]
+        yield stage
         self._idle_stages.append(stage)
-        return state, outputs
+
+    def new_stage(self) -> Stage:
+        return Stage(self.bytecode)
+
+    def __call__(self, arguments: Arguments) -> tuple[list[np.ndarray], Outputs]:
+        with self.staged(arguments) as stage:
+            outputs = self._play(stage, arguments)
+            return [array.copy() for array in stage.state], outputs
 
     def _check_arguments(self, arguments: Arguments) -> None:
         types = [(array.dtype, array.shape) for array in arguments.state + arguments.data + arguments.scalars]
