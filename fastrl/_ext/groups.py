@@ -28,6 +28,7 @@ from fastrl._ext.network import (
     activated,
     affine,
     copy_floats,
+    dense_layers,
     finish_layer,
     forward_with_extras,
     in_lanes,
@@ -156,6 +157,9 @@ def forward_group(
 ) -> None:
     """Leave what `forward` does in each of the `seats`. They have a row of `packed` each, or have row 0 `shared`."""
     if extras is None:
+        if len(seats) == 1 and (noise is None or noise.rank == 0):
+            dense_layers(layers, packed[0 if shared else seats[0]], work[seats[0]])
+            return
         source = 1 - len(layers) % 2
         for k in range(len(layers) - 1):
             # Where it can, the activation applies to the sums while they are still in registers.

@@ -325,18 +325,23 @@ def forward_with_extras(network: Network, packed: np.ndarray, observation: np.nd
 
 
 @inlined
+def dense_layers(layers: np.ndarray, packed: np.ndarray, work: np.ndarray) -> None:
+    """From scaled inputs in the row of `work` that makes the outputs end up in row 0."""
+    x = work[1 - len(layers) % 2]
+    y = work[len(layers) % 2]
+    for k in range(len(layers) - 1):
+        _layer(layers, k, packed, x, y)
+        x, y = y, x
+
+
+@inlined
 def _forward(
     network: Network, extras: Extras | None, packed: np.ndarray, observation: np.ndarray, work: np.ndarray
 ) -> None:
     # Numba settles this by the argument's type, so that dense networks pay nothing for the others.
     if extras is None:
-        layers = network.layers
-        x = work[1 - len(layers) % 2]
-        y = work[len(layers) % 2]
-        scale_inputs(network, observation, 0, len(observation), x)
-        for k in range(len(layers) - 1):
-            _layer(layers, k, packed, x, y)
-            x, y = y, x
+        scale_inputs(network, observation, 0, len(observation), work[1 - len(network.layers) % 2])
+        dense_layers(network.layers, packed, work)
     else:
         forward_with_extras(network, packed, observation, work)
 
