@@ -16,6 +16,7 @@ from numba.core.ccallback import CFunc
 from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
+from numba.core.runtime import rtsys
 from numba.core.types import Type
 from numba.core.typing import Signature
 
@@ -91,7 +92,9 @@ class _SourceCache(FunctionCache):
 
     def load_overload(self, signature: Signature, target_context: BaseContext) -> CompileResult | None:
         try:
-            found = super().load_overload(signature, target_context)
+            # Numba would first import its whole compiler, and SciPy with it. Machine code needs only the runtime.
+            rtsys.initialize(target_context)
+            found = self._load_overload(signature, target_context)
         except Exception:  # A damaged cache only costs a compilation.
             with contextlib.suppress(OSError):
                 self.flush()

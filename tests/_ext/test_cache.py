@@ -74,3 +74,9 @@ def test_a_second_process_compiles_nothing_and_es_needs_no_tensorflow(run_python
         print(len(compiler.buffer), "tensorflow" in sys.modules)
     """
     assert "0 False" in (run_python(script) for _ in range(2))
+
+
+def test_a_cached_kernel_loads_without_scipy(kernels, run_python):
+    probe = f"{PROBE}; import sys; print('scipy.linalg' in sys.modules)"
+    assert run_python(probe).endswith("True")  # Numba's compiler imports it.
+    assert run_python(probe).endswith("False")
