@@ -14,7 +14,7 @@ from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import FLAT_START, INPUTS, OUTPUTS
 
 # The factors are read where they lie, without padding, so what does not fill a vector is done one by one.
-_WIDTH = 16
+_WIDTH = 32
 
 
 class LowRankNoise(NamedTuple):
@@ -40,6 +40,7 @@ def _dot(x: np.ndarray, table: np.ndarray, at: int, count: int) -> np.float32:
     if whole:
         sums = multiply(load(x, 0, _WIDTH), load(table, at, _WIDTH))
         for i in range(_WIDTH, whole, _WIDTH):
+            stay_scalar()
             sums = multiply_add(load(x, i, _WIDTH), load(table, at + i, _WIDTH), sums)
         total = sum_lanes(sums)
     for i in range(whole, count):
@@ -52,6 +53,7 @@ def _dot(x: np.ndarray, table: np.ndarray, at: int, count: int) -> np.float32:
 def _add_scaled(y: np.ndarray, factor: np.float32, table: np.ndarray, at: int, count: int) -> None:
     whole = count // _WIDTH * _WIDTH
     for i in range(0, whole, _WIDTH):
+        stay_scalar()
         store(y, i, multiply_add(load(table, at + i, _WIDTH), factor, load(y, i, _WIDTH)))
     for i in range(whole, count):
         stay_scalar()

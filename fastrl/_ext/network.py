@@ -124,6 +124,7 @@ def _block_of(width: int) -> Compiled:
     def block(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y: np.ndarray, column: int) -> None:
         sums = load(packed, start, width)
         for i in range(inputs):
+            stay_scalar()
             sums = multiply_add(load(packed, start + (i + 1) * width, width), x[np.uint64(i)], sums)
         store(y, column, sums)
 
@@ -138,7 +139,8 @@ _half_block = _block_of(LANES)
 def _dot_products(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y: np.ndarray, outputs: int) -> None:
     length = in_lanes(inputs)
     for i in range(inputs, length):
-        x[i] = 0.0
+        stay_scalar()
+        x[np.uint64(i)] = 0.0
     for output in range(outputs):
         row = start + output * length
         stay_scalar()
@@ -196,6 +198,7 @@ def activated(activation: int, x: Vector) -> Vector:
 def activate(activation: int, y: np.ndarray, count: int) -> None:
     if activation != LINEAR:
         for i in range(0, count, LANES):
+            stay_scalar()
             store(y, i, activated(activation, load(y, i, LANES)))
 
 
@@ -209,6 +212,7 @@ def affine(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray, y: np.
         _dot_products(packed, start, x, inputs, y, outputs)
     else:
         for column in range(0, outputs, BLOCK):
+            stay_scalar()
             if outputs - column > LANES:
                 _full_block(packed, start + column * (inputs + 1), x, inputs, y, column)
             else:
