@@ -235,12 +235,16 @@ class NetworkSpec:
         trace = Trace(*(np.zeros((count, width), np.float32) for width in widths))
         if memories is not None:
             trace.memories[:] = memories
-        parts = worthwhile_threads(threads if follows is None else 1, count, count * self.multiplications)
+        parts = worthwhile_threads(threads, count, count * self.multiplications)
         chained = np.zeros(count, bool) if follows is None else follows
         network = self.for_kernel(scaling)
+        ends = [count * part // parts for part in range(parts + 1)]
+        if follows is not None:  # A chain of rows stays on one thread.
+            starts = np.append(np.flatnonzero(~follows), count)
+            ends[1:] = starts[starts.searchsorted(ends[1:])]
 
         def run(thread: int) -> None:
-            share = slice(count * thread // parts, count * (thread + 1) // parts)
+            share = slice(ends[thread], ends[thread + 1])
             part = Trace(*(array[share] for array in trace))
             if self._extras is None:
                 groups.trace_dense_rows(network, packed, rows[share], self.new_group_work(), _SEATS, part)

@@ -58,6 +58,7 @@ def trace_batch(
     inputs: np.ndarray,
     batch: Batch,
     memories: np.ndarray | int = 0,
+    threads: int = 1,
 ) -> Trace:
     """A network's pass along the batch's columns, as (T, N) arrays. Episodes that go on start from `memories`."""
     valid = batch.valid.T
@@ -65,7 +66,7 @@ def trace_batch(
     before = np.zeros((lanes, steps, spec.memory_size), np.float32)
     before[:, 0] = memories * (batch.episode_steps[0] > 0)[:, None]
     follows = ~sequence_starts(batch).T[valid]
-    flat_trace = spec.trace(flat, scaling, inputs.swapaxes(0, 1)[valid], 1, before[valid], follows)
+    flat_trace = spec.trace(flat, scaling, inputs.swapaxes(0, 1)[valid], threads, before[valid], follows)
     trace = Trace(*(np.zeros((steps, lanes, part.shape[1]), np.float32) for part in flat_trace))
     for grid, part in zip(trace, flat_trace, strict=True):
         grid.swapaxes(0, 1)[valid] = part

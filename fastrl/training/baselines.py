@@ -219,7 +219,7 @@ class ValueNetwork:
         spec = self.spec
         if not spec.recurrent:
             return _last_output(spec, self.weights, actor, batch, self._threads)
-        trace = trace_batch(spec, self.weights, actor.scaling, batch.observations, batch, self._memories)
+        trace = trace_batch(spec, self.weights, actor.scaling, batch.observations, batch, self._memories, self._threads)
         self._memories = trace.next_memories[-1].copy()
         unseen = _unseen_successors(batch)
         successors = batch.next_observations[unseen]

@@ -11,6 +11,7 @@ from fastrl.networks import forward as graph
 from fastrl.networks.encoder import Encoder
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.images import Frames
+from fastrl.policies.policy import actor_of
 from tests.references import networks as reference
 
 # Around the limits of the narrow layout, of a vector and of a block.
@@ -148,3 +149,14 @@ def test_pixels_are_divided_by_255_whatever_the_statistics():
 def test_impossible_architectures_are_refused(space, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fastrl.Policy(space, spaces.Discrete(2), **arguments)
+
+
+@pytest.mark.parametrize("chance", [0, 0.002, 0.3])
+def test_threads_keep_a_chain_of_rows_together(chance):
+    rng = np.random.default_rng(0)
+    actor = actor_of(fastrl.Policy(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (1,)), recurrent="gru"))
+    rows = rng.normal(size=(1000, 3)).astype(np.float32)
+    stored = rng.normal(size=(1000, actor.spec.memory_size))
+    follows = rng.random(1000) >= chance
+    alone, shared = (actor.spec.trace(actor.weights, actor.scaling, rows, n, stored, follows) for n in (1, 5))
+    np.testing.assert_equal(shared, alone)
