@@ -15,6 +15,7 @@ from fastrl.arrays import NoiseTable, centered_ranks
 from fastrl.options.episode_cutoff import CutoffSettings, EpisodeCutoff
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.episodes import play_pairs
+from fastrl.rollouts.low_rank import LowRank
 from fastrl.rollouts.populations import require_float_actions, unperturbed
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
@@ -80,6 +81,9 @@ class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
     observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
     min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
     sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.")
+    noise_rank: int | None = setting(
+        None, f.optional(f.count), "Perturb each matrix by noise of this rank, which is faster for wide layers."
+    )
     action_head: str = same_as(SamplingSettings, "action_head")
     clip_actions: bool = same_as(SamplingSettings, "clip_actions")
     max_episode_steps: int | None = setting(None, f.optional(f.count), "Cut training episodes at this length.")
@@ -93,9 +97,11 @@ class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
 class Search:
     """From the scores of mirrored perturbations to the next center (algorithm 2)."""
 
-    def __init__(self, settings: SearchSettings, size: int) -> None:
-        if settings.noise_table_size <= size:
-            raise ValueError(f"noise_table_size must exceed the {size:,} weights, got {settings.noise_table_size:,}")
+    def __init__(self, settings: SearchSettings, size: int, low_rank: LowRank | None = None) -> None:
+        self._slice_size = low_rank.slice_size if low_rank else size
+        if settings.noise_table_size <= self._slice_size:
+            needed = f"{self._slice_size:,} numbers of noise_rank={low_rank.rank}" if low_rank else f"{size:,} weights"
+            raise ValueError(f"noise_table_size must exceed the {needed}, got {settings.noise_table_size:,}")
         if (settings.top_directions or 0) > settings.population // 2:
             raise ValueError(
                 f"top_directions must be at most the {settings.population // 2} pairs, got {settings.top_directions}"
@@ -103,10 +109,14 @@ class Search:
         checks.fits_in_memory(f"population={settings.population}", 128 * settings.population)
         self._settings = settings
         self._size = size
+        self._low_rank = low_rank
         self.table = NoiseTable(settings.noise_table_size, seed=settings.noise_table_seed)
 
     def initial_moments(self) -> Tree:
         return {"mean": np.zeros(self._size), "square": np.zeros(self._size)}
+
+    def sample_offsets(self, rng: np.random.Generator, pairs: int) -> np.ndarray:
+        return self.table.sample_offsets(rng, pairs, self._slice_size)
 
     def gradient(self, offsets: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Uphill. Each offset has two scores in a row: for adding its noise, and for subtracting it."""
@@ -116,7 +126,10 @@ class Search:
             offsets = offsets[kept]
             pairs = pairs[kept]
         utilities = TRANSFORMS[self._settings.return_transform](pairs)  # type: ignore[operator]
-        return self.table.weighted_sum(offsets, utilities[:, 0] - utilities[:, 1], self._size) / pairs.size
+        differences = utilities[:, 0] - utilities[:, 1]
+        if self._low_rank:
+            return self._low_rank.weighted_sum(self.table.noise, offsets, differences) / pairs.size
+        return self.table.weighted_sum(offsets, differences, self._size) / pairs.size
 
     @np.errstate(over="ignore", invalid="ignore")
     def climb(
@@ -136,17 +149,17 @@ class Search:
 class ESLearner:
     def __init__(self, run: Run[ESSettings]) -> None:
         self.run = run
-        self.search = Search(run.settings, len(run.weights))
+        rank = run.settings.noise_rank
+        self.search = Search(run.settings, len(run.weights), LowRank(run.actor, rank) if rank else None)
         self.moments = self.search.initial_moments()
         self.max_episode_return = -math.inf
 
     def draw(self, rng: np.random.Generator, sigma: float, max_steps: int, pairs: int) -> Population:
         settings = self.run.settings
-        center = self.run.actor.weights
         return Population(
-            center=center,
+            center=self.run.actor.weights,
             noise=self.search.table,
-            offsets=self.search.table.sample_offsets(rng, pairs, len(center)).repeat(2),
+            offsets=self.search.sample_offsets(rng, pairs).repeat(2),
             sigmas=np.tile(np.array([sigma, -sigma], np.float32), pairs),
             # A pair meets the same episode, so its difference is due to the weights alone.
             streams=seeds.streams(rng, pairs, 2).repeat(2, axis=0),
@@ -154,6 +167,7 @@ class ESLearner:
             max_steps=max_steps,
             action_noise=settings.action_noise_std,
             survival_bonus=settings.survival_bonus,
+            rank=settings.noise_rank or 0,
         )
 
     def learn(self, members: Population, scores: np.ndarray) -> Metrics:

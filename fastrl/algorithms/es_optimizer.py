@@ -83,7 +83,7 @@ class ESOptimizer:
 
     def _offsets(self) -> np.ndarray:
         rng = seeds.generator(self._seed, "generation", self.generations)
-        return self._search.table.sample_offsets(rng, self._options.population // 2, len(self._state["center"]))
+        return self._search.sample_offsets(rng, self._options.population // 2)
 
     def _candidates(self, offsets: np.ndarray) -> np.ndarray:
         center = self._state["center"]

@@ -17,7 +17,7 @@ class LowRank:
         self.rank = rank
         self._layers = actor.network.layers
         self._weight_count = spec.size
-        self.slice_size = int(kernels.noise_before(self._layers, len(spec.layers), rank))
+        self.slice_size = sum(rank * sum(layer.shape) + layer.shape[1] for layer in spec.layers)
 
     def weighted_sum(self, noise: np.ndarray, offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The sum of weights[i] times the perturbation whose slice starts at offsets[i], as a read-only flat vector."""

@@ -61,8 +61,10 @@ class Mortal(gymnasium.Wrapper):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_es_has_the_weights_of_threads(address):
+@pytest.mark.parametrize("noise_rank", [None, 2])
+def test_es_has_the_weights_of_threads(address, noise_rank):
     settings = {"population": 32, "min_steps": 2000, "observation_stats_rate": 0.3, "noiseless_episodes": 2}
+    settings["noise_rank"] = noise_rank
     remote = iterate(small_es(cluster=address, **settings), 3)
     assert_same_run(remote, iterate(small_es(**settings), 3))
     assert f"Ray cluster {address}" in repr(remote)
