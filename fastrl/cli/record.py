@@ -32,11 +32,11 @@ def record(path: Path, out: Path | None, overwrite: bool, **options: Any) -> Non
     """Write demonstrations by the policy of a run folder or file."""
     out = out or (path / "demonstrations.h5" if path.is_dir() else path.with_name(f"{path.stem}-demonstrations.h5"))
     if out.is_dir():
-        raise ValueError(f"--out must name a file, but {out} is a folder")
+        raise ValueError(f"--out must name a file, but {shown(out)} is a folder")
     if out.exists() and out.samefile(checkpoint_file(path)):
-        raise ValueError(f"--out must not be the policy's own file {out}")
+        raise ValueError(f"--out must not be the policy's own file {shown(out)}")
     if out.exists() and not overwrite:
-        raise ValueError(f"{out} exists; give another --out, or --overwrite")
+        raise ValueError(f"{shown(out)} exists; give another --out, or --overwrite")
     policy, arguments = saved_policy(path, **{name: options.pop(name) for name in CHOICES})
     demonstrations = record_demonstrations(policy, **arguments, **options)
     demonstrations.save(out)

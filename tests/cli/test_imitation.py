@@ -22,7 +22,7 @@ def test_record_train_and_repeat(cli):
     assert cli(f"train gail {SMALL} --demonstration-episodes 2 --out a")[0] == 0
     assert cli("train --config a/config.toml --out b --quiet")[0] == 0
     assert_same_run(fastrl.load("a"), fastrl.load("b"))
-    assert len(fastrl.load("a").run.attachments["demonstrations"]()["lengths"]) == 2
+    assert len(fastrl.load("a").run.attachments["demonstrations"]()["timesteps"]) == 2
     assert {"reward/env", "reward/critic"} <= set(Path("a/metrics.csv").read_text().splitlines()[0].split(","))
 
 
@@ -53,7 +53,7 @@ def test_codes_and_levels(cli):
 
 def test_bad_demonstrations_are_one_line_and_leave_no_run_folder(cli):
     assert "GAIL needs demonstrations" in cli("train gail CartPole-v1 --out a")[2]
-    assert "No such file or directory: 'expert.h5'" in cli(f"train gail {SMALL} --out a")[2]
+    assert f"No such file or directory: {str(Path.cwd() / 'expert.h5')!r}" in cli(f"train gail {SMALL} --out a")[2]
     files.hgail("expert.h5", observations=np.zeros((10, 3)))
     status, _, err = cli(f"train gail {SMALL} --out a")
     assert (status, err.count("\n"), "do not fit the environment" in err) == (2, 1, True)

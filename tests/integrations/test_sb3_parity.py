@@ -71,6 +71,7 @@ def test_a_lost_life_is_no_episode(tmp_path, arguments):
     np.testing.assert_allclose(model.replay_buffer.rewards[:6], 0.1)
     assert [(each["r"], each["l"]) for each in model.ep_info_buffer] == logged(tmp_path / "new") == [(3, 3)] * 4
     assert evaluation.evaluate_policy(model, envs, 2) == (3, 0)
+    envs.close()
 
 
 def test_a_compiled_task_is_logged_and_can_be_wrapped(tmp_path):
@@ -78,6 +79,7 @@ def test_a_compiled_task_is_logged_and_can_be_wrapped(tmp_path):
     envs.reset()
     for _ in range(2):
         envs.step(np.array([0, 1]))
+    envs.close()
     assert logged(tmp_path) == [(2, 2)] * 2
     wrapper = gymnasium.wrappers.TimeAwareObservation
     assert make_vec_env("CartPole-v1", wrapper_class=wrapper).reset().shape == (1, 5)
