@@ -31,8 +31,12 @@ class Tidied(gymnasium.Wrapper):
         return result
 
 
+def _tidied(env: gymnasium.Env) -> Tidied:
+    return env if isinstance(env, Tidied) else Tidied(env)
+
+
 def local_vector(make: Callable[[], gymnasium.Env], count: int, mode: AutoresetMode) -> SyncVectorEnv:
-    envs = SyncVectorEnv([lambda: Tidied(make())] * count, autoreset_mode=mode)
+    envs = SyncVectorEnv([lambda: _tidied(make())] * count, autoreset_mode=mode)
     if len({id(env.unwrapped) for env in envs.envs}) < count:
         raise ValueError("env is a factory that returns the same object each time; it must make a new one")
     return envs

@@ -156,7 +156,7 @@ class _PythonEnvs(_Adapter):
         super().__init__(envs)
 
     def _infos(self, info: Info) -> list[Info]:
-        return [dict(sealed.info) if sealed else {} for sealed in info[KEY]]
+        return [dict(sealed.info) if sealed else {} for sealed in info.get(KEY, [None] * self.num_envs)]
 
     def _reset_request(self) -> Options:
         return {KEY: self._options}

@@ -6,7 +6,7 @@ Worker processes import this module, so it must not import Stable-Baselines3 and
 import copy
 import dataclasses
 from collections.abc import Collection
-from typing import Any, SupportsFloat
+from typing import Any
 
 import gymnasium
 
@@ -36,37 +36,38 @@ def wrapper_names(env: gymnasium.Env) -> set[str]:
     return names
 
 
-class SealingWrapper(gymnasium.Wrapper):
+class SealingWrapper(Tidied):
     """A vector sends each request to all its environments. Each of these knows its place, and takes its own part."""
 
     def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(Tidied(env))
-        self._given = env
+        super().__init__(env)
         self.place_in_vector = 0
 
-    def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[Observation, Info]:
+    def reset(
+        self, *, seed: int | None = None, options: Options | None = None, **_: object
+    ) -> tuple[Observation, Info]:
         own = options[KEY][self.place_in_vector] if options else None
-        observation, info = self.env.reset(seed=seed, options=own or None)
+        observation, info = super().reset(seed=seed, options=own or None)
         return observation, {KEY: Sealed(info)}
 
-    def step(self, action: Action) -> tuple[Observation, SupportsFloat, bool, bool, Info]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, reward, terminated, truncated, {KEY: Sealed(copy.deepcopy(info) if info else {})}
+    def step(self, action: Action) -> tuple[Observation, float, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated, truncated, {KEY: Sealed(copy.deepcopy(info))} if info else {}
 
     def serve(self, places: Collection[int], request: str, *arguments: object) -> object:
         return getattr(self, request)(*arguments) if self.place_in_vector in places else None
 
     def has(self, name: str) -> bool:
-        return self._given.has_wrapper_attr(name)
+        return self.env.has_wrapper_attr(name)
 
     def get(self, name: str) -> object:
-        return self._given.get_wrapper_attr(name)
+        return self.env.get_wrapper_attr(name)
 
     def put(self, name: str, value: object) -> None:
-        self._given.set_wrapper_attr(name, value)
+        self.env.set_wrapper_attr(name, value)
 
     def invoke(self, name: str, arguments: tuple[object, ...], keywords: Options) -> Any:
-        return self._given.get_wrapper_attr(name)(*arguments, **keywords)
+        return self.env.get_wrapper_attr(name)(*arguments, **keywords)
 
     def is_wrapped(self, wrapper_name: str) -> bool:
-        return wrapper_name in wrapper_names(self._given)
+        return wrapper_name in wrapper_names(self.env)
