@@ -13,8 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba import carray
-from numba.core import types
+from numba import carray, types
 from numba.core.ccallback import CFunc
 
 from fastrl._ext.heads import all_finite

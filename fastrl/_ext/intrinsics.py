@@ -7,7 +7,8 @@ code suits SSE, AVX2, AVX-512 and NEON. Wherever a vector is expected, a scalar 
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.core import types
+from numba import types
 from numba.extending import overload_method
 
 from fastrl._ext.jit import inlined

@@ -1,6 +1,6 @@
 """How a routine finds its operands."""
 
-from numba.core import types
+from numba import types
 
 from fastrl._ext.jit import inlined
 from fastrl.graphs.player.kernel.codes import BASE, OPERAND_WIDTH, STRIDE_I, STRIDE_J, STRIDE_K

@@ -6,7 +6,7 @@ tasks of one that is late, so the caller can always finish alone.
 
 import functools
 
-from numba.core import types
+from numba import types
 from numba.core.ccallback import CFunc
 
 from fastrl._ext.intrinsics import call_address, pause

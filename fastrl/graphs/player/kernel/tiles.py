@@ -1,7 +1,8 @@
 """A tile is a tuple of vectors, its rows, that stay in registers. In memory the rows are `stride` floats apart."""
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.core.typing import Context
 from numba.extending import intrinsic
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils, config, types
+from numba import config, types
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
 from numba.core.typing import Context, Signature
