@@ -119,6 +119,7 @@ def _serve(job: Job, orders: Connection, reports: Connection) -> None:
         threading.Thread(target=_take_orders, args=(orders, seeds), daemon=True).start()
         for seed in iter(seeds.get, None):
             reporter.send(train(seed))
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The one that came with the end may not have been handled yet.
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 

@@ -131,3 +131,8 @@ def test_a_signal_saves_every_running_seed_and_leaves_no_process(cli, send, numb
         assert cli(f"resume run --total-steps {steps} --eval-episodes 0")[0] == 0
         cli(f"train es Pendulum-v1 {TINY} --total-steps {steps} --seed 1 --out alone")
         assert_same_run(fastrl.load("run/seed-1"), fastrl.load("alone"))
+
+
+def test_a_quiet_run_ends_without_a_word_on_stderr(cli):
+    status, _, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 1 --seeds 0-2 --jobs 2 --quiet --out run")
+    assert (status, err) == (0, "")
