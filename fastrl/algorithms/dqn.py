@@ -10,6 +10,7 @@ from gymnasium import spaces
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
 from fastrl._base.schedules import Numbers, Schedule
+from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.envs.source import EnvLike
 from fastrl.envs.spaces import ActionCodec
@@ -69,6 +70,7 @@ class DQNState(NamedTuple):
 class DQNScalars(NamedTuple):
     adam: AdamScalars
     huber_delta: float
+    output_offset: Tensor = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ class DQNStep:
     double: bool
     dueling: bool
 
-    def q(self, weights: Tensor, inputs: Tensor) -> Tensor:
+    def q(self, weights: Tensor, inputs: Tensor, scalars: DQNScalars) -> Tensor:
         named = unflatten(self.spec, weights)
         if self.dueling:
             # The first half of the last layer gives V, and the second half advantages of mean 0.
@@ -87,29 +89,63 @@ class DQNStep:
             mean = tf.reduce_mean(output, axis=1, keepdims=True)
             is_value = tf.range(output.shape[0])[:, None] < output.shape[0] // 2
             named["out/w"] = tf.where(is_value, mean, output - mean)
+            if scalars.output_offset is not None:
+                named["out/w"] += scalars.output_offset
         return forward(self.spec, named, inputs)
 
-    def targets(self, state: DQNState, batch: Transitions) -> Tensor:
+    def targets(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> Tensor:
         """reward + discount * Q_target(s', the best action that s' allows)"""
         next_inputs = batch.scaled(batch.next_observations)
-        next_q = self.q(state.q_target, next_inputs)
-        ranking = self.q(state.q.weights, next_inputs) if self.double else next_q
+        next_q = self.q(state.q_target, next_inputs, scalars)
+        ranking = self.q(state.q.weights, next_inputs, scalars) if self.double else next_q
         if batch.next_masks is not None:
             ranking = tf.where(batch.next_masks, ranking, -1e30)
         return batch.rewards + batch.discounts * at_actions(next_q, tf.argmax(ranking, 1, tf.int32)[:, None])
 
-    def huber_loss(self, weights: Tensor, batch: Transitions, targets: Tensor, delta: Tensor) -> Loss:
-        q = at_actions(self.q(weights, batch.scaled(batch.observations)), batch.actions)
+    def huber_loss(self, weights: Tensor, batch: Transitions, targets: Tensor, scalars: DQNScalars) -> Loss:
+        q = at_actions(self.q(weights, batch.scaled(batch.observations), scalars), batch.actions)
         errors = tf.abs(q - targets)
-        quadratic = tf.minimum(errors, delta)
+        quadratic = tf.minimum(errors, scalars.huber_delta)
         loss = batch.weighted_mean(quadratic * (errors - 0.5 * quadratic))
         return Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
 
     def __call__(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> tuple[DQNState, dict[str, Tensor]]:
-        targets = self.targets(state, batch)
-        gradient, loss = gradient_of(self.huber_loss, state.q.weights, batch, targets, scalars.huber_delta)
+        targets = self.targets(state, batch, scalars)
+        gradient, loss = gradient_of(self.huber_loss, state.q.weights, batch, targets, scalars)
         q = state.q.step(gradient, batch.number, scalars.adam, ADAM_EPSILON)
         return DQNState(q, polyak(state.q_target, q.weights, batch.tau)), loss.metrics
+
+
+class DuelingHead:
+    """It is linear, so for acting it folds into a plain output layer.
+
+    It cannot express every plain layer, so the rest of an initial policy's stays as a fixed `offset`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._spec = run.actor.spec
+        output = self._spec.named(run.weights)["out/w"]
+        rest = output - self._folded(output)
+        is_plain = run.initial_policy is not None and np.abs(rest).max() > 1e-5 * np.abs(output).max()
+        self.offset = rest if is_plain else np.zeros_like(rest)
+
+    @staticmethod
+    def _folded(output: np.ndarray) -> np.ndarray:
+        mean = output.mean(axis=1, keepdims=True)
+        is_value = np.arange(len(output))[:, None] < len(output) // 2
+        return np.where(is_value, mean, output - mean)
+
+    def plain(self, weights: np.ndarray) -> np.ndarray:
+        weights = weights.copy()
+        output = self._spec.named(weights)["out/w"]
+        output[:] = self._folded(output) + self.offset
+        return weights
+
+    def state_dict(self) -> Tree:
+        return {"offset": self.offset.copy()}
+
+    def load_state_dict(self, state: Tree) -> None:
+        self.offset = checked_like(self.offset, state.get("offset", np.zeros_like(self.offset)), "the dueling offset")
 
 
 class DQNLearner:
@@ -117,27 +153,22 @@ class DQNLearner:
         self.run = run
         self.step = DQNStep(run.actor.spec, run.settings.double_q, run.settings.dueling)
         self.nets = nets.add(Nets(run, DQNState(AdamState.start(run.weights), run.weights)))
+        self.dueling = run.add(DuelingHead(run), "dueling", optional=True) if run.settings.dueling else None
 
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
         target_moves = np.diff(sample.positions // settings.target_update_every)
         minibatches = sample.minibatches.with_columns(tau=1 - (1 - settings.tau) ** target_moves)
         scalars = DQNScalars(AdamScalars(sample.learning_rate, settings.max_grad_norm), settings.huber_delta or 1e30)
+        if self.dueling and self.dueling.offset.any():
+            scalars = scalars._replace(output_offset=self.dueling.offset)
         outputs = self.nets.update(self.step, minibatches, scalars)
         self.run.updates += minibatches.count
         return outputs
 
     def acting_weights(self) -> np.ndarray:
-        """A dueling head is linear, so for acting it folds into a plain output layer."""
         weights = self.nets.state.q.weights
-        if self.step.dueling:
-            weights = weights.copy()
-            output = self.step.spec.named(weights)["out/w"]
-            mean = output.mean(axis=1, keepdims=True)
-            half = len(output) // 2
-            output[:half] = mean[:half]
-            output[half:] -= mean[half:]
-        return weights
+        return self.dueling.plain(weights) if self.dueling else weights
 
 
 def choice_distance(clean: np.ndarray, noisy: np.ndarray, masks: np.ndarray | None) -> float:

@@ -22,12 +22,16 @@ class Group:
     def __init__(self) -> None:
         self._named: dict[str, Part] = {}
         self._unnamed: list[Part] = []
+        self._optional: set[str] = set()
 
-    def add(self, part: PartT, name: str | None = None) -> PartT:
+    def add(self, part: PartT, name: str | None = None, *, optional: bool = False) -> PartT:
+        """An `optional` part gets an empty state from files that are older than it is."""
         if name is None:
             self._unnamed.append(part)
         else:
             self._named[name] = part
+            if optional:
+                self._optional.add(name)
         return part
 
     def state_dict(self) -> Tree:
@@ -42,7 +46,7 @@ class Group:
         for part in self._unnamed:
             part.load_state_dict({key: state[key] for key in part.state_dict()})
         for name, part in self._named.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(state.get(name, {}) if name in self._optional else state[name])
 
     def end_episodes(self) -> None:
         for part in (*self._unnamed, *self._named.values()):

@@ -139,8 +139,8 @@ class Run(Generic[SettingsT]):
     def derived_seed(self, purpose: str) -> int:
         return int(self.rng(purpose).integers(2**62))
 
-    def add(self, part: PartT, name: str) -> PartT:
-        return self._parts.add(part, name)
+    def add(self, part: PartT, name: str, *, optional: bool = False) -> PartT:
+        return self._parts.add(part, name, optional=optional)
 
     def undo_too(self, learned: Group) -> None:
         """Makes a failed iteration undo a group that is like `learned`, but is stored elsewhere."""

@@ -170,3 +170,16 @@ def test_only_the_chosen_layers_are_perturbed(layers, perturbed):
 def test_dqn_learns_cartpole():
     agent = fastrl.DQN("CartPole-v1", preset=False).learn(20_000)
     assert fastrl.evaluate(agent.policy, "CartPole-v1").mean > 150  # Random play earns 22.
+
+
+def test_dueling_starts_from_a_plain_policy_as_that_acts_and_learns_what_it_plays(tmp_path):
+    rng = np.random.default_rng(0)
+    plain = fastrl.DQN("CartPole-v1", preset=False, hidden=(6,)).policy
+    plain = plain.with_weights(rng.normal(size=len(plain.weights)))
+    settings = {"initial_policy": plain, "preset": False, "learning_starts": 0, "learning_rate": 1e-30}
+    agent, unsplit = (fastrl.DQN("CartPole-v1", dueling=dueling, **settings) for dueling in (True, False))
+    np.testing.assert_allclose(agent.policy.weights, plain.weights, atol=1e-6)
+
+    agent.save(tmp_path / "agent")
+    rows = [each.learn(64).history[-1] for each in (fastrl.load(tmp_path / "agent"), unsplit)]
+    assert rows[0]["q_mean"] == pytest.approx(rows[1]["q_mean"], rel=1e-4)

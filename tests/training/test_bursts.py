@@ -83,11 +83,11 @@ def test_a_failure_comes_at_its_own_iteration(trouble, lengths):
     def step(state, action, observation, rng):
         state[0] += 1
         observation[0] = state[0] / 100
-        return state[1] if state[0] == 50 else 1.0, False
+        return state[1] * state[1] if state[0] == 50 else 1.0, False
 
-    reward = np.nan if trouble == "environment" else 3e38
+    root = 1e200 if trouble == "environment" else 1.8e19
     spaces_of_env = {"observation_space": spaces.Box(0, 9, (1,)), "action_space": spaces.Box(-1, 1, (1,))}
-    env = fastrl.CompiledEnv(reset, step, initial_state=[0, reward], **spaces_of_env, max_episode_steps=99)
+    env = fastrl.CompiledEnv(reset, step, initial_state=[0, root], **spaces_of_env, max_episode_steps=99)
     agents = [fastrl.DDPG(env, **SMALL | EVERY_STEP) for _ in range(2)]
     for learn, agent in zip((fastrl.DDPG.learn, singly), agents, strict=True):
         with pytest.raises(fastrl.NonFiniteError):
