@@ -1,12 +1,13 @@
 """The algorithms by name, and loading whichever one a checkpoint holds."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastrl._base import checks
 from fastrl._base.paths import FilePath
-from fastrl._base.treefile import read_tree
+from fastrl._base.treefile import Tree, read_tree
 from fastrl.algorithms.ddpg import DDPG
 from fastrl.algorithms.diverse import Diverse
 from fastrl.algorithms.dqn import DQN
@@ -29,9 +30,11 @@ from fastrl.policies.policy import check_fits
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.checkpoints import checkpoint_file, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, is_same_task
-from fastrl.training.agent import STORED_SPACE, AnyAgent
-from fastrl.training.fields import as_data
-from fastrl.training.settings import GradientSettings
+from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent
+from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
+from fastrl.training.fields import Change, as_data
+from fastrl.training.resizing import with_new_environments
+from fastrl.training.settings import GradientSettings, RunSettings
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
@@ -39,6 +42,29 @@ _CLASSES: tuple[type[AnyAgent], ...] = (
     *(GAIL, InfoGAIL, HGAIL),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
+
+
+def _algorithm_of(checkpoint: Tree, given: type[AnyAgent] | None) -> type[AnyAgent]:
+    name = checkpoint["algorithm"]
+    subclass = checkpoint.get("subclass")
+    if given is not None:
+        return given
+    if subclass is None:
+        return ALGORITHMS[checks.choice("algorithm", name, ALGORITHMS)]
+    remedy = f"pass that class as fastrl.load(path, algorithm={subclass!s:.80})"
+    if name not in ALGORITHMS:
+        raise ValueError(f"the run was trained by a class of its user's own; {remedy}")
+    parent = ALGORITHMS[name].__name__
+    warnings.warn(f"the run was trained by a subclass of {parent}, but goes on as {parent}; {remedy}", stacklevel=3)
+    return ALGORITHMS[name]
+
+
+def _changed(algorithm: type[AnyAgent], stored: RunSettings, changes: Tree) -> RunSettings:
+    if "runner" in changes and not isinstance(stored, GradientSettings):
+        raise ValueError(f"runner does not apply to {algorithm.__name__}, which takes no gradients")
+    require_known(algorithm.__name__, algorithm.settings_class, changes)
+    require_changeable(stored, changes, Change.ON_LOAD)
+    return dataclasses.replace(stored, **changes)
 
 
 def load(
@@ -55,54 +81,68 @@ def load(
     feedback: Callable[..., object] | None = None,
     expert: object = None,
     reward_sources: object = None,
+    algorithm: type[AnyAgent] | None = None,
+    **changes: object,
 ) -> AnyAgent:
     """The agent in a checkpoint or run folder, ready to go on.
 
-    Arguments replace what was stored, except `env_kwargs`, which join the stored ones.
+    Arguments replace what was stored, except `env_kwargs`, which join the stored ones. The `changes` are further
+    settings, such as `learning_rate` or `num_envs`. With another number of environments, new episodes begin.
 
     Loading imports nothing: pass `env` unless the run used an id that is registered by now, and pass again
-    any code of your own that was its `feedback`, `expert` or among its `reward_sources`. It also connects to
-    nothing: without `cluster`, the run goes on locally.
+    any code of your own that was its `feedback`, `expert` or among its `reward_sources`, or its class as `algorithm`.
+    It also connects to nothing: without `cluster`, the run goes on locally.
     """
+    if algorithm is not None and not (isinstance(algorithm, type) and issubclass(algorithm, Agent)):
+        raise TypeError(f"algorithm must be a subclass of one of fastrl's, got {algorithm!r:.80}")
     tree = read_tree(checkpoint_file(path), ["agent"])
+    if algorithm is not None and algorithm.name != tree.get("algorithm"):
+        raise ValueError(f"algorithm is a kind of {algorithm.name}, but the run is of {tree.get('algorithm')!r:.80}")
     with interpreting(path):
-        algorithm = ALGORITHMS[checks.choice("algorithm", tree["algorithm"], ALGORITHMS)]
-        has_runner = issubclass(algorithm.settings_class, GradientSettings)
+        algorithm = _algorithm_of(tree, algorithm)
         # A run that names no runner began in TensorFlow, and goes on exactly only there.
-        stored = algorithm.settings_class(**({"runner": "tensorflow"} if has_runner else {}) | tree["settings"])
+        older = {"runner": "tensorflow"} if issubclass(algorithm.settings_class, GradientSettings) else {}
+        stored = algorithm.settings_class(**older | tree["settings"])
         policy = policy_from_tree(tree["policy"])
         steps = checks.integer("steps", tree["counters"]["steps"])
         stored_env = tree["environment"]
         preset = tree["preset"] and str(tree["preset"])
-    if runner is not None and not has_runner:
-        raise ValueError(f"runner does not apply to {algorithm.__name__}, which takes no gradients")
-    changes = {"total_steps": total_steps, "threads": threads, "runner": runner}
-    settings = dataclasses.replace(stored, **{key: value for key, value in changes.items() if value is not None})  # type: ignore[arg-type]
+    named = {"total_steps": total_steps, "threads": threads, "runner": runner}
+    changes |= {name: value for name, value in named.items() if value is not None}
+    settings = _changed(algorithm, stored, changes)
     if settings.total_steps < min(steps, stored.total_steps):
         raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {steps:,} steps")
 
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
     arguments |= as_data(settings) | {"preset": False, "cluster": cluster, "initial_policy": None}
+    if "num_envs" not in changes:
+        arguments["num_envs"] = StoredCount(stored.num_envs)
     given = {"feedback": feedback, "expert": expert, "reward_sources": reward_sources}
     for name, restore in algorithm.restored_arguments.items():
         arguments |= restore(tree, policy, given.pop(name, None))
     for name, value in given.items():
         if value is not None:
             raise ValueError(f"{name} does not apply to {algorithm.__name__}")
-
     arguments[STORED_SPACE] = policy.observation_space
+
     agent = algorithm(**arguments)
     run = agent.run
+    num_envs = run.settings.num_envs
     try:
         check_fits(policy, *run.envs.spaces)
         with interpreting(path):
-            agent.load_state_dict(tree)
+            if num_envs == stored.num_envs:
+                agent.load_state_dict(tree)
+            else:
+                agent.load_state_dict(with_new_environments(tree, agent.state_dict(), stored.num_envs, num_envs))
+                run.end_episodes()
     except BaseException:
         agent.close()
         raise
-    run.change_settings(**vars(settings))
+    run.change_settings(**vars(settings) | {"num_envs": num_envs})
     run.preset = preset
     if run.best and not is_same_task(stored_env, describe_env(run.source)):
         run.best = None  # Its score belongs to another task.
     run.horizon_is_open &= total_steps is None
+    warn_of_idle(run.settings, changes, stacklevel=2)
     return agent

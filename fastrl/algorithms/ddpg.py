@@ -31,11 +31,32 @@ from fastrl.updates.transitions import Transitions, polyak
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DDPGSettings(ParameterNoiseSettings, expert.ExpertSettings, MemorySettings, ActorCriticSettings):
     action_noise: str | None = setting(
-        "gaussian", f.optional(f.one_of(("gaussian", "ou"))), "gaussian, ou (Ornstein-Uhlenbeck) or none."
+        "gaussian",
+        f.optional(f.one_of(("gaussian", "ou"))),
+        "gaussian, ou (Ornstein-Uhlenbeck) or none.",
+        change=f.ON_LOAD,
     )
-    action_noise_std: Schedule = setting(0.1, f.schedule, "The noise's sigma, with the bounds at -1 and 1.")
-    ou_theta: float = setting(0.15, f.non_negative, "How strongly Ornstein-Uhlenbeck noise returns to 0.")
-    ou_dt: float = setting(0.01, f.positive, "The time step of Ornstein-Uhlenbeck noise.")
+    action_noise_std: Schedule = setting(
+        0.1,
+        f.schedule,
+        "The noise's sigma, with the bounds at -1 and 1.",
+        needs=f.when("action_noise"),
+        change=f.ANY_TIME,
+    )
+    ou_theta: float = setting(
+        0.15,
+        f.non_negative,
+        "How strongly Ornstein-Uhlenbeck noise returns to 0.",
+        needs=f.when("action_noise", "ou"),
+        change=f.ANY_TIME,
+    )
+    ou_dt: float = setting(
+        0.01,
+        f.positive,
+        "The time step of Ornstein-Uhlenbeck noise.",
+        needs=f.when("action_noise", "ou"),
+        change=f.ANY_TIME,
+    )
 
     def check_together(self) -> None:
         f.fraction("ou_theta * ou_dt", self.ou_theta * self.ou_dt)

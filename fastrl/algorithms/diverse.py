@@ -33,7 +33,9 @@ class DiverseSettings(NPOSettings):
     policies: int = setting(
         4, functools.partial(checks.integer, minimum=2, maximum=MAX_POLICIES), "Policies, each with its own num_envs."
     )
-    diversity_scale: Schedule = setting(1.0, f.schedule, "Weight of log q(policy | observation) - log p(policy).")
+    diversity_scale: Schedule = setting(
+        1.0, f.schedule, "Weight of log q(policy | observation) - log p(policy).", change=f.ON_LOAD
+    )
     diversity_prior: str | tuple[float, ...] | None = setting(
         None, f.optional(check_prior), "p of each policy, such as 0.75,0.25; none means equal ones."
     )
@@ -44,8 +46,8 @@ class DiverseSettings(NPOSettings):
     diversity_convolutions: str | Convolutions | None = setting(
         None, f.optional(check_convolutions), "q's convolutions; none means nature for images of 36x36 or more."
     )
-    diversity_learning_rate: float = setting(1e-3, f.positive, "q's step size.")
-    diversity_epochs: int = setting(1, f.count, "q's passes over each iteration's steps.")
+    diversity_learning_rate: float = setting(1e-3, f.positive, "q's step size.", change=f.ON_LOAD)
+    diversity_epochs: int = setting(1, f.repeats, "q's passes over each iteration's steps.", change=f.ON_LOAD)
     log_kl: bool = same_as(NPOSettings, "log_kl", False)
 
 

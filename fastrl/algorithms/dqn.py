@@ -49,13 +49,21 @@ class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
     max_grad_norm: float | None = same_as(OffPolicySettings, "max_grad_norm", 10.0)
     param_noise_std: float = same_as(ParameterNoiseSettings, "param_noise_std", 0.01)
     param_noise_target: float | None = setting(
-        None, f.optional(f.positive), "The KL divergence to aim at; none means that of epsilon-greedy."
+        None,
+        f.optional(f.positive),
+        "The KL divergence to aim at; none means that of epsilon-greedy.",
+        needs=f.when("param_noise"),
+        change=f.ANY_TIME,
     )
-    target_update_every: int = setting(256, f.count, "Steps between moves of the target network.")
-    epsilon: Schedule = setting("linear:1,0.02,0.2", f.share_schedule, "Share of random actions.")
-    double_q: bool = setting(True, f.flag, "Let the online network choose the action that the target scores.")
+    target_update_every: int = setting(256, f.count, "Steps between moves of the target network.", change=f.ANY_TIME)
+    epsilon: Schedule = setting("linear:1,0.02,0.2", f.share_schedule, "Share of random actions.", change=f.ANY_TIME)
+    double_q: bool = setting(
+        True, f.flag, "Let the online network choose the action that the target scores.", change=f.ON_LOAD
+    )
     dueling: bool = setting(False, f.flag, "Split the last hidden layer into a value and an advantage stream.")
-    huber_delta: float | None = setting(20.0, f.optional(f.positive), "Where the loss turns linear; none means never.")
+    huber_delta: float | None = setting(
+        20.0, f.optional(f.positive), "Where the loss turns linear; none means never.", change=f.ANY_TIME
+    )
 
     def check_together(self) -> None:
         if self.dueling and (not self.hidden or self.hidden[-1] < 2):

@@ -50,18 +50,26 @@ def _check_population(name: str, value: object) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.")
+    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.", change=f.ON_LOAD)
     return_transform: str = setting(
-        "centered_rank", f.one_of(TRANSFORMS), "centered_rank, standardized, sign or centered_sign_rank."
+        "centered_rank",
+        f.one_of(TRANSFORMS),
+        "centered_rank, standardized, sign or centered_sign_rank.",
+        change=f.ON_LOAD,
     )
     top_directions: int | None = setting(
-        None, f.optional(f.count), "Use only this many pairs: those whose better member is best."
+        None, f.optional(f.count), "Use only this many pairs: those whose better member is best.", change=f.ON_LOAD
     )
     optimizer: str = setting("adam", f.one_of(("adam", "sgd")), "adam or sgd.")
     momentum: float = setting(
-        0.9, functools.partial(checks.real, minimum=0, maximum=0.9999), "Decay of the gradients' running mean."
+        0.9,
+        functools.partial(checks.real, minimum=0, maximum=0.9999),
+        "Decay of the gradients' running mean.",
+        change=f.ON_LOAD,
     )
-    weight_decay: float = setting(0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.")
+    weight_decay: float = setting(
+        0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.", change=f.ON_LOAD
+    )
     noise_table_size: int = setting(25_000_000, f.count, "Numbers in the shared noise table.")
     noise_table_seed: int = setting(0, checks.integer, "The table's own seed; runs that agree on it share it.")
 
@@ -80,18 +88,37 @@ class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 0.03)
     observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
     min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
-    sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.")
+    sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.", change=f.ANY_TIME)
     noise_rank: int | None = setting(
         None, f.optional(f.count), "Perturb each matrix by noise of this rank, which is faster for wide layers."
     )
     action_head: str = same_as(SamplingSettings, "action_head")
     clip_actions: bool = same_as(SamplingSettings, "clip_actions")
-    max_episode_steps: int | None = setting(None, f.optional(f.count), "Cut training episodes at this length.")
-    min_steps: int = setting(0, checks.integer, "Add pairs to a generation until it has this many steps.")
-    action_noise_std: float = setting(0.0, f.non_negative, "Deviation of noise on Box actions in training.")
-    survival_bonus: float = setting(0.0, checks.real, "Taken off each step's reward before members are compared.")
-    noiseless_episodes: int = setting(0, checks.integer, "Episodes that each generation's center plays, for the log.")
-    observation_stats_rate: float = setting(1.0, f.fraction, "Share of episodes that feed the statistics.")
+    max_episode_steps: int | None = setting(
+        None, f.optional(f.count), "Cut training episodes at this length.", change=f.ON_LOAD
+    )
+    min_steps: int = setting(
+        0,
+        functools.partial(checks.integer, maximum=10**8),
+        "Add pairs to a generation until it has this many steps.",
+        change=f.ON_LOAD,
+    )
+    action_noise_std: float = setting(
+        0.0, f.non_negative, "Deviation of noise on Box actions in training.", change=f.ANY_TIME
+    )
+    survival_bonus: float = setting(
+        0.0, checks.real, "Taken off each step's reward before members are compared.", change=f.ANY_TIME
+    )
+    noiseless_episodes: int = setting(
+        0, f.repeats_or_0, "Episodes that each generation's center plays, for the log.", change=f.ON_LOAD
+    )
+    observation_stats_rate: float = setting(
+        1.0,
+        f.fraction,
+        "Share of episodes that feed the statistics.",
+        needs=f.when("normalize_observations"),
+        change=f.ANY_TIME,
+    )
 
 
 class Search:

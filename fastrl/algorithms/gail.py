@@ -64,20 +64,31 @@ class CriticSettings:
         "logit (the raw score) or, for the discriminator, positive: -log(1 - D).",
     )
     absorbing_states: bool = setting(True, f.flag, "Let the critic also judge ending an episode, as one more state.")
-    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.")
-    critic_clip_low: float | None = setting(None, f.optional(checks.real), "Floor on the critic's reward.")
-    critic_clip_high: float | None = setting(None, f.optional(checks.real), "Ceiling on the critic's reward.")
+    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.", change=f.ON_LOAD)
+    critic_clip_low: float | None = setting(
+        None, f.optional(checks.real), "Floor on the critic's reward.", change=f.ON_LOAD
+    )
+    critic_clip_high: float | None = setting(
+        None, f.optional(checks.real), "Ceiling on the critic's reward.", change=f.ON_LOAD
+    )
     normalize_learned_rewards: bool = setting(False, f.flag, "Divide the learned rewards each by its moving deviation.")
     critic_hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the critic's joint ReLU layers.")
     critic_observation_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the observation.")
     critic_action_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the action.")
     critic_dropout: float = setting(
-        0.0, functools.partial(checks.real, minimum=0, maximum=0.99), "Share of its hidden units dropped in training."
+        0.0,
+        functools.partial(checks.real, minimum=0, maximum=0.99),
+        "Share of its hidden units dropped in training.",
+        change=f.ON_LOAD,
     )
-    gradient_penalty_coef: float = setting(1.0, f.non_negative, "Weight of the penalty on a slope other than 1.")
-    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.")
-    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.")
-    critic_batch_size: int = setting(256, f.count, "The policy's rows in its minibatch, and as many of the expert's.")
+    gradient_penalty_coef: float = setting(
+        1.0, f.non_negative, "Weight of the penalty on a slope other than 1.", change=f.ON_LOAD
+    )
+    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.", change=f.ON_LOAD)
+    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.", change=f.ON_LOAD)
+    critic_batch_size: int = setting(
+        256, f.count, "The policy's rows in its minibatch, and as many of the expert's.", change=f.ON_LOAD
+    )
     critic_buffer_size: int = setting(0, checks.integer, "Draw the policy's rows from that many latest; 0 is off.")
     normalize_critic_observations: bool = setting(True, f.flag, "Standardise the observations that it sees.")
     action_normalization: str = setting(
@@ -102,7 +113,9 @@ class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, 
     """What GAIL, InfoGAIL and HGAIL have."""
 
     learner: str = setting("trpo", f.one_of(("trpo", "ppo")), "What improves the policy: trpo or ppo.")
-    learning_rate: Schedule = setting(1e-3, f.positive_schedule, "Step size of PPO, or of the value network for TRPO.")
+    learning_rate: Schedule = setting(
+        1e-3, f.positive_schedule, "Step size of PPO, or of the value network for TRPO.", change=f.ANY_TIME
+    )
     epochs: int = same_as(OptimizationSettings, "epochs", 4)
     batch_size: int = same_as(OptimizationSettings, "batch_size", 256)
     use_env_rewards: bool = same_as(OptimizationSettings, "use_env_rewards", False)

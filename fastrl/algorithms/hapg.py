@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl._base import checks, seeds
+from fastrl._base import seeds
 from fastrl._base.buffers import frozen
 from fastrl._base.schedules import Schedule
 from fastrl._ext.rollout import Batch
@@ -50,10 +50,20 @@ class HAPGSettings(
     optimizer: str = setting(
         "normalized", f.one_of(("normalized", "trust_region")), "normalized (steps of one length) or trust_region."
     )
-    learning_rate: Schedule = setting(0.03, f.positive_schedule, "The length of a normalized step.")
+    learning_rate: Schedule = setting(
+        0.03,
+        f.positive_schedule,
+        "The length of a normalized step.",
+        needs=f.when("optimizer", "normalized"),
+        change=f.ANY_TIME,
+    )
     rollout_episodes: int = setting(20, f.count, "Whole episodes for each fresh gradient.")
-    inner_updates: int = setting(5, checks.integer, "Steps on corrected gradients after each fresh one.")
-    inner_episodes: int = setting(4, f.count, "Episodes for each correction.")
+    inner_updates: int = setting(
+        5, f.repeats_or_0, "Steps on corrected gradients after each fresh one.", change=f.ON_LOAD
+    )
+    inner_episodes: int = setting(
+        4, f.count, "Episodes for each correction.", needs=f.when("inner_updates"), change=f.ON_LOAD
+    )
     baseline: str = same_as(BaselineSettings, "baseline", "linear")
     value_learning_rate: Schedule | None = same_as(ValueRateSettings, "value_learning_rate", 1e-3)
 

@@ -77,7 +77,7 @@ class HGAILSettings(CodedSettings):
         None, f.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'."
+        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'.", change=f.ON_LOAD
     )
     recognition_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
         (1.0,), _scales, "Weight of the recognition reward at each level but the top; with 0 it has no such model."

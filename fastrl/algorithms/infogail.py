@@ -56,9 +56,9 @@ class CodedSettings(ImitationSettings):
     learning_rate: Schedule = same_as(ImitationSettings, "learning_rate", 3e-4)
     recognition_scale: Schedule = setting(1.0, f.schedule, "Weight of the reward q(code | observation, action).")
     recognition_hidden: tuple[int, ...] = setting((32, 32), check_hidden, "Sizes of that model's ReLU layers.")
-    recognition_learning_rate: float = setting(1e-3, f.positive, "Step size of its Adam.")
-    recognition_epochs: int = setting(2, f.iterations, "Its passes over each iteration's steps.")
-    recognition_batch_size: int = setting(256, f.count, "The most rows in its minibatch.")
+    recognition_learning_rate: float = setting(1e-3, f.positive, "Step size of its Adam.", change=f.ON_LOAD)
+    recognition_epochs: int = setting(2, f.iterations, "Its passes over each iteration's steps.", change=f.ON_LOAD)
+    recognition_batch_size: int = setting(256, f.count, "The most rows in its minibatch.", change=f.ON_LOAD)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

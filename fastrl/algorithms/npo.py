@@ -50,7 +50,7 @@ LEARNERS: dict[str, LearnerClass] = {
 class ChoiceSettings(PenaltySettings, KLSettings):
     """Which loss is minimised, and by what."""
 
-    loss: str = setting("surrogate_clip", f.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.")
+    loss: str = setting("surrogate_clip", f.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.", change=f.ON_LOAD)
     optimizer: str = setting(
         "adam",
         f.one_of(LEARNERS),

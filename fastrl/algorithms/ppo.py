@@ -27,6 +27,10 @@ from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
 from fastrl.updates.tables import Minibatch, Table
 
 
+def _fits_values_too(settings: "PPOSettings") -> bool:
+    return settings.optimizer == "adam" and settings.baseline != "linear"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOSettings(
     AdversarySettings,
@@ -40,8 +44,20 @@ class PPOSettings(
     RolloutSettings,
     PolicyGradientSettings,
 ):
-    clip_range: Schedule = setting(0.2, f.positive_schedule, "How far the probability ratio may move from 1.")
-    value_coef: float = setting(0.5, f.non_negative, "Weight of the value loss, where adam minimises both.")
+    clip_range: Schedule = setting(
+        0.2,
+        f.positive_schedule,
+        "How far the probability ratio may move from 1.",
+        needs=f.when("loss", "surrogate_clip"),
+        change=f.ANY_TIME,
+    )
+    value_coef: float = setting(
+        0.5,
+        f.non_negative,
+        "Weight of the value loss, where adam minimises both.",
+        needs=f.Need("optimizer='adam' and a value network", _fits_values_too),
+        change=f.ANY_TIME,
+    )
     log_kl: bool = same_as(KLSettings, "log_kl", False)
 
     # As NPO's settings would say it.

@@ -1,6 +1,7 @@
 """Relative entropy policy search (Peters et al., AAAI 2010)."""
 
 import dataclasses
+import functools
 import math
 from typing import cast
 
@@ -42,15 +43,32 @@ class REPSSettings(
     RewardSettings, GrowthSettings, MemorySettings, EpisodeSettings, SamplingSettings, GradientSettings, RunSettings
 ):
     hidden: tuple[int, ...] = same_as(RunSettings, "hidden", (32, 32))
-    min_steps: int = setting(4000, f.count, "An iteration plays whole episodes until it has this many steps.")
-    max_kl: Schedule = setting(0.1, f.positive_schedule, "KL divergence of the steps' weights from uniform ones.")
-    gamma: float = setting(0.98, f.fraction, "Discount. At 1 the features include time, and end with the episode.")
+    min_steps: int = setting(
+        4000,
+        functools.partial(f.count, maximum=10**8),
+        "An iteration plays whole episodes until it has this many steps.",
+        change=f.ON_LOAD,
+    )
+    max_kl: Schedule = setting(
+        0.1, f.positive_schedule, "KL divergence of the steps' weights from uniform ones.", change=f.ANY_TIME
+    )
+    gamma: float = setting(
+        0.98, f.fraction, "Discount. At 1 the features include time, and end with the episode.", change=f.ON_LOAD
+    )
     fourier_features: int = setting(64, checks.integer, "Random sines of the observation among the features.")
-    fourier_scale: float = setting(1.0, f.positive, "Their typical frequency, on standardised observations.")
-    dual_iterations: int = setting(50, f.iterations, "L-BFGS-B iterations on the dual.")
-    dual_l2: float = setting(0.0, f.non_negative, "Penalty on the temperature's square and on its inverse square.")
-    lbfgs_iterations: int = setting(15, f.iterations, "L-BFGS iterations of the policy's weighted fit.")
-    policy_l2: float = setting(0.0, f.non_negative, "Penalty on the mean square of the policy's weights.")
+    fourier_scale: float = setting(
+        1.0, f.positive, "Their typical frequency, on standardised observations.", needs=f.when("fourier_features")
+    )
+    dual_iterations: int = setting(50, f.iterations, "L-BFGS-B iterations on the dual.", change=f.ANY_TIME)
+    dual_l2: float = setting(
+        0.0, f.non_negative, "Penalty on the temperature's square and on its inverse square.", change=f.ANY_TIME
+    )
+    lbfgs_iterations: int = setting(
+        15, f.iterations, "L-BFGS iterations of the policy's weighted fit.", change=f.ANY_TIME
+    )
+    policy_l2: float = setting(
+        0.0, f.non_negative, "Penalty on the mean square of the policy's weights.", change=f.ANY_TIME
+    )
 
 
 def weights_at(errors: np.ndarray, temperature: float) -> np.ndarray:

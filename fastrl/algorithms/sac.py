@@ -30,9 +30,15 @@ from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACSettings(expert.ExpertSettings, ActorCriticSettings):
     entropy_coef: float = setting(0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
-    tune_entropy: bool = setting(True, f.flag, "Adjust entropy_coef until the policy has target_entropy.")
+    tune_entropy: bool = setting(
+        True, f.flag, "Adjust entropy_coef until the policy has target_entropy.", change=f.ANY_TIME
+    )
     target_entropy: float | None = setting(
-        None, f.optional(checks.real), "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry."
+        None,
+        f.optional(checks.real),
+        "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry.",
+        needs=f.when("tune_entropy"),
+        change=f.ANY_TIME,
     )
 
 

@@ -22,9 +22,15 @@ from fastrl.updates.transitions import Transitions
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3Settings(DDPGSettings):
-    policy_delay: int = setting(2, f.count, "Critic updates for each update of the actor and the targets.")
-    target_noise_std: float = setting(0.2, f.non_negative, "Deviation of the noise on the target's action.")
-    target_noise_clip: float = setting(0.5, f.non_negative, "Limit on that noise.")
+    policy_delay: int = setting(
+        2, f.count, "Critic updates for each update of the actor and the targets.", change=f.ANY_TIME
+    )
+    target_noise_std: float = setting(
+        0.2, f.non_negative, "Deviation of the noise on the target's action.", change=f.ANY_TIME
+    )
+    target_noise_clip: float = setting(
+        0.5, f.non_negative, "Limit on that noise.", needs=f.when("target_noise_std"), change=f.ANY_TIME
+    )
 
 
 @dataclasses.dataclass(frozen=True)

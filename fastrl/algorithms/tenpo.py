@@ -84,16 +84,25 @@ class TENPOSettings(
         "Log of a latent's first deviation.",
     )
     encoder_hidden: tuple[int, ...] = setting((), check_hidden, "Sizes of the task encoder's hidden layers.")
-    encoder_entropy_coef: Schedule = setting(1e-3, f.schedule, "Weight of the encoder's entropy in the objective.")
+    encoder_entropy_coef: Schedule = setting(
+        1e-3, f.schedule, "Weight of the encoder's entropy in the objective.", change=f.ANY_TIME
+    )
     inference_hidden: tuple[int, ...] = setting((32, 32), check_hidden, "Sizes of the inference network's layers.")
     inference_recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm, for that network.")
     inference_window: int = setting(6, f.count, "Consecutive observations from which it infers the latent.")
-    inference_coef: Schedule = setting(0.01, f.schedule, "Weight of its log-likelihood in the reward.")
+    inference_coef: Schedule = setting(
+        0.01, f.schedule, "Weight of its log-likelihood in the reward.", change=f.ANY_TIME
+    )
     learning_rate: Schedule = same_as(PolicyGradientSettings, "learning_rate", 1e-3)
     value_learning_rate: Schedule | None = setting(
-        None, f.optional(f.positive_schedule), "For the value and inference networks; none means learning_rate."
+        None,
+        f.optional(f.positive_schedule),
+        "For the value and inference networks; none means learning_rate.",
+        change=f.ANY_TIME,
     )
-    entropy_coef: Schedule = setting(1e-3, f.schedule, "Weight of the action's -log p in the reward.")
+    entropy_coef: Schedule = setting(
+        1e-3, f.schedule, "Weight of the action's -log p in the reward.", change=f.ANY_TIME
+    )
     softplus_entropy: bool = same_as(EntropySettings, "softplus_entropy")
     clip_range: Schedule = same_as(PPOSettings, "clip_range")
 

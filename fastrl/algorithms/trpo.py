@@ -34,26 +34,50 @@ from fastrl.updates.trust_region import TrustRegion
 MIN_PENALTY = 1e-2
 MAX_PENALTY = 1e6
 PENALTY_TRIES = 10
+_BOUND = f.when("optimizer", "trust_region", "penalized")
+_NATURAL_GRADIENT = f.when("optimizer", "trust_region")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrustRegionSettings:
-    max_kl: Schedule = setting(0.01, f.positive_schedule, "Bound on the mean KL divergence of a step.")
-    cg_iterations: int = setting(10, f.iterations, "Conjugate-gradient iterations for the natural gradient.")
-    cg_damping: float = setting(0.01, f.non_negative, "Added to the diagonal of the Fisher matrix.")
+    max_kl: Schedule = setting(
+        0.01, f.positive_schedule, "Bound on the mean KL divergence of a step.", needs=_BOUND, change=f.ANY_TIME
+    )
+    cg_iterations: int = setting(
+        10,
+        f.iterations,
+        "Conjugate-gradient iterations for the natural gradient.",
+        needs=_NATURAL_GRADIENT,
+        change=f.ANY_TIME,
+    )
+    cg_damping: float = setting(
+        0.01, f.non_negative, "Added to the diagonal of the Fisher matrix.", needs=_NATURAL_GRADIENT, change=f.ANY_TIME
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LineSearchSettings:
-    line_search_steps: int = setting(15, f.iterations, "Step lengths to try before the step is skipped.")
+    line_search_steps: int = setting(
+        15, f.iterations, "Step lengths to try before the step is skipped.", needs=_NATURAL_GRADIENT, change=f.ANY_TIME
+    )
     backtrack_ratio: float = setting(
-        0.8, functools.partial(checks.real, maximum=1, positive=True), "Shrinks a step that was refused."
+        0.8,
+        functools.partial(checks.real, maximum=1, positive=True),
+        "Shrinks a step that was refused.",
+        needs=_NATURAL_GRADIENT,
+        change=f.ANY_TIME,
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PenaltySettings:
-    lbfgs_iterations: int = setting(20, f.iterations, "L-BFGS iterations for each penalty that is tried.")
+    lbfgs_iterations: int = setting(
+        20,
+        f.iterations,
+        "L-BFGS iterations for each penalty that is tried.",
+        needs=f.when("optimizer", "penalized"),
+        change=f.ANY_TIME,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,7 +99,13 @@ class TRPOSettings(
         f.one_of(("trust_region", "penalized")),
         "trust_region, or penalized (L-BFGS with a KL penalty).",
     )
-    learning_rate: Schedule = setting(1e-3, f.positive_schedule, "Step size of the value network's fit.")
+    learning_rate: Schedule = setting(
+        1e-3,
+        f.positive_schedule,
+        "Step size of the value network's fit.",
+        needs=f.when("baseline", "network"),
+        change=f.ANY_TIME,
+    )
 
     loss = "surrogate"  # As NPO's settings would say it.
 

@@ -14,6 +14,7 @@ import click
 import cloudpickle
 
 from fastrl._base.errors import FileFormatError
+from fastrl._base.interrupts import DeferredSignals
 from fastrl.cli.cluster_seats import RemoteSeat
 from fastrl.cli.evaluate import across_seeds
 from fastrl.cli.failures import FAILED, brief_warnings, explain
@@ -25,7 +26,6 @@ from fastrl.runs.seats import Line, Outcome, Seat
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.training.agent import AnyAgent, description_of
-from fastrl.training.interrupts import DeferredSignals
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 

@@ -28,6 +28,7 @@ from fastrl.runs.config import Config
 from fastrl.runs.folder import is_unused
 from fastrl.runs.seed_folders import check_seeds
 from fastrl.training.agent import AnyAgent
+from fastrl.training.arguments import owners_of
 
 
 class _Algorithms(NamedCommands):
@@ -43,6 +44,17 @@ class _Algorithms(NamedCommands):
                 config = checked_config(full_path(words[words.index("--config") + 1]))
                 args = [str(config.algorithm), *args]
         return super().parse_args(ctx, args)
+
+
+class _Algorithm(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if owners := owners_of(error.option_name.removeprefix("--").removeprefix("no-").replace("-", "_")):
+                commands = ", ".join(owners).lower()
+                raise ValueError(f"{self.name} has no option {error.option_name}; it belongs to {commands}") from None
+            raise
 
 
 @click.group(cls=_Algorithms, subcommand_metavar="ALGORITHM ENV [OPTIONS]")
@@ -70,13 +82,14 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
 
 
 def _add_command(algorithm: type[AnyAgent]) -> None:
-    @train.command(algorithm.name, help=algorithm.__doc__)
+    @train.command(algorithm.name, cls=_Algorithm, help=algorithm.__doc__)
     @click.argument("env", required=False)
     @click.option("--config", type=ANY_PATH, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
     @click.option("--out", type=ANY_PATH, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
     @click.option("--seeds", metavar="LIST", help="Train once for each, such as 0,1,2 or 0-4, in OUT/seed-N.")
     @jobs_option
     @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")
+    @click.option("--preset-name", metavar="ID", help="Use that id's tuned settings, whatever the environment.")
     @env_options
     @cluster_option
     @quiet_option
@@ -91,6 +104,10 @@ def _add_command(algorithm: type[AnyAgent]) -> None:
         **rest: object,
     ) -> None:
         typed = typed_values(context, rest)
+        if "preset_name" in typed:
+            if typed.get("preset") is False:
+                raise ValueError("give either --no-preset or --preset-name")
+            typed["preset"] = typed.pop("preset_name")
         stored = checked_config(config, algorithm.name) if config else Config()
         if seeds is not None and "seed" in typed:
             raise ValueError("give either --seed or --seeds")

@@ -96,6 +96,8 @@ class EnvSource:
         if engine == "gymnasium" and self.compiled is not None:
             self._factory = self._factory or functools.partial(CompiledSingleEnv, self.compiled)
             self.compiled = None
+        if self.compiled and self.workers:
+            warnings.warn("workers does nothing for a compiled environment, which runs on threads", stacklevel=3)
         self.engine = "gymnasium" if self.compiled is None else "compiled"
 
     def _given_limit(self) -> int | None:

@@ -1,12 +1,10 @@
-"""TensorFlow, imported quietly when a graph first needs it."""
+"""TensorFlow, imported when a graph first needs it."""
 
 import contextlib
 import functools
-import gc
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -16,72 +14,45 @@ WANTS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and "TF_ENABLE_ONEDNN_O
 
 
 @contextlib.contextmanager
-def _stderr_held_back() -> Iterator[None]:
-    """Shows what C++ code writes to stderr only if the block fails."""
-    with contextlib.ExitStack() as stack:
-        try:
-            held = stack.enter_context(tempfile.TemporaryFile())
-            original = os.dup(2)
-        except OSError:
-            yield
-            return
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except BaseException:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-
-
-@contextlib.contextmanager
-def _keras_put_off() -> Iterator[None]:
-    """Spares TensorFlow's import its last, optional step, which takes a third of its time. `tf.keras` still works."""
-    name = "keras.src.optimizers"
-    sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+def environment_defaults(**values: str) -> Iterator[None]:
+    """Sets those that the user has not, for the block only, so that neither their code nor their children see them."""
+    added = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
-        if sys.modules[name] is None:
-            del sys.modules[name]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """An import makes no garbage to speak of, yet sets off many searches for it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@functools.cache
-def _imported() -> ModuleType:
-    if WANTS_ONEDNN:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # By itself, TensorFlow leaves it off without AVX-512.
-    quiet = not is_imported() and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
-    if quiet:
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    with _stderr_held_back() if quiet else contextlib.nullcontext(), _keras_put_off(), _collector_paused():
-        import tensorflow
-    return tensorflow
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def is_imported() -> bool:
     return "tensorflow" in sys.modules
 
 
+@functools.cache
+def _imported() -> tuple[ModuleType, int]:
+    """And the process that first used it."""
+    is_ours = not is_imported()
+    onednn = {"TF_ENABLE_ONEDNN_OPTS": "1"} if WANTS_ONEDNN else {}  # TensorFlow leaves it off without AVX-512.
+    with environment_defaults(TF_CPP_MIN_LOG_LEVEL="3", **onednn):
+        import tensorflow
+
+        if is_ours:
+            tensorflow.config.set_visible_devices([], "GPU")  # It would take a GPU's memory, and never use it.
+    return tensorflow, os.getpid()
+
+
 class _LazyTensorFlow:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that inspect a module's globals must not start TensorFlow.
             raise AttributeError(name)
-        return getattr(_imported(), name)
+        tensorflow, process = _imported()
+        if process != os.getpid():
+            raise RuntimeError(
+                "TensorFlow was in use before this process was forked, and would hang in it;"
+                " start the process with multiprocessing.get_context('spawn')"
+            )
+        return getattr(tensorflow, name)
 
 
 tf = _LazyTensorFlow()

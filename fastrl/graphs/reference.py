@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import math
-import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fastrl._base.threads import core_count, thread_count
-from fastrl.graphs.library import WANTS_ONEDNN, Tensor, tf
+from fastrl.graphs.library import WANTS_ONEDNN, Tensor, environment_defaults, tf
 from fastrl.graphs.seam import Arguments, Outputs, Signature, Slot
 
 # XLA ends the process at a flag that it does not know, so only versions that are known to have ours get them.
@@ -52,16 +51,12 @@ def _as_tensor(array: np.ndarray) -> Tensor:
 @contextlib.contextmanager
 def _scheduled(serial: bool) -> Iterator[None]:
     """Chooses XLA's scheduler for what compiles in the block, unless the user has flags. Results stay the same."""
-    with _flags_lock:
-        if not tf.version.VERSION.startswith(_VERSIONS_WITH_FLAGS) or "XLA_FLAGS" in os.environ:
-            yield
-            return
-        choice = f"--xla_cpu_enable_concurrency_optimized_scheduler={str(not serial).lower()}"
-        os.environ["XLA_FLAGS"] = f"--xla_flags_reset=true {choice}"
-        try:
-            yield
-        finally:
-            del os.environ["XLA_FLAGS"]
+    choice = f"--xla_cpu_enable_concurrency_optimized_scheduler={str(not serial).lower()}"
+    flags = (
+        {"XLA_FLAGS": f"--xla_flags_reset=true {choice}"} if tf.version.VERSION.startswith(_VERSIONS_WITH_FLAGS) else {}
+    )
+    with _flags_lock, environment_defaults(**flags):
+        yield
 
 
 def _warn_without_onednn() -> None:

@@ -19,21 +19,60 @@ from fastrl.updates.models import PolicyAndValue
 from fastrl.updates.tables import Minibatch, Table
 
 
+def _has_fixed_share(settings: "AdversarySettings") -> bool:
+    return settings.adversarial_iterations > 0 and settings.adversarial_beta is None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdversarySettings:
     adversarial_iterations: int = setting(
         0,
         functools.partial(checks.integer, maximum=10_000),
         "The most gradient steps that make each observation adversarial; 0 turns that off.",
+        change=f.ON_LOAD,
     )
-    adversarial_step_size: float = setting(0.01, f.positive, "Their size, on standardised observations.")
-    adversarial_penalty: float = setting(20.0, f.non_negative, "Weight of the squared distance from the original.")
-    adversarial_tolerance: float = setting(1e-4, f.non_negative, "An observation stops below this mean |gradient|.")
-    adversarial_share: float = setting(0.5, f.fraction, "Weight of the adversarial observation in the blend.")
+    adversarial_step_size: float = setting(
+        0.01,
+        f.positive,
+        "Their size, on standardised observations.",
+        needs=f.when("adversarial_iterations"),
+        change=f.ANY_TIME,
+    )
+    adversarial_penalty: float = setting(
+        20.0,
+        f.non_negative,
+        "Weight of the squared distance from the original.",
+        needs=f.when("adversarial_iterations"),
+        change=f.ANY_TIME,
+    )
+    adversarial_tolerance: float = setting(
+        1e-4,
+        f.non_negative,
+        "An observation stops below this mean |gradient|.",
+        needs=f.when("adversarial_iterations"),
+        change=f.ANY_TIME,
+    )
+    adversarial_share: float = setting(
+        0.5,
+        f.fraction,
+        "Weight of the adversarial observation in the blend.",
+        needs=f.Need("adversarial_iterations, and no adversarial_beta", _has_fixed_share),
+        change=f.ANY_TIME,
+    )
     adversarial_beta: float | None = setting(
-        None, f.optional(f.positive), "Draw that weight for each step from Beta(this, this) instead."
+        None,
+        f.optional(f.positive),
+        "Draw that weight for each step from Beta(this, this) instead.",
+        needs=f.when("adversarial_iterations"),
+        change=f.ANY_TIME,
     )
-    adversarial_values: bool = setting(True, f.flag, "Blend the values too, from which the advantages are measured.")
+    adversarial_values: bool = setting(
+        True,
+        f.flag,
+        "Blend the values too, from which the advantages are measured.",
+        needs=f.when("adversarial_iterations"),
+        change=f.ANY_TIME,
+    )
 
     def check_together(self) -> None:
         if self.adversarial_step_size * self.adversarial_penalty >= 1:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.distributions import Gaussian
@@ -27,8 +26,10 @@ from fastrl.updates.tables import Minibatch, Table
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CloningSettings:
-    cloning_epochs: int = setting(0, checks.integer, "Passes of behaviour cloning before the first iteration.")
-    cloning_learning_rate: float = setting(1e-3, f.positive, "Step size of behaviour cloning.")
+    cloning_epochs: int = setting(0, f.repeats_or_0, "Passes of behaviour cloning before the first iteration.")
+    cloning_learning_rate: float = setting(
+        1e-3, f.positive, "Step size of behaviour cloning.", needs=f.when("cloning_epochs")
+    )
 
 
 @dataclasses.dataclass(frozen=True)

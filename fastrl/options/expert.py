@@ -31,7 +31,11 @@ class ExpertSettings:
         None, f.optional(_check_expert), "A saved agent whose action and value are further inputs."
     )
     imitation_coef: Schedule = setting(
-        "linear:1,0,0.5", f.schedule, "With an expert, the weight of the actor's distance from its action."
+        "linear:1,0,0.5",
+        f.schedule,
+        "With an expert, the weight of the actor's distance from its action.",
+        needs=f.when("expert"),
+        change=f.ANY_TIME,
     )
 
 

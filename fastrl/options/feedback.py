@@ -40,7 +40,9 @@ Rate = Callable[..., float | None]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeedbackSettings:
-    rl_importance: Schedule = setting("linear:0,1,0.5", f.share_schedule, "With feedback, the share of Q's actions.")
+    rl_importance: Schedule = setting(
+        "linear:0,1,0.5", f.share_schedule, "With feedback, the share of Q's actions.", change=f.ANY_TIME
+    )
 
 
 def _restore(checkpoint: Tree, policy: Policy, given: Rate | None) -> Tree:

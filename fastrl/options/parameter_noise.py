@@ -26,14 +26,25 @@ Distance = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterNoiseSettings:
     param_noise: bool = setting(False, f.flag, "Explore with weights that are perturbed anew in each episode.")
-    param_noise_std: float = setting(0.2, f.positive, "The perturbation's first deviation, which then adapts.")
-    param_noise_target: float | None = setting(0.2, f.positive, "The RMS change of actions (from -1 to 1) to aim at.")
+    param_noise_std: float = setting(
+        0.2, f.positive, "The perturbation's first deviation, which then adapts.", needs=f.when("param_noise")
+    )
+    param_noise_target: float | None = setting(
+        0.2,
+        f.positive,
+        "The RMS change of actions (from -1 to 1) to aim at.",
+        needs=f.when("param_noise"),
+        change=f.ANY_TIME,
+    )
     param_noise_layers: tuple[str, ...] | None = setting(
         None,
         f.optional(f.names),
         "Layers to perturb, such as l1,out; none means all but convolutions. Never layer norms.",
+        needs=f.when("param_noise"),
     )
-    param_noise_adapt_every: int = setting(10, f.count, "Updates between adaptations of the deviation.")
+    param_noise_adapt_every: int = setting(
+        10, f.count, "Updates between adaptations of the deviation.", needs=f.when("param_noise"), change=f.ANY_TIME
+    )
 
 
 def perturbable_weights(spec: NetworkSpec, layers: tuple[str, ...] | None) -> np.ndarray:

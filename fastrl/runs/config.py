@@ -41,7 +41,7 @@ class Config:
     env: str | None = None
     engine: str | None = None
     workers: int | None = None
-    preset: bool | None = None
+    preset: bool | str | None = None
     seeds: tuple[int, ...] | None = None
     not_stored: tuple[str, ...] = ()  # Arguments that were Python objects.
     env_kwargs: Options | None = None
@@ -140,9 +140,9 @@ def _for_algorithm(config: Config, settings_of: Mapping[str, Collection[str]], w
     known = [*_KEYS, *(key for each, keys in settings_of.items() if name in (None, each) for key in keys)]
     for key in config.settings:
         if key not in known:
-            raise ValueError(
-                f"unknown key {key[:80]!r}{f' for {name}' if name else ''}; {checks.suggestion(key, known)}"
-            )
+            owners = [each for each, keys in settings_of.items() if key in keys]
+            hint = f"it belongs to {', '.join(owners)}" if owners else checks.suggestion(key, known)
+            raise ValueError(f"unknown key {key[:80]!r}{f' for {name}' if name else ''}; {hint}")
     if name is None:
         raise ValueError('it names no algorithm; add a line such as algorithm = "ppo"')
     return dataclasses.replace(config, algorithm=name)
@@ -223,6 +223,12 @@ def _unquoted(value: object) -> object:
     return value
 
 
+def _preset(name: str, value: object) -> bool | str:
+    """Whether to use one, or the id whose preset to use."""
+    is_id = isinstance(value, str) and re.search(r"-v[0-9]+$", value.strip())
+    return _text(name, value) if is_id else checks.boolean(name, _unquoted(value))
+
+
 def _env_kwargs(name: str, value: object) -> Options:
     try:
         return value if isinstance(value, dict) else parse_env_kwargs(str(value))
@@ -235,7 +241,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "env": _text,
     "engine": lambda name, value: checks.choice(name, value, ENGINES),
     "workers": lambda name, value: checks.integer(name, _unquoted(value), 0, MAX_WORKERS),
-    "preset": lambda name, value: checks.boolean(name, _unquoted(value)),
+    "preset": _preset,
     "seeds": check_seeds,
     "not_stored": _texts,
     "env_kwargs": _env_kwargs,

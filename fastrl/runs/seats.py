@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import math
 import multiprocessing
 import os
 import queue
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from fastrl._base.interrupts import DeferredSignals
 from fastrl._base.threads import share_cores
 
 # How long a seat whose parent was killed may take to finish its iteration and save.
@@ -114,6 +116,7 @@ def _serve(job: Job, orders: Connection, reports: Connection) -> None:
     train: Callable[[int], Outcome] = cloudpickle.loads(job.pickled_training)
     gc.freeze()  # What was imported stays, so collections and the exit need not search it.
     seeds: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    DeferredSignals.echo_seconds = math.inf
     try:
         signal.signal(signal.SIGTERM, _interrupt)  # `learn` holds it back until it has saved.
         threading.Thread(target=_take_orders, args=(orders, seeds), daemon=True).start()

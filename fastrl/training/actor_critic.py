@@ -32,9 +32,11 @@ class ActorCriticSettings(OffPolicySettings):
         None, f.optional(check_hidden), "Sizes of a critic's hidden layers; none means as hidden."
     )
     value_learning_rate: Schedule | None = setting(
-        None, f.optional(f.positive_schedule), "The critics' step size; none means as learning_rate."
+        None, f.optional(f.positive_schedule), "The critics' step size; none means as learning_rate.", change=f.ANY_TIME
     )
-    value_l2: float = setting(0.0, f.non_negative, "L2 penalty on the weights of the critics' hidden layers.")
+    value_l2: float = setting(
+        0.0, f.non_negative, "L2 penalty on the weights of the critics' hidden layers.", change=f.ANY_TIME
+    )
     players: int = setting(1, f.count, "Players who each act on their own observation, under one joint critic.")
 
 

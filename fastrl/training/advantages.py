@@ -25,21 +25,36 @@ from fastrl.updates.tables import Table
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdvantageSettings:
-    gae_lambda: float = setting(0.95, f.fraction, "Trades the advantages' bias (0) against their variance (1).")
-    normalize_advantages: bool = setting(True, f.flag, "Standardise each iteration's advantages.")
-    positive_advantages: bool = setting(False, f.flag, "Then shift them so that all are above 0.")
+    gae_lambda: float = setting(
+        0.95, f.fraction, "Trades the advantages' bias (0) against their variance (1).", change=f.ANY_TIME
+    )
+    normalize_advantages: bool = setting(True, f.flag, "Standardise each iteration's advantages.", change=f.ANY_TIME)
+    positive_advantages: bool = setting(False, f.flag, "Then shift them so that all are above 0.", change=f.ANY_TIME)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EntropySettings:
-    entropy_coef: Schedule = setting(0.0, f.schedule, "Weight of the entropy bonus.")
+    entropy_coef: Schedule = setting(0.0, f.schedule, "Weight of the entropy bonus.", change=f.ANY_TIME)
     entropy_method: str = setting(
         "regularized",
         f.one_of(("regularized", "max", "no_entropy")),
         "The bonus joins the loss (regularized), the reward (max), or no_entropy.",
+        change=f.ON_LOAD,
     )
-    sampled_entropy: bool = setting(False, f.flag, "Take -log p of the action drawn for the entropy.")
-    softplus_entropy: bool = setting(False, f.flag, "Pass the entropy through softplus, which keeps it positive.")
+    sampled_entropy: bool = setting(
+        False,
+        f.flag,
+        "Take -log p of the action drawn for the entropy.",
+        needs=f.when("entropy_coef"),
+        change=f.ON_LOAD,
+    )
+    softplus_entropy: bool = setting(
+        False,
+        f.flag,
+        "Pass the entropy through softplus, which keeps it positive.",
+        needs=f.when("entropy_coef"),
+        change=f.ON_LOAD,
+    )
 
     def check_together(self) -> None:
         if self.entropy_method == "no_entropy" and self.entropy_coef != 0:

@@ -6,11 +6,12 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from fastrl._base import checks
+from fastrl._base.interrupts import DeferredSignals
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.schedules import Numbers
 from fastrl._base.treefile import Tree, write_tree
@@ -22,35 +23,23 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.progress import Progress
 from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
-from fastrl.training import fields, warm_start
-from fastrl.training.interrupts import DeferredSignals
+from fastrl.training import arguments, fields, warm_start
 from fastrl.training.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task
 from fastrl.training.run import Run
-from fastrl.training.settings import RunSettings, paths_among, presets_of
+from fastrl.training.settings import RunSettings, paths_among
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 # From a checkpoint, its policy, and what was passed to `load` under the argument's name, to the agent's arguments.
 Restore = Callable[[Tree, Policy, Any], Tree]
-
-MIN_ROLLOUT_STEPS = 16
 # The keyword by which `load` passes the observation space that the stored weights were made for.
 STORED_SPACE = "_stored_space"
-
-
-def _defaults_for_envs(settings_class: type[RunSettings], num_envs: int) -> Tree:
-    """When an environment object fixes num_envs, an iteration keeps about its default size."""
-    defaults = vars(settings_class())
-    if "rollout_steps" not in defaults:
-        return {"num_envs": num_envs}
-    steps = math.ceil(defaults["rollout_steps"] * defaults["num_envs"] / num_envs)
-    return {"num_envs": num_envs, "rollout_steps": max(steps, MIN_ROLLOUT_STEPS)}
 
 
 class Agent(abc.ABC, Generic[SettingsT]):
     """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
 
-    Settings come from the defaults, then the id's preset, then the keyword arguments. `cluster` is "local", "auto"
-    or the address of a Ray cluster that runs the environments.
+    Settings come from the defaults, then the id's preset, then the keyword arguments. `preset` may also name
+    another id's. `cluster` is "local", "auto" or the address of a Ray cluster that runs the environments.
     """
 
     name: ClassVar[str]
@@ -67,35 +56,39 @@ class Agent(abc.ABC, Generic[SettingsT]):
         engine: str = "auto",
         workers: int = 0,
         cluster: str | None = None,
-        preset: bool = True,
+        preset: bool | str = True,
         **settings: Any,
     ) -> None:
+        is_loading = STORED_SPACE in settings
         stored_space = settings.pop(STORED_SPACE, None)
-        names = [field.name for field in fields.fields_of(self.settings_class)]
-        for name in sorted(settings.keys() - set(names)):
-            hint = checks.suggestion(name, [*names, "env_kwargs", "engine", "workers", "cluster", "preset"])
-            raise TypeError(f"{type(self).__name__} has no setting {name!r}; {hint}")
+        arguments.require_known(type(self).__name__, self.settings_class, settings)
         if cluster is not None and not self.uses_clusters:
             raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
         paths = paths_among(settings)  # First, since an environment may change the working folder.
         source = EnvSource(env, env_kwargs, engine, workers)
         self._training_instance = source.instance
-        presets = presets_of(self.name) if checks.boolean("preset", preset) and not source.kwargs else {}
+        if source.fixed_num_envs and isinstance(settings.get("num_envs"), arguments.StoredCount):
+            settings["num_envs"] = source.fixed_num_envs
+        preset_name, usual = arguments.chosen_preset(self.name, preset, source)
         initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
         source.part_order = initial_policy.observation_space if initial_policy else stored_space
-        values = presets.get(source.id or "", {}) | warm_start.settings_of(initial_policy, names)
-        if source.fixed_num_envs and "num_envs" not in settings:
-            values |= _defaults_for_envs(self.settings_class, source.fixed_num_envs)
-        resolved: Any = self.settings_class(**values | settings)
+        usual |= warm_start.settings_of(initial_policy, fields.declared(self.settings_class))
+        usual |= arguments.fitted_to_envs(self.settings_class, settings, source)
+        resolved: Any = self.settings_class(**usual | settings)
+        self._wishes = arguments.wishes_among(resolved, settings, usual)
         self.run: Run[SettingsT] = Run(resolved, env, source, cluster, initial_policy)
         self.run.paths = paths
-        self.run.preset = source.id if source.id in presets else None
+        self.run.preset = preset_name
         self.run.horizon_is_open = "total_steps" not in settings
         try:
             self.build(self.run)
         except BaseException:
             self.close()
             raise
+        if is_loading:  # Whatever does nothing was reported when the run began.
+            self._wishes.clear()
+        arguments.warn_of_idle(resolved, self._wishes, stacklevel=2)
+        self._own_attributes = frozenset(vars(self))
 
     @abc.abstractmethod
     def build(self, run: Run[SettingsT]) -> None:
@@ -116,6 +109,43 @@ class Agent(abc.ABC, Generic[SettingsT]):
     @property
     def settings(self) -> SettingsT:
         return self.run.settings
+
+    def set(self, **changes: object) -> Self:
+        """Change settings from the next iteration on. Checkpoints store the new values.
+
+        Rates, weights and limits of the update can change. `fastrl.load` can change more, such as `num_envs`.
+        """
+        arguments.require_known(type(self).__name__, self.settings_class, changes)
+        arguments.require_changeable(self.settings, changes, fields.ANY_TIME)
+        self.run.change_settings(**changes)
+        self.run.horizon_is_open &= "total_steps" not in changes
+        arguments.warn_of_idle(self.settings, changes, stacklevel=2)
+        return self
+
+    if not TYPE_CHECKING:  # These would make every name pass a type check.
+
+        def __getattr__(self, name: str) -> object:
+            """A setting also reads as an attribute."""
+            if "run" in vars(self) and name in vars(self.run.settings):
+                return getattr(self.run.settings, name)
+            return super().__getattribute__(name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            """Assigning to a setting is `set` where that works, and otherwise gets a warning."""
+            is_built = "_own_attributes" in vars(self)
+            member = getattr(type(self), name, None)
+            if not is_built or name not in vars(self.settings) or getattr(member, "fset", None):
+                super().__setattr__(name, value)
+                return
+            try:
+                self.set(**{name: value})
+            except (TypeError, ValueError) as error:
+                warnings.warn(f"assigning agent.{name} has no effect: {error}", stacklevel=2)
+                if name not in self._own_attributes and member is None:  # A subclass may want it for itself.
+                    super().__setattr__(name, value)
+            else:
+                if name not in self._own_attributes:
+                    vars(self).pop(name, None)
 
     @property
     def policy(self) -> Policy:
@@ -206,13 +236,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
             if folder:
                 stack.enter_context(folder)
             display = stack.enter_context(Progress(repr(self), run.steps, target)) if progress else None
-            between_iterations = True
             try:
                 while run.steps < target and signals.pending is None:
                     self._check_horizon(run.steps)
                     steps_before = run.steps
                     run.undisturbed_until = run.steps if callback else self._last_quiet_step(target)
-                    between_iterations = False
                     metrics = self._timed_iteration()
                     try:
                         if evaluation.is_due(steps_before, run.steps):
@@ -220,7 +248,6 @@ class Agent(abc.ABC, Generic[SettingsT]):
                             self._keep_if_best(metrics["eval_return"], eval_env is not None)
                     finally:  # A failed evaluation costs no training.
                         run.history.append(metrics)
-                        between_iterations = True
                         if folder:
                             folder.record_iteration(run.best)
                     if display:
@@ -228,7 +255,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                     if callback and is_false(callback(self, metrics)):
                         break
             finally:
-                if folder and between_iterations:
+                if folder and not signals.insisted:  # That may have struck in the middle of anything.
                     folder.save()
         run.recent.warn_of_absent_keys()
         return self
@@ -259,10 +286,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         try:
             if run.steps < target:
                 if was_open:
-                    run.change_settings(total_steps=target)
+                    run.change_settings(total_steps=max(target, total_steps) if run.preset else target)
                     run.horizon_is_open = False
                 size = run.steps_per_iteration or target
                 self._check_horizon(run.steps + (target - run.steps - 1) // size * size)
+                self._warn_of_unreached(max(target, run.settings.total_steps))
             if out is not None:
                 return RunFolder(out, self._checkpoint, run.history)
             for name in ("tensorboard", "checkpoint_every", "keep_checkpoints"):
@@ -273,6 +301,13 @@ class Agent(abc.ABC, Generic[SettingsT]):
             run.change_settings(total_steps=total_steps)
             run.horizon_is_open = was_open
             raise
+
+    def _warn_of_unreached(self, steps: int) -> None:
+        last_step = steps + (-steps % (self.run.steps_per_iteration or 1))
+        for name in arguments.beyond_the_run(self.settings, self._wishes, last_step):
+            self._wishes.discard(name)
+            value = getattr(self.settings, name)
+            warnings.warn(f"{name}={value:,} is never reached in a run of {steps:,} steps", stacklevel=4)
 
     def _check_horizon(self, steps: int) -> None:
         """Whether total_steps, now that it is settled, lets an iteration begin at `steps`."""
@@ -352,6 +387,7 @@ def description_of(agent: AnyAgent) -> Tree:
     run = agent.run
     return {
         "algorithm": agent.name,
+        "subclass": None if type(agent).__module__.startswith("fastrl.") else type(agent).__name__,
         "preset": run.preset,
         "environment": describe_env(run.source),
         "settings": fields.as_data(run.settings),

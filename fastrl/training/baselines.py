@@ -27,6 +27,16 @@ from fastrl.updates.tables import Minibatch, Table
 
 RIDGE = 1e-5
 FEATURE_CLIP = 10.0
+_FITTED_NETWORK = f.when("baseline", "network", "shared")
+_MINIBATCHES = f.Need(
+    "minibatches, as with optimizer='adam' or baseline='network'",
+    lambda settings: settings.baseline != "linear" or settings.optimizer == "adam" or _fits_more(settings),
+)
+
+
+def _fits_more(settings: object) -> bool:
+    """Whether it clones an expert, or has an inference network."""
+    return bool(getattr(settings, "cloning_epochs", 0)) or hasattr(settings, "inference_hidden")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +49,7 @@ class BaselineSettings:
     value_hidden: tuple[int, ...] | None = setting(
         None, f.optional(check_hidden), "Sizes of the value network's hidden layers; none means as hidden."
     )
-    gamma: float = setting(0.99, f.fraction, "Discount.")
+    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ON_LOAD)
     normalize_rewards: bool = setting(True, f.flag, "Scale rewards by the deviation of their running return.")
 
     def check_together(self) -> None:
@@ -51,16 +61,26 @@ class BaselineSettings:
 class FittingSettings:
     """Adam over minibatches."""
 
-    learning_rate: Schedule = setting(3e-4, f.positive_schedule, "Step size: a number or linear:START,END[,FRACTION].")
-    batch_size: int = setting(128, f.count, "The most rows in a minibatch.")
-    epochs: int = setting(10, f.count, "Passes of minibatches over each iteration's steps.")
-    max_grad_norm: float | None = setting(0.5, f.optional(f.positive), "Limit on the norm of Adam's gradient.")
+    learning_rate: Schedule = setting(
+        3e-4, f.positive_schedule, "Step size: a number or linear:START,END[,FRACTION].", change=f.ANY_TIME
+    )
+    batch_size: int = setting(128, f.count, "The most rows in a minibatch.", needs=_MINIBATCHES, change=f.ANY_TIME)
+    epochs: int = setting(
+        10, f.repeats, "Passes of minibatches over each iteration's steps.", needs=_MINIBATCHES, change=f.ANY_TIME
+    )
+    max_grad_norm: float | None = setting(
+        0.5, f.optional(f.positive), "Limit on the norm of Adam's gradient.", change=f.ANY_TIME
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValueRateSettings:
     value_learning_rate: Schedule | None = setting(
-        None, f.optional(f.positive_schedule), "For a value network that is fitted apart; none means learning_rate."
+        None,
+        f.optional(f.positive_schedule),
+        "For a value network that is fitted apart; none means learning_rate.",
+        needs=_FITTED_NETWORK,
+        change=f.ANY_TIME,
     )
 
 

@@ -1,9 +1,10 @@
 """Settings are flat frozen dataclasses, made of groups. Each field carries its check and its help text."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastrl._base import checks
 from fastrl._base.schedules import check_schedule
@@ -17,6 +18,8 @@ non_negative: Check = functools.partial(checks.real, minimum=0)
 fraction: Check = functools.partial(checks.real, minimum=0, maximum=1)
 count = functools.partial(checks.integer, minimum=1)
 iterations: Check = functools.partial(count, maximum=10_000)
+repeats: Check = functools.partial(count, maximum=1_000_000)
+repeats_or_0: Check = functools.partial(checks.integer, maximum=1_000_000)
 schedule: Check = check_schedule
 positive_schedule: Check = functools.partial(check_schedule, positive=True)
 share_schedule: Check = functools.partial(check_schedule, maximum=1)
@@ -37,9 +40,49 @@ def names(name: str, value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(listed))
 
 
-def setting(default: object, check: Check, about: str, *, store: Callable[..., object] | None = None) -> Any:
-    """`store` turns a value that may hold objects into what a file can hold."""
-    return dataclasses.field(default=default, metadata={"check": check, "help": about, "store": store})
+class Change(enum.IntEnum):
+    """How soon a setting can take a new value."""
+
+    NEVER = 0
+    ON_LOAD = 1
+    ANY_TIME = 2
+
+
+ON_LOAD = Change.ON_LOAD
+ANY_TIME = Change.ANY_TIME
+
+
+class Need(NamedTuple):
+    """What a setting does nothing without: in words, and as a question to all the settings."""
+
+    what: str
+    is_met: Callable[[Any], object]
+
+
+def when(name: str, *values: object) -> Need:
+    """That another setting has one of the `values` or, without any, is set. An algorithm without that one passes."""
+    if not values:
+        return Need(name, lambda settings: getattr(settings, name, True))
+    what = f"{name}={' or '.join(map(repr, values))}"
+    return Need(what, lambda settings: getattr(settings, name, values[0]) in values)
+
+
+def setting(
+    default: object,
+    check: Check,
+    about: str,
+    *,
+    needs: Need | None = None,
+    change: Change = Change.NEVER,
+    is_step: bool = False,
+    store: Callable[..., object] | None = None,
+) -> Any:
+    """`is_step` says that nothing comes of it unless the run reaches that many steps.
+
+    `store` turns a value that may hold objects into what a file can hold.
+    """
+    metadata = {"check": check, "help": about, "needs": needs, "change": change, "is_step": is_step, "store": store}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def same_as(owner: type, name: str, default: object = dataclasses.MISSING) -> Any:
@@ -53,6 +96,11 @@ def same_as(owner: type, name: str, default: object = dataclasses.MISSING) -> An
 def fields_of(settings: Any) -> tuple[Field, ...]:
     """Of a settings class or object."""
     return dataclasses.fields(settings)
+
+
+def declared(settings: object) -> dict[str, Field]:
+    """The fields of a settings class or object, by name."""
+    return {field.name: field for field in fields_of(settings)}
 
 
 def validate(settings: object) -> None:

@@ -85,7 +85,8 @@ class PeriodicEvaluation:
 
     def _placement(self) -> Tree:
         engine = "gymnasium" if self._source.engine == "gymnasium" else "auto"
-        return {"engine": engine, "workers": self._source.workers if self._eval_env is None else 0}
+        has_workers = self._eval_env is None and not self._source.compiled
+        return {"engine": engine, "workers": self._source.workers if has_workers else 0}
 
     def check(self, tasks_now: Callable[[], Sequence[Task]], training_instance: object) -> None:
         """Refuses, before any training, an environment that is in use or does not fit."""

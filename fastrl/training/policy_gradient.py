@@ -34,7 +34,13 @@ class PolicyGradientSettings(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KLSettings:
-    log_kl: bool = setting(True, f.flag, "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.")
+    log_kl: bool = setting(
+        True,
+        f.flag,
+        "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.",
+        needs=f.when("optimizer", "adam", "batch_adam"),
+        change=f.ANY_TIME,
+    )
 
 
 class Learner(Protocol):

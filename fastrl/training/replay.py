@@ -53,17 +53,33 @@ class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSett
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 1e-3)
     layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.")
     buffer_size: int = setting(1_000_000, f.count, "Steps that the replay buffer keeps.")
-    learning_starts: int = setting(1000, checks.integer, "Steps of random actions before the first update.")
-    train_every: int = setting(64, f.count, "Steps, summed over environments, between runs of updates.")
-    gradient_steps: int = setting(64, f.count, "Updates in each run.")
-    batch_size: int = setting(128, f.count, "Transitions in each update.")
+    learning_starts: int = setting(
+        1000, checks.integer, "Steps of random actions before the first update.", change=f.ON_LOAD, is_step=True
+    )
+    train_every: int = setting(
+        64, f.count, "Steps, summed over environments, between runs of updates.", change=f.ON_LOAD
+    )
+    gradient_steps: int = setting(64, f.repeats, "Updates in each run.", change=f.ON_LOAD)
+    batch_size: int = setting(128, f.count, "Transitions in each update.", change=f.ANY_TIME)
     gamma: float = setting(0.99, f.fraction, "Discount.")
-    n_step: int = setting(1, f.count, "Rewards summed before the target network takes over.")
-    tau: float = setting(0.01, functools.partial(f.positive, maximum=1), "How far a target network moves at a time.")
-    max_grad_norm: float | None = setting(None, f.optional(f.positive), "Limit on each network's gradient norm.")
+    n_step: int = setting(1, f.repeats, "Rewards summed before the target network takes over.")
+    tau: float = setting(
+        0.01, functools.partial(f.positive, maximum=1), "How far a target network moves at a time.", change=f.ANY_TIME
+    )
+    max_grad_norm: float | None = setting(
+        None, f.optional(f.positive), "Limit on each network's gradient norm.", change=f.ANY_TIME
+    )
     prioritized_replay: bool = setting(False, f.flag, "Replay transitions with large errors more often.")
-    priority_alpha: float = setting(0.6, f.fraction, "Exponent of the errors in the replay probabilities.")
-    priority_beta: Schedule = setting("linear:0.4,1", f.share_schedule, "How fully weights undo the replay's bias.")
+    priority_alpha: float = setting(
+        0.6, f.fraction, "Exponent of the errors in the replay probabilities.", needs=f.when("prioritized_replay")
+    )
+    priority_beta: Schedule = setting(
+        "linear:0.4,1",
+        f.share_schedule,
+        "How fully weights undo the replay's bias.",
+        needs=f.when("prioritized_replay"),
+        change=f.ANY_TIME,
+    )
 
     def check_together(self) -> None:
         if not (isinstance(self, MemorySettings) and self.recurrent):

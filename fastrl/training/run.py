@@ -285,7 +285,7 @@ class Run(Generic[SettingsT]):
                 history = History.from_tree(state["history"])
                 counters = checked_like(self._counters(), state["counters"], "counters")
                 total_steps = checks.integer("total_steps", counters["total_steps"], 1)
-                best = checked_best(state["best"]) if self._settings.eval_every else None
+                best = checked_best(state.get("best")) if self._settings.eval_every else None
                 objects = fields.names("not_stored", state.get("not_stored", ()))
                 Checked(self.learned, "state").load_state_dict(state["learner"])
                 self.policy = policy

@@ -24,7 +24,12 @@ UNKNOWN_HORIZON = 1000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
-    rollout_steps: int = setting(256, f.count, "Steps per environment and iteration.")
+    rollout_steps: int = setting(
+        256,
+        f.count,
+        "Steps per environment and iteration. For an Env or VectorEnv object, the default keeps an iteration's size.",
+        change=f.ON_LOAD,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,10 @@ class EpisodeSettings:
     """Batches of whole episodes, padded to a fixed shape."""
 
     max_episode_steps: int | None = setting(
-        None, f.optional(f.count), "Cut training episodes at this length; none: the environment's limit, or else 1000."
+        None,
+        f.optional(f.count),
+        "Cut training episodes at this length; none: the environment's limit, or else 1000.",
+        change=f.ON_LOAD,
     )
 
 

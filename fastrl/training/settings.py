@@ -6,6 +6,7 @@ import os
 import tomllib
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from fastrl._base import checks
 from fastrl._base.paths import full_path
@@ -39,35 +40,62 @@ def _action_head(_: str, value: str) -> str:
     return value
 
 
+def _starts_afresh(settings: Any) -> bool:
+    has_other_networks = getattr(settings, "baseline", None) == "network"
+    return settings.initial_policy is None or getattr(settings, "grow_policy", False) or has_other_networks
+
+
+_MEMORY = f.Need("recurrent", lambda settings: settings.recurrent or getattr(settings, "inference_recurrent", None))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """What every algorithm has."""
 
     seed: int = setting(0, checks.integer, "Source of all randomness in the run.")
-    total_steps: int = setting(1_000_000, f.count, "Environment steps to train for; schedules follow it.")
+    total_steps: int = setting(
+        1_000_000, f.count, "Environment steps to train for; schedules follow it.", change=f.ANY_TIME
+    )
     num_envs: int = setting(
-        8, functools.partial(f.count, maximum=MAX_ENVS), "Environments that are stepped side by side."
+        8, functools.partial(f.count, maximum=MAX_ENVS), "Environments that are stepped side by side.", change=f.ON_LOAD
     )
     threads: int | None = setting(
-        None, f.optional(functools.partial(f.count, maximum=MAX_THREADS)), "Threads to use; none means every core."
+        None,
+        f.optional(functools.partial(f.count, maximum=MAX_THREADS)),
+        "Threads to use; none means every core.",
+        change=f.ON_LOAD,
     )
     hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the policy's hidden layers.")
     activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.")
     normalize_observations: bool = setting(True, f.flag, "Standardise observations by running statistics.")
-    observation_clip: float = setting(10.0, f.positive, "Limit on standardised observations.")
-    min_observation_std: float = setting(1e-4, f.positive, "Floor on the deviation that standardises them.")
+    observation_clip: float = setting(
+        10.0, f.positive, "Limit on standardised observations.", needs=f.when("normalize_observations")
+    )
+    min_observation_std: float = setting(
+        1e-4, f.positive, "Floor on the deviation that standardises them.", needs=f.when("normalize_observations")
+    )
     initial_policy: Policy | str | None = setting(None, f.optional(policy_or_path), "A saved policy to start from.")
     log_info: tuple[str, ...] = setting((), f.names, "Keys of the info at an episode's end to log, as info/KEY.")
-    checkpoint_seconds: float = setting(60.0, f.non_negative, "Time between checkpoints in a run folder.")
+    checkpoint_seconds: float = setting(
+        60.0, f.non_negative, "Time between checkpoints in a run folder.", change=f.ON_LOAD
+    )
     checkpoint_every: int | None = setting(
-        None, f.optional(f.count), "Steps between numbered checkpoints, which are kept."
+        None, f.optional(f.count), "Steps between numbered checkpoints, which are kept.", change=f.ON_LOAD, is_step=True
     )
-    keep_checkpoints: int | None = setting(None, f.optional(f.count), "Keep only this many numbered ones, the latest.")
+    keep_checkpoints: int | None = setting(
+        None, f.optional(f.count), "Keep only this many numbered ones, the latest.", change=f.ON_LOAD
+    )
     eval_every: int | None = setting(
-        None, f.optional(f.count), "Steps between evaluations, which keep the best policy."
+        None,
+        f.optional(f.count),
+        "Steps between evaluations, which keep the best policy.",
+        change=f.ON_LOAD,
+        is_step=True,
     )
-    eval_episodes: int = setting(20, checks.integer, "Episodes in each evaluation, and in the one that ends a command.")
-    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.")
+    eval_episodes: int = setting(
+        20, f.repeats_or_0, "Episodes in each evaluation, and in the one that ends a command.", change=f.ON_LOAD
+    )
+    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.", change=f.ON_LOAD)
 
     def __post_init__(self) -> None:
         f.validate(self)
@@ -80,20 +108,25 @@ class RunSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientSettings:
     runner: str = setting(
-        "auto", f.one_of(RUNNERS), "What runs the updates: kernel, tensorflow, or auto (the kernel wherever it can)."
+        "auto",
+        f.one_of(RUNNERS),
+        "What runs the updates: kernel, tensorflow, or auto (the kernel wherever it can).",
+        change=f.ON_LOAD,
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GrowthSettings:
-    grow_policy: bool = setting(False, f.flag, "Let initial_policy be smaller, and fill a corner of each layer.")
+    grow_policy: bool = setting(
+        False, f.flag, "Let initial_policy be smaller, and fill a corner of each layer.", needs=f.when("initial_policy")
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemorySettings:
     recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell after the hidden layers.")
-    recurrent_size: int = setting(DEFAULT_RECURRENT_SIZE, f.count, "Units of the recurrent cell.")
-    sequence_length: int = setting(32, f.count, "Steps through which a recurrent cell's gradient flows.")
+    recurrent_size: int = setting(DEFAULT_RECURRENT_SIZE, f.count, "Units of the recurrent cell.", needs=_MEMORY)
+    sequence_length: int = setting(32, f.count, "Steps through which a recurrent cell's gradient flows.", needs=_MEMORY)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,7 +148,12 @@ class SamplingSettings:
         "scaled", _action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
     )
     clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
-    orthogonal_init: bool = setting(False, f.flag, "Start from orthogonal weight matrices.")
+    orthogonal_init: bool = setting(
+        False,
+        f.flag,
+        "Start from orthogonal weight matrices.",
+        needs=f.Need("new weights, in place of initial_policy", _starts_afresh),
+    )
 
     def check_together(self) -> None:
         if self.action_head in SQUASHED_HEADS:

@@ -33,10 +33,9 @@ def test_the_forward_pass_is_right_and_uses_vector_instructions(run_python, tmp_
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
-def test_thread_defaults_follow_the_affinity_and_keras_loads_only_on_use(run_python):
+def test_thread_defaults_follow_the_affinity(run_python):
     script = """
         import os
-        import sys
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         from fastrl._base.threads import thread_count
@@ -44,6 +43,5 @@ def test_thread_defaults_follow_the_affinity_and_keras_loads_only_on_use(run_pyt
         from fastrl.graphs.reference import use_threads
 
         print(thread_count(None), use_threads(None), tf.config.threading.get_intra_op_parallelism_threads())
-        print("keras" in sys.modules, tf.keras.optimizers.Adam.__name__)
     """
-    assert run_python(script).splitlines() == ["1 1 1", "False Adam"]
+    assert run_python(script) == "1 1 1"

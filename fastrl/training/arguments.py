@@ -1,0 +1,107 @@
+"""From an agent's arguments to its settings, with a warning for whatever would do nothing."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+
+import fastrl
+from fastrl._base import checks
+from fastrl._base.treefile import Tree
+from fastrl.envs.source import EnvSource
+from fastrl.training.fields import Change, declared
+from fastrl.training.settings import RunSettings, presets_of
+
+MIN_ROLLOUT_STEPS = 16
+_BESIDE_SETTINGS = ("env_kwargs", "engine", "workers", "cluster", "preset")
+
+
+class StoredCount(int):
+    """A num_envs that gives way to an environment object of another size."""
+
+
+def owners_of(name: str) -> list[str]:
+    """The algorithms that have that setting."""
+    classes = {public: getattr(getattr(fastrl, public), "settings_class", None) for public in dir(fastrl)}
+    return [public for public, settings_class in classes.items() if settings_class and name in declared(settings_class)]
+
+
+def require_known(algorithm: str, settings_class: type, names: Collection[str]) -> None:
+    known = declared(settings_class)
+    for name in sorted(set(names) - known.keys()):
+        owners = owners_of(name)
+        hint = f"it belongs to {', '.join(owners)}" if owners else checks.suggestion(name, [*known, *_BESIDE_SETTINGS])
+        raise TypeError(f"{algorithm} has no setting {name!r}; {hint}")
+
+
+def require_changeable(settings: RunSettings, changes: Mapping[str, object], soonest: Change) -> None:
+    fields = declared(settings)
+    for name, value in changes.items():
+        change = fields[name].metadata["change"]
+        if change >= soonest or fields[name].metadata["check"](name, value) == getattr(settings, name):
+            continue
+        if change == Change.ON_LOAD:
+            raise ValueError(f"{name} cannot change in a living agent; save it, and use fastrl.load(path, {name}=...)")
+        raise ValueError(f"{name} is fixed once a run has begun; start a new one, perhaps with initial_policy=")
+
+
+def chosen_preset(algorithm: str, preset: object, source: EnvSource) -> tuple[str | None, Tree]:
+    """Its name and its settings. `preset` is the name, or whether to take that of the environment's id."""
+    if not isinstance(preset, str) and not checks.boolean("preset", preset):
+        return None, {}
+    presets = presets_of(algorithm)
+    if isinstance(preset, str):
+        if not presets:
+            raise ValueError(f"preset is {preset!r:.80}, but {algorithm} has none")
+        return preset, presets[checks.choice("preset", preset, presets)]
+    if source.id not in presets:
+        return None, {}
+    if source.kwargs:
+        warnings.warn(
+            f"env_kwargs change the task, so the preset of {source.id} is not applied; ask for it with"
+            f" preset={source.id!r} (--preset-name {source.id}), or pass preset=False (--no-preset)",
+            stacklevel=3,
+        )
+        return None, {}
+    return source.id, presets[source.id]
+
+
+def fitted_to_envs(settings_class: type[RunSettings], given: Tree, source: EnvSource) -> Tree:
+    """Defaults for an environment object, which fixes num_envs: an iteration keeps about its usual size."""
+    num_envs = source.fixed_num_envs
+    if num_envs is None or "num_envs" in given:
+        return {}
+    defaults = vars(settings_class())
+    if "rollout_steps" not in defaults:
+        return {"num_envs": num_envs}
+    steps = math.ceil(defaults["rollout_steps"] * defaults["num_envs"] / num_envs)
+    return {"num_envs": num_envs, "rollout_steps": max(steps, MIN_ROLLOUT_STEPS)}
+
+
+def wishes_among(settings: RunSettings, given: Collection[str], usual: Mapping[str, object]) -> set[str]:
+    """The given settings that somebody chose. `usual` has any values that replace the defaults.
+
+    A checkpoint, a run's config or `vars(agent.settings)` gives every setting, so there the usual values say nothing.
+    """
+    fields = declared(settings)
+    is_record = declared(RunSettings).keys() <= set(given)
+    wishes = set()
+    for name in given:
+        value = getattr(settings, name)
+        usual_value = usual.get(name, fields[name].default)
+        is_unset = value is None or value is False
+        if value != usual_value or not (is_record or is_unset):
+            wishes.add(name)
+    return wishes
+
+
+def warn_of_idle(settings: RunSettings, wishes: Collection[str], stacklevel: int) -> None:
+    for name, field in declared(settings).items():
+        need = field.metadata["needs"]
+        if name in wishes and need and not need.is_met(settings):
+            warnings.warn(f"{name} does nothing without {need.what}", stacklevel=stacklevel + 1)
+
+
+def beyond_the_run(settings: RunSettings, wishes: Collection[str], steps: int) -> list[str]:
+    """The settings that name a step which a run of that length does not reach."""
+    steps_named = [name for name, field in declared(settings).items() if field.metadata["is_step"] and name in wishes]
+    return [name for name in steps_named if (getattr(settings, name) or 0) > steps]

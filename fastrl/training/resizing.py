@@ -1,0 +1,21 @@
+"""A stored state, for an agent with another number of environments."""
+
+import numpy as np
+
+from fastrl._base.treefile import Tree
+
+
+def _merged(stored: object, fresh: object, old: int, new: int) -> object:
+    if isinstance(stored, dict) and isinstance(fresh, dict):
+        merged = {key: _merged(value, fresh.get(key), old, new) for key, value in stored.items()}
+        return merged | {key: fresh[key] for key in ("num_envs",) if key in stored and key in fresh}
+    if isinstance(stored, np.ndarray) and isinstance(fresh, np.ndarray):
+        has_row_for_each = stored.shape[:1] == (old,) and fresh.shape == (new, *stored.shape[1:])
+        return fresh if has_row_for_each else stored
+    return stored
+
+
+def with_new_environments(stored: Tree, fresh: Tree, old: int, new: int) -> Tree:
+    """All that has a row for each of the `old` environments comes from the state of a `fresh` agent with `new` ones."""
+    merged = {name: _merged(stored[name], fresh[name], old, new) for name in ("learner", "parts")}
+    return stored | merged | {"envs": fresh["envs"]}
