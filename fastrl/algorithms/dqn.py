@@ -261,6 +261,7 @@ class DQN(Agent[DQNSettings]):
         self.replay = Replay(run, engine, self.explorer)
         self.bursts = Bursts(run, self.replay, self.explorer, wanted=not (self.parameter_noise or settings.dueling))
         self._publish()
+        run.after_loading.append(self._publish)
 
     def iterate(self, run: Run[DQNSettings]) -> dict[str, Numbers]:
         cycle = self.bursts.play(self.learner.learn) or self._explore_and_learn()

@@ -80,6 +80,10 @@ class ActorAndCritics(Generic[StateT]):
         run.weights = run.weights * self.connections
         self.nets = run.learned.add(Nets(run, first_state(run.weights, critics)), "nets")
         run.attachments["critic"] = lambda: self.critic().to_tree()
+        run.after_loading.append(self._publish)
+
+    def _publish(self) -> None:
+        self._run.weights = self.nets.state.actor.weights  # type: ignore[attr-defined]
 
     @property
     def connections(self) -> np.ndarray | float:
@@ -99,7 +103,7 @@ class ActorAndCritics(Generic[StateT]):
 
     def update(self, step: Step, minibatches: Minibatches, scalars: object) -> Outputs:
         outputs = self.nets.update(step, minibatches, scalars)
-        self._run.weights = self.nets.state.actor.weights  # type: ignore[attr-defined]
+        self._publish()
         self._run.updates += minibatches.count
         return outputs
 

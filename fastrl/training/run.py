@@ -89,6 +89,8 @@ class Run(Generic[SettingsT]):
         self.undisturbed_until = 0
         # Each raises an error if total_steps, once it is settled, does not suit an option.
         self.horizon_checks: list[Callable[[], None]] = []
+        # Each brings what follows from the parts up to date, once those have been loaded.
+        self.after_loading: list[Callable[[], None]] = []
         # Further entries of a checkpoint, which are not state.
         self.attachments: dict[str, Callable[[], Tree | None]] = {}
         # Arguments that no file can hold, besides those among the settings.
@@ -304,6 +306,8 @@ class Run(Generic[SettingsT]):
         if self.horizon_is_open:
             self.change_settings(total_steps=total_steps)
         self.horizon_is_open = counters["horizon_is_open"]
+        for update in self.after_loading:
+            update()
         if not episodes_go_on:
             self.end_episodes()
             message = "a Gymnasium environment's state cannot be stored: training goes on with new episodes"
