@@ -154,14 +154,26 @@ def publish(_: Context, counter: types.Type, value: types.Type) -> Definition:
     return types.void(counter, types.int64), codegen
 
 
+def emit_pause(builder: ir.IRBuilder) -> None:
+    operands = []
+    if builder.module.triple.startswith("x86"):
+        name = "llvm.x86.sse2.pause"
+    elif builder.module.triple.startswith(("aarch64", "arm64")):
+        # Most ARM cores take no time over `yield`. A full instruction barrier takes about as long as x86's pause.
+        name = "llvm.aarch64.isb"
+        operands = [_INT32(15)]
+    else:
+        return
+    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 @intrinsic
 def pause(_: Context) -> Definition:
     """Idle for some tens of cycles, where the CPU has an instruction for that."""
 
     def codegen(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
-        if builder.module.triple.startswith("x86"):
-            kind = ir.FunctionType(ir.VoidType(), [])
-            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+        emit_pause(builder)
 
     return types.void(), codegen
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,10 +15,13 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.ccallback import CFunc
 from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
 from numba.core.types import Type
 from numba.core.typing import Signature
+
+from fastrl._ext.constants import digest_of_constants
 
 # A function that Numba compiles, to be called from Python or from another such function.
 Compiled: TypeAlias = CPUDispatcher
@@ -26,15 +29,36 @@ Compiled: TypeAlias = CPUDispatcher
 log = logging.getLogger("fastrl.kernels")
 
 # Kernels never allocate, so they can do without Numba's atomic reference counts.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "_nrt": False}
 
 
-class _Helper(CPUDispatcher):
+@contextlib.contextmanager
+def jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for the user's own functions. Kernels are made of intrinsics, which Python cannot run."""
+    with global_compiler_lock:
+        was_disabled = numba.config.DISABLE_JIT
+        numba.config.DISABLE_JIT = False
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = was_disabled
+
+
+class _Kernel(CPUDispatcher):
+    def compile(self, signature: Signature) -> object:
+        with jit_enabled():
+            return super().compile(signature)
+
+
+class _Helper(_Kernel):
+    frozen_constants: str | None = None
+
     def __call__(self, *arguments: object) -> object:
         with np.errstate(over="ignore"):  # Integers wrap around, as they do in compiled code.
             return self.py_func(*arguments)
 
     def get_call_template(self, arguments: Sequence[Type], keywords: Mapping[str, Type]) -> tuple:
+        self.frozen_constants = self.frozen_constants or digest_of_constants(self.py_func)
         # Numba would compile a copy for each constant argument, although inlining folds constants anyway.
         return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
 
@@ -42,14 +66,14 @@ class _Helper(CPUDispatcher):
 def inlined(function: Callable[..., object]) -> Compiled:
     """Compile a helper into each kernel that calls it. Called from Python, it runs as plain Python."""
     # Entry points from Python and C would only add to the time it takes to compile.
-    options = {**_OPTIONS, "nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return _Helper(function, targetoptions=options)
 
 
 def kernel(function: Callable[..., object]) -> Compiled:
     """Compile an entry point on first call, and keep it on disk."""
-    dispatcher = numba.njit(function, no_cfunc_wrapper=True, **_OPTIONS)
-    dispatcher._cache = _disk_cache(function)
+    dispatcher = _Kernel(function, targetoptions={**_OPTIONS, "no_cfunc_wrapper": True})
+    dispatcher._cache = _disk_cache(function, function)
     return dispatcher
 
 
@@ -57,8 +81,9 @@ def callback(function: Callable[..., object], signature: Signature, cache_as: Ca
     """Compile a C-callable closure, kept on disk under the name of the function `cache_as`."""
     compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     if cache_as:
-        compiled._cache = _disk_cache(cache_as)
-    compiled.compile()
+        compiled._cache = _disk_cache(cache_as, function)
+    with jit_enabled():
+        compiled.compile()
     return compiled
 
 
@@ -79,16 +104,18 @@ class _LabelledFiles(IndexDataCacheFile):
 
 
 class _SourceCache(FunctionCache):
-    """Numba's cache watches one file. This one also watches every file that a kernel can call into."""
+    """Numba's cache watches one file. This one watches all that a kernel can call into, and values patched since."""
 
-    def __init__(self, owner: Callable[..., object]) -> None:
+    def __init__(self, owner: Callable[..., object], function: Callable[..., object]) -> None:
         super().__init__(owner)
+        self._function = function
         self._digests = tuple(_digest_of_sources(Path(file).parent) for file in (__file__, owner.__code__.co_filename))
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _LabelledFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Signature, codegen: Codegen) -> Hashable:
-        return str(signature), codegen.magic_tuple(), self._digests, numba.config.BOUNDSCHECK
+        constants = digest_of_constants(self._function)
+        return str(signature), codegen.magic_tuple(), self._digests, constants, numba.config.BOUNDSCHECK
 
     def load_overload(self, signature: Signature, target_context: BaseContext) -> CompileResult | None:
         try:
@@ -108,8 +135,8 @@ class _SourceCache(FunctionCache):
             super().save_overload(signature, data)
 
 
-def _disk_cache(owner: Callable[..., object]) -> FunctionCache | NullCache:
+def _disk_cache(owner: Callable[..., object], function: Callable[..., object]) -> FunctionCache | NullCache:
     try:
-        return _SourceCache(owner)
+        return _SourceCache(owner, function)
     except (RuntimeError, OSError):  # Nowhere is writable.
         return NullCache()

@@ -2,21 +2,36 @@
 
 import functools
 import hashlib
+import linecache
+import re
 import types
+import warnings
 from collections.abc import Callable, Hashable
-from typing import cast
+from typing import NamedTuple, cast
 
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
 from numba.core.errors import NumbaError
+from numba.core.registry import cpu_target
+from numba.core.typeinfer import register_dispatcher
+from numba.core.typing import Signature
+from numba.extending import overload
 
 from fastrl._base.errors import EnvError
 from fastrl._ext import env_calls
+from fastrl._ext.constants import globals_used, is_own_function, names_used
+from fastrl._ext.jit import jit_enabled
 from fastrl._ext.streams import Random
 
 _CONTRACT = "reset(state, obs, rng) and step(state, action, obs, rng) -> (reward, terminated)"
+_RNG = "rng has only uniform(low, high), normal(mean, std) and integers(low, high), which give one number each"
+_OPTIONS = {"boundscheck": True, "error_model": "numpy", "forceinline": True}
+# Those options of a user's own @njit that change what a function computes.
+_MEANINGFUL = ("fastmath", "error_model")
+# How Numba's machine code reaches the generators behind np.random and random.
+_GLOBAL_GENERATORS = re.compile(r"numba_get_(np|py)_random_state")
 
 
 def python_function(function: object) -> types.FunctionType:
@@ -25,18 +40,31 @@ def python_function(function: object) -> types.FunctionType:
 
 
 def _is_helper(value: object) -> bool:
-    plain = python_function(value)
-    return isinstance(plain, types.FunctionType) and str(plain.__module__).split(".")[0] not in ("numba", "numpy")
+    return is_own_function(python_function(value))
 
 
-def _names_used(code: types.CodeType) -> set[str]:
-    nested = (_names_used(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    return set(code.co_names).union(*nested)
+class _Declared(NamedTuple):
+    """What the user has told Numba about a function."""
+
+    signatures: tuple[Signature, ...] = ()
+    options: tuple[tuple[str, object], ...] = ()
+    local_types: tuple[tuple[str, object], ...] = ()
+    overloads: tuple[Callable[..., object], ...] = ()
 
 
-def _globals_used(function: types.FunctionType) -> dict[str, object]:
-    scope = function.__globals__
-    return {name: scope[name] for name in sorted(_names_used(function.__code__) & scope.keys())}
+def _declared(function: object) -> _Declared:
+    if isinstance(function, Dispatcher):
+        signatures = () if function._can_compile else tuple(function.nopython_signatures)
+        options = tuple((name, value) for name, value in function.targetoptions.items() if name in _MEANINGFUL)
+        return _Declared(signatures, options, tuple(function.locals.items()))
+    if str(function.__module__).startswith("fastrl."):  # Asking Numba would load its whole compiler.
+        return _Declared()
+    cpu_target.typing_context.refresh()
+    try:
+        templates = cpu_target.typing_context.resolve_value_type(function).templates
+    except ValueError:  # Numba knows nothing of it.
+        return _Declared()
+    return _Declared(overloads=tuple(each._overload_func for each in templates if hasattr(each, "_overload_func")))
 
 
 def _fingerprint(value: object, names: set[str], outer: tuple[object, ...] = ()) -> Hashable:
@@ -46,8 +74,10 @@ def _fingerprint(value: object, names: set[str], outer: tuple[object, ...] = ())
     if _is_helper(value):
         function = python_function(value)
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        read = (function.__defaults__, *cells, *_globals_used(function).values())
-        return function.__code__, _fingerprint(read, _names_used(function.__code__), (*outer, value))
+        declared = _declared(value)
+        read = (function.__defaults__, *cells, *globals_used(function).values(), *declared.overloads)
+        meaning = declared.signatures, declared.local_types, repr(declared.options)
+        return function.__code__, meaning, _fingerprint(read, names_used(function.__code__), (*outer, value))
     if isinstance(value, types.ModuleType):
         attributes = tuple(vars(value)[name] for name in sorted(names & vars(value).keys()))
         return value, _fingerprint(attributes, names, (*outer, value))
@@ -58,57 +88,143 @@ def _fingerprint(value: object, names: set[str], outer: tuple[object, ...] = ())
     return type(value), (value if isinstance(value, Hashable) else id(value))
 
 
-def _jit(given: object, done: dict[object, Dispatcher]) -> Dispatcher:
-    """Compile a function with bounds checks, and with it the user's helper functions that it calls."""
-    function = python_function(given)
-    if function in done:
-        return done[function]
+class _Twins:
+    """Copies of the user's functions that check their indices, and call each other's copies."""
+
+    def __init__(self, keeps_signatures: bool) -> None:
+        self._keeps_signatures = keeps_signatures
+        self._made: dict[object, Callable[..., object]] = {}
+        self.met_signatures = False
+
+    def of(self, given: object) -> Callable[..., object]:
+        if given in self._made:
+            return self._made[given]
+        declared = _declared(given)
+        function = python_function(given)
+        copy = _unfilled_copy(function)
+        if declared.overloads:
+            self._made[given] = copy
+            for choose in declared.overloads:
+                overload(copy, jit_options=_OPTIONS, strict=False)(self._choosing_copies(choose))
+            return copy
+        options = _OPTIONS | dict(declared.options) | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        self._made[given] = twin = numba.njit(copy, locals=dict(declared.local_types), **options)
+        _fill(copy, function, self.of)
+        if declared.signatures and self._keeps_signatures:
+            self.met_signatures = True
+            with register_dispatcher(twin):
+                for signature in declared.signatures:
+                    twin.compile(signature)
+            twin.disable_compile()
+        return twin
+
+    def _choosing_copies(self, choose: Callable[..., object]) -> Callable[..., object]:
+        """As the function under an @overload, which gives None, an implementation, or a signature and one."""
+
+        def copied(part: object) -> object:
+            return _fill(_unfilled_copy(part), part, self.of) if isinstance(part, types.FunctionType) else part
+
+        @functools.wraps(choose)
+        def choose_copy(*arguments: object, **keywords: object) -> object:
+            chosen = choose(*arguments, **keywords)
+            return tuple(map(copied, chosen)) if isinstance(chosen, tuple) else copied(chosen)
+
+        return choose_copy
+
+
+def _unfilled_copy(function: types.FunctionType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in function.__closure__ or ())
+    scope = dict(function.__globals__)
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+
+
+def _fill(copy: types.FunctionType, function: types.FunctionType, twin_of: Callable[..., object]) -> types.FunctionType:
+    """Gives `copy` the values that `function` reads, with a twin in place of each helper."""
+    names = names_used(function.__code__)
 
     def convert(value: object) -> object:
-        return _jit(value, done) if _is_helper(value) else value
+        if isinstance(value, types.ModuleType):
+            helpers = {name: twin_of(each) for name in names if _is_helper(each := vars(value).get(name))}
+            if helpers:
+                stand_in = types.ModuleType(value.__name__)
+                vars(stand_in).update(vars(value) | helpers)
+                return stand_in
+        return twin_of(value) if _is_helper(value) else value
 
-    scope = dict(function.__globals__)
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
-    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    done[function] = numba.njit(
-        twin, boundscheck=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )
-    scope.update({name: convert(value) for name, value in _globals_used(function).items()})
-    for cell, original in zip(cells, function.__closure__ or (), strict=True):
+    copy.__globals__.update({name: convert(value) for name, value in globals_used(function).items()})
+    for cell, original in zip(copy.__closure__ or (), function.__closure__ or (), strict=True):
         cell.cell_contents = convert(original.cell_contents)
-    return done[function]
+    return copy
+
+
+def _uncompiled(given: object, made: dict[object, types.FunctionType]) -> types.FunctionType:
+    """A copy that runs wholly in Python. The user's own @njit helpers would not check their indices."""
+    if given not in made:
+        made[given] = _unfilled_copy(python_function(given))
+        _fill(made[given], python_function(given), lambda helper: _uncompiled(helper, made))
+    return made[given]
+
+
+class _Call(NamedTuple):
+    function: CFunc
+    cautions: list[str]
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_for(fingerprint: Hashable) -> list[CFunc]:
+def _compiled_for(fingerprint: Hashable) -> list[_Call]:
     """Room for the one result that all functions with this fingerprint share."""
     return []
 
 
 def compile_call(reset: Callable[..., object], step: Callable[..., object]) -> CFunc:
     """The C function of `env_calls`. It is compiled anew whenever a helper or a value that it reads has changed."""
-    reset = python_function(reset)
-    step = python_function(step)
-    compiled = _compiled_for(_fingerprint((reset, step), set()))
-    if not compiled:
-        compiled.append(_compile(reset, step))
-    return compiled[0]
+    with jit_enabled():
+        compiled = _compiled_for(_fingerprint((reset, step), set()))
+        if not compiled:
+            compiled.append(_compile(reset, step, keeps_signatures=True))
+    for caution in compiled[0].cautions:
+        warnings.warn(caution, stacklevel=2)
+    return compiled[0].function
 
 
-def _compile(reset: Callable[..., object], step: Callable[..., object]) -> CFunc:
+def _compile(reset: Callable[..., object], step: Callable[..., object], keeps_signatures: bool) -> _Call:
     # Users' functions can read any file's globals, which no disk cache could watch.
     built_in = reset.__module__ == step.__module__ and str(step.__module__).startswith("fastrl.envs.")
-    done: dict[object, Dispatcher] = {}
+    twins = _Twins(keeps_signatures)
     try:
-        call = env_calls.build_call(_jit(reset, done), _jit(step, done), step if built_in else None)
+        call = env_calls.build_call(twins.of(reset), twins.of(step), step if built_in else None)
     except (NumbaError, TypeError) as error:
-        raise TypeError(
-            f"cannot compile the environment. It needs {_CONTRACT}, in Python that Numba supports. Numba says: {error}"
-        ) from error
+        if not twins.met_signatures:
+            raise _explained(error) from None
+        call, cautions = _compile(reset, step, keeps_signatures=False)
+        caution = f"the environment is compiled without its @njit signatures, since one does not fit{_place(error)}"
+        return _Call(call, [*cautions, caution])
     # Gymnasium's habit of returning the observation would leave `obs` at zero without a word.
-    if any(signature.return_type != numba.none for signature in done[reset].nopython_signatures):
+    if any(signature.return_type != numba.none for signature in getattr(twins.of(reset), "nopython_signatures", ())):
         raise TypeError("reset must fill obs in place, as in obs[0] = ..., and return nothing")
-    return call
+    if built_in or not _GLOBAL_GENERATORS.search(call.inspect_llvm()):
+        return _Call(call, [])
+    caution = "the compiled environment draws from np.random or random, which no seed reaches, so runs will not repeat"
+    return _Call(call, [f"{caution}; draw from its argument rng"])
+
+
+def _place(error: Exception) -> str:
+    """The innermost line that Numba blames, unless that is our own."""
+    found = re.search(r'File "(.+)", line (\d+)', str(error))
+    if found is None or found[1].endswith("env_calls.py"):
+        return ""
+    source = linecache.getline(found[1], int(found[2])).strip()
+    return f" ({found[1]}, line {found[2]}{source and f': {source}'})"
+
+
+def _explained(error: Exception) -> TypeError:
+    """Numba repeats its complaint for every candidate and every caller."""
+    text = re.sub(r"Failed in nopython mode pipeline.*\n", "", re.sub(r"\x1b\[[0-9;]*m", "", str(error)))
+    reason = re.split(r'\n\s*(?:File "|During: )', text)[0].strip()
+    start = f"cannot compile the environment{_place(error)}"
+    if re.search(r"(select\(|of type )Random\(", reason):
+        return TypeError(f"{start}: {_RNG}")
+    return TypeError(f"{start}. It needs {_CONTRACT}, in Python that Numba supports. Numba says: {reason}")
 
 
 class NumbaProgram:
@@ -117,7 +233,7 @@ class NumbaProgram:
     step_cost = 2000
 
     def __init__(self, reset: Callable[..., object], step: Callable[..., object]) -> None:
-        self._functions = {"reset": python_function(reset), "step": python_function(step)}
+        self._functions = {"reset": reset, "step": step}
         self._call = compile_call(reset, step)
         self.address: int = self._call.address
 
@@ -131,7 +247,7 @@ class NumbaProgram:
         """Repeats the call in plain Python, for its traceback."""
         action = (slot.action,) if operation == "step" else ()
         try:
-            self._functions[operation](slot.state, *action, slot.observation, Random(slot.stream))
+            _uncompiled(self._functions[operation], {})(slot.state, *action, slot.observation, Random(slot.stream))
         except Exception as cause:
             error = EnvError(f"{operation} raised {type(cause).__name__} in {where}: {cause}")
             error.__cause__ = cause

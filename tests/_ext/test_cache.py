@@ -26,7 +26,8 @@ def kernels(tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     folder = tmp_path / "fastrl" / "_ext"
     folder.mkdir(parents=True)
-    shutil.copy(Path(fastrl.__file__).parent / "_ext" / "jit.py", folder)
+    for name in ("jit.py", "constants.py"):
+        shutil.copy(Path(fastrl.__file__).parent / "_ext" / name, folder)
     for name, text in {"../__init__": "", "__init__": "", "caller": CALLER, "callee": CALLEE.format(2)}.items():
         (folder / f"{name}.py").write_text(text)
     return folder
@@ -45,6 +46,15 @@ def test_the_cache_is_used_until_it_is_mixed_up_damaged_or_stale(kernels, run_py
 
     (kernels / "callee.py").write_text(CALLEE.format(30))
     assert run_python(PROBE) == "30 15.0 0"
+
+
+def test_a_patched_global_is_used_and_stays_out_of_other_processes(kernels, run_python):
+    (kernels / "callee.py").write_text(CALLEE.format("FACTOR") + "FACTOR = 2")
+    patch = "from fastrl._ext import callee, caller; callee.FACTOR = 30; "
+    # The helper keeps the patched value for the second signature, which is compiled after the patch has gone.
+    assert run_python(patch + "caller.scale(1); callee.FACTOR = 2; " + PROBE) == "30 15.0 0"
+    assert run_python(PROBE) == "2 1.0 0"
+    assert run_python(patch + PROBE) == "30 15.0 2"
 
 
 def test_kernels_run_where_nothing_is_writable(kernels, run_python):
