@@ -10,7 +10,7 @@ from fastrl.graphs.seam import Signature
 
 # With numbers below this, no sum of three products overflows 64 bits.
 LIMIT = 2**30
-_OPERAND_COUNTS = {Routine.PRODUCT: 5, Routine.COPY: 2, Routine.CALL: 3, Routine.UNIFORM: 3}
+_OPERAND_COUNTS = {Routine.PRODUCT: 5, Routine.COPY: 2, Routine.CALL: 3, Routine.UNIFORM: 3, Routine.DOT: 3}
 _CODE_COUNTS = {Routine.MAP: len(Code), Routine.PRODUCT: len(Finish), Routine.CALL: len(Function)}
 
 
@@ -48,6 +48,9 @@ def _check_operands(bytecode: Bytecode) -> None:
     owners = np.repeat(bytecode.instructions, bytecode.instructions[:, codes.OPERAND_COUNT], axis=0)
     for routine, count in _CODE_COUNTS.items():
         _require(_within(operands[owners[:, codes.ROUTINE] == routine, codes.CODE], 0, count), "a code is unknown")
+    is_factor = np.arange(len(operands)) > owners[:, codes.FIRST_OPERAND]
+    factors_of_dots = operands[is_factor & (owners[:, codes.ROUTINE] == Routine.DOT)]
+    _require(factors_of_dots[:, codes.STRIDE_J] == 1, "a dot product's factor is not contiguous")
     reaches = operands[:, codes.STRIDE_I :] * (owners[:, codes.EXTENT_I :] - 1)
     lowest = operands[:, codes.BASE] + np.minimum(reaches, 0).sum(axis=1)
     highest = operands[:, codes.BASE] + np.maximum(reaches, 0).sum(axis=1)

@@ -23,6 +23,7 @@ def every_routine(state, batch, scalars):
     narrow = tf.nn.relu(batch @ state[:, :5] + 1) @ noise
     wide = [tf.tanh(tf.tanh(batch @ state + shift) @ tf.transpose(state)) for shift in (1.0, 2.0)]
     moved = tf.cond(scalars[0] > 0, lambda: state + tf.transpose(wide[0]) @ (wide[1] @ state), lambda: state)
+    moved *= tf.reduce_mean(wide[0] @ state[:, :1])
     return moved, {"sum": tf.reduce_sum(tf.sin(narrow), axis=0), "max": tf.reduce_max(wide[1], axis=1)}
 
 

@@ -14,11 +14,15 @@ from tests.graphs.player.own_steps import Scale, Twice, doubling
 WARM = """
     import sys
 
+    from numba.core import event
+
     from fastrl.graphs.player.playing import compile_scan
     from tests.graphs.player.own_steps import doubling
 
     signature, arguments = doubling()
-    print(compile_scan(signature, 1)(arguments)[0][0], "tensorflow" in sys.modules)
+    with event.install_recorder("numba:compile") as compilations:
+        state, _ = compile_scan(signature, 1)(arguments)
+    print(state[0], "tensorflow" in sys.modules, len(compilations.buffer))
 """
 
 
@@ -40,9 +44,9 @@ def files():
     return sorted(cache.folder().glob("*"))
 
 
-def test_a_second_process_needs_no_tensorflow(run_python):
+def test_a_second_process_needs_no_tensorflow_and_compiles_nothing(run_python):
     play()
-    assert run_python(WARM) == "[4. 4. 4.] False"
+    assert run_python(WARM) == "[4. 4. 4.] False 0"
 
 
 def test_the_cache_can_be_left_out(lowerings):

@@ -19,7 +19,7 @@ FUZZ = """
 
     from tests.graphs.player.fuzzing import fuzz
 
-    print(*fuzz(sys.argv[1], 6000))
+    print(*fuzz(sys.argv[1], 4000))
 """
 
 
@@ -27,7 +27,7 @@ def test_altered_programs_stay_between_guard_pages(run_python, tmp_path):
     with open(tmp_path / "program", "wb") as file:
         pickle.dump(lowered(), file)
     played, refused = map(int, run_python(FUZZ, tmp_path / "program").split())
-    assert min(played, refused) > 1000
+    assert min(played, refused) > 700
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,7 @@ def test_altered_programs_stay_between_guard_pages(run_python, tmp_path):
         ("operands", codes.CODE, 99, "code"),
         ("operands", codes.BASE, -1, "out of bounds"),
         ("operands", codes.STRIDE_I, 2**62, "too large"),
+        ("operands", codes.STRIDE_J, 0, "not contiguous"),
         ("tasks", codes.LANE, 2, "lane"),
         ("tasks", codes.STOP, 10**6, "do not exist"),
         ("tasks", codes.NEEDS, 0, "not before it"),

@@ -5,7 +5,9 @@ import pytest
 
 from fastrl.graphs.library import tf
 from fastrl.graphs.player.errors import NotLowered
+from fastrl.graphs.player.kernel import codes
 from fastrl.graphs.player.lowering import arithmetic, arrangement, reductions
+from fastrl.graphs.player.playing import compile_scan
 from tests.graphs.player.support import SPECIAL, applied, assert_agrees, in_kernel, normal, with_gradients
 
 SMOOTH = ["abs", "negative", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "tanh"]
@@ -89,7 +91,7 @@ def test_functions_and_their_gradients():
 
 def test_functions_keep_their_precision_over_all_magnitudes():
     x = np.geomspace(1e-30, 1e30, 3000) * np.resize([1, -1], 3000)
-    names = ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "sigmoid", "softplus"]
+    names = ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "sigmoid", "softplus", "elu"]
     assert_agrees(*applied(lambda x: [named(name)(x) for name in names], x), rtol=5e-6, atol=1e-37)
 
 
@@ -138,6 +140,22 @@ def test_products_of_any_size(seed):
     sizes = rng.choice([1, 2, 3, 7, 8, 16, 17, 33, 49, 64, 65, 100, 270], (8, 3))
     arrays = [normal(rng, *shape) for m, k, n in sizes for shape in ((m, k), (k, n), (n,))]
     assert_agrees(*applied(products, *arrays), atol=2e-4)
+
+
+@pytest.mark.parametrize("depth", [48, 77])
+def test_narrow_products_read_nothing_of_the_next_row(depth):
+    rng = np.random.default_rng(7)
+    rows = normal(rng, 70, depth)
+    rows[1::2, 0] = np.nan
+    signature, arguments = applied(lambda x, w: [x @ w, x @ w[:, :1]], rows, normal(rng, depth, 2))
+    routines = compile_scan(signature, 1, cached=False).bytecode.instructions[:, codes.ROUTINE]
+    assert np.count_nonzero(routines == codes.Routine.DOT) == 2
+    assert_agrees(signature, arguments)
+
+
+def test_a_leak_may_have_any_slope():
+    x = normal(np.random.default_rng(8), 70)
+    assert_agrees(*applied(with_gradients(lambda x: [tf.nn.leaky_relu(x, leak) for leak in (-0.5, 0.0, 3.0)]), x))
 
 
 def test_second_derivatives():

@@ -32,6 +32,7 @@ class Routine(enum.IntEnum):
     COPY = 2  # target = source, at any strides
     CALL = 3  # target = function(first, second), a float at a time
     UNIFORM = 4  # target = TensorFlow's stateless random numbers for two seeds
+    DOT = 5  # a plain product of factors that are both contiguous along j
 
 
 class Code(enum.IntEnum):
@@ -72,6 +73,7 @@ class Code(enum.IntEnum):
     EXPM1 = enum.auto()
     LOG = enum.auto()
     LOG1P = enum.auto()
+    ELU = enum.auto()
     TANH = enum.auto()
     SIGMOID = enum.auto()
 

@@ -54,6 +54,16 @@ def expm1(x: Block) -> Block:
 
 
 @inlined
+def elu(x: Block) -> Block:
+    negative = at_most(at_least(x, -20.0), 0.0)
+    rounded = multiply_add(negative, _LOG2_E, _ROUNDER)
+    twos = rounded - _ROUNDER
+    rest = multiply_add(twos, -_LOG_2_LOW, multiply_add(twos, -_LOG_2_HIGH, negative))
+    scale = power_of_two(rounded)
+    return multiply_add(scale, _small_expm1(rest), scale - 1.0) + at_least(x, 0.0)
+
+
+@inlined
 def log(x: Block) -> Block:
     fraction = mantissa(x)
     is_high = fraction > _SQRT_2

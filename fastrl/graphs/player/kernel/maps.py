@@ -102,6 +102,8 @@ def _unary(code: int, x: Block) -> Block:
         return functions.log(x)
     if code == Code.LOG1P:
         return functions.log1p(x)
+    if code == Code.ELU:
+        return functions.elu(x)
     if code == Code.TANH:
         return functions.tanh(x)
     return functions.sigmoid(x)

@@ -10,34 +10,34 @@ from fastrl.graphs.player.kernel.vectors import load_like, store_first, zeros
 # The columns of a source, which is an array of the data. PLACE is that of its batch in the arena.
 ADDRESS, PLACE, ROW_COUNT, ROW_SIZE, IS_BYTES, IS_PER_STEP = range(6)
 SOURCE_WIDTH = 6
-_CHUNK = 16
-
-
-@inlined
-def _copy_row(target: Floats, source: np.ndarray, row: int) -> None:
-    size = source[ROW_SIZE]
-    if source[IS_BYTES]:
-        octets = bytes_at(source[ADDRESS] + row * size)
-        for k in range(size):
-            target[k] = octets[k]
-        return
-    floats = shifted(floats_at(source[ADDRESS]), row * size)
-    if (source[ROW_COUNT] - 1 - row) * size >= _CHUNK:  # A whole vector can be read without leaving the array.
-        for k in range(0, size, _CHUNK):
-            store_first(shifted(target, k), load_like(shifted(floats, k), zeros(_CHUNK)), size - k)
-    else:
-        for k in range(size):
-            target[k] = floats[k]
+_CHUNK = 8
 
 
 @inlined
 def _gather(arena: Floats, source: np.ndarray, rows: np.ndarray, step: int) -> bool:
-    count = 1 if source[IS_PER_STEP] else len(rows)
+    address = source[ADDRESS]
+    row_count = source[ROW_COUNT]
+    size = source[ROW_SIZE]
+    is_bytes = source[IS_BYTES]
+    is_per_step = source[IS_PER_STEP]
+    target = shifted(arena, source[PLACE])
+    count = 1 if is_per_step else len(rows)
     for index in range(count):
-        row = step if source[IS_PER_STEP] else rows[index]
-        if not 0 <= row < source[ROW_COUNT]:
+        row = step if is_per_step else rows[index]
+        if not 0 <= row < row_count:
             return False
-        _copy_row(shifted(arena, source[PLACE] + index * source[ROW_SIZE]), source, row)
+        floats = shifted(floats_at(address), row * size)
+        if is_bytes:
+            for k in range(size):
+                target[k] = bytes_at(address)[row * size + k]
+        elif min(row_count - 1 - row, count - 1 - index) * size >= _CHUNK:
+            # Whole vectors stay inside both arrays, and the next rows overwrite what is too much.
+            for k in range(0, size, _CHUNK):
+                store_first(shifted(target, k), load_like(shifted(floats, k), zeros(_CHUNK)), _CHUNK)
+        else:
+            for k in range(size):
+                target[k] = floats[k]
+        target = shifted(target, size)
     return True
 
 

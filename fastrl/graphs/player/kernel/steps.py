@@ -13,6 +13,7 @@ from fastrl._ext.intrinsics import call_address, pause
 from fastrl._ext.jit import callback, inlined
 from fastrl.graphs.player.kernel import codes, pacing
 from fastrl.graphs.player.kernel.codes import Routine
+from fastrl.graphs.player.kernel.dots import play_dot
 from fastrl.graphs.player.kernel.machine import (
     WORDS,
     Words,
@@ -53,6 +54,7 @@ _ROUTINES = {
     Routine.COPY: play_copy,
     Routine.CALL: play_call,
     Routine.UNIFORM: play_uniform,
+    Routine.DOT: play_dot,
 }
 
 

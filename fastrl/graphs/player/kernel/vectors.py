@@ -46,20 +46,46 @@ def emit_load(builder: ir.IRBuilder, pointer: ir.Value, width: int) -> ir.Value:
     return builder.load(builder.bitcast(pointer, ir.VectorType(ir.FloatType(), width).as_pointer()), align=4)
 
 
+def _store_part(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value, count: ir.Value) -> None:
+    """Halves the vector down to one register, since a masked store is very slow on some CPUs."""
+    width = vector.type.count
+    if width <= REGISTER:
+        operands = [vector, builder.bitcast(pointer, vector.type.as_pointer()), _INT32(4)]
+        operands.append(_first_lanes(builder, count, width))
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.store.v{width}f32.p0"), operands
+        )
+        return
+    half = count.type(width // 2)
+    low = _lanes(builder, vector, range(width // 2))
+    high = _lanes(builder, vector, range(width // 2, width))
+    fills_low = builder.icmp_signed(">=", count, half)
+    with builder.if_then(fills_low):
+        _store(builder, pointer, low)
+    skipped = builder.select(fills_low, half, count.type(0))
+    rest = builder.select(fills_low, high, low)
+    _store_part(builder, builder.gep(pointer, [skipped]), rest, builder.sub(count, skipped))
+
+
 def emit_stores(builder: ir.IRBuilder, pointers: Values, vectors: Values, count: ir.Value) -> None:
     """Store the first `count` lanes of each vector, or all if there are no more."""
-    width = vectors[0].type.count
-    pointers = [builder.bitcast(pointer, vectors[0].type.as_pointer()) for pointer in pointers]
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(width)), likely=True) as (whole, part):
+    is_whole = builder.icmp_signed(">=", count, count.type(vectors[0].type.count))
+    with builder.if_else(is_whole, likely=True) as (whole, part):
         with whole:
             for pointer, vector in zip(pointers, vectors, strict=True):
-                builder.store(vector, pointer, align=4)
+                _store(builder, pointer, vector)
         with part:
-            mask = _first_lanes(builder, count, width)
-            kind = ir.FunctionType(ir.VoidType(), [vectors[0].type, pointers[0].type, _INT32, mask.type])
-            store = cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.store.v{width}f32.p0")
             for pointer, vector in zip(pointers, vectors, strict=True):
-                builder.call(store, [vector, pointer, _INT32(4), mask])
+                _store_part(builder, pointer, vector, count)
+
+
+def _store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+
+def _lanes(builder: ir.IRBuilder, vector: ir.Value, lanes: range) -> ir.Value:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, len(lanes))(list(lanes)))
 
 
 def _same(like: ir.Value, number: float) -> ir.Value:

@@ -110,6 +110,7 @@ _CODES = {
     "Tanh": Code.TANH,
     "Sigmoid": Code.SIGMOID,
     "Relu": Code.RELU,
+    "Elu": Code.ELU,
     "ReluGrad": Code.GATE,
 }
 
@@ -142,7 +143,6 @@ _FORMULAS: dict[str, Callable[..., Formula]] = {
     "Xlogy": lambda x, y: x.choose(x * y.apply(Code.LOG), 0.0),
     "Xdivy": lambda x, y: x.choose(x / y, 0.0),
     "Relu6": lambda x: x.apply(Code.RELU).apply(Code.MINIMUM, 6.0),
-    "Elu": lambda x: (x < 0).choose(x.apply(Code.EXPM1), x),
     "Selu": lambda x: (x < 0).choose(x.apply(Code.EXPM1) * -_SELU_FLOOR, x * _SELU_SCALE),
     "Softplus": lambda x: (-abs(x)).apply(Code.EXP).apply(Code.LOG1P) + x.apply(Code.RELU),
     "Softsign": lambda x: x / (abs(x) + 1.0),
@@ -180,7 +180,10 @@ def _bias_add(builder: Builder, node: Node) -> View:
 def _leaky_relu(builder: Builder, node: Node) -> View:
     """Also its gradient, whose inputs are dy and x."""
     formulas = _formulas(builder, node)
-    return (formulas[0] * (formulas[-1] > 0).choose(1.0, node.attribute("alpha"))).view
+    leak = node.attribute("alpha")
+    is_positive = formulas[-1] > 0
+    slope = is_positive.apply(Code.MAXIMUM, leak) if 0 <= leak <= 1 else is_positive.choose(1.0, leak)
+    return (formulas[0] * slope).view
 
 
 def _select(builder: Builder, node: Node) -> View:

@@ -14,6 +14,8 @@ from fastrl.graphs.player.lowering.views import Role, Shape, View, allocate, bes
 # What can be an operand.
 Value = View | np.ndarray | float
 _NEUTRAL = {Code.ADD: 0.0, Code.SUBTRACT: 0.0, Code.MULTIPLY: 1.0, Code.DIVIDE: 1.0}
+_MOST_DOTTED_ROWS = 2
+_SHORTEST_DOT = 32
 
 
 def _common_shape(views: Sequence[View]) -> Shape:
@@ -145,28 +147,35 @@ class Builder:
             self._emit(Routine.MAP, Term(code, self._known[key].broadcast(view.shape), (source,)), order)
         return self._known[key]
 
-    def product(self, left: View, right: View) -> View:
+    def product(self, left: View, right: View, sums_rows: bool = False) -> View:
+        """A weight's gradient `sums_rows` of the batch. In other products those are the rows of the result."""
         key = Routine.PRODUCT, left, right
         if key not in self._known:
             shape = left.shape[0], right.shape[1]
             order = best_order(shape)
             result = allocate(shape, order)
             if order and order[-1] == 0:
-                self._multiply(result.picked([1, 0]), right.picked([1, 0]), left.picked([1, 0]), row_axis=2)
+                turned = (view.picked([1, 0]) for view in (result, right, left))
+                self._multiply(*turned, row_axis=1 if sums_rows else 2)
             else:
-                self._multiply(result, left, right, row_axis=0)
+                self._multiply(result, left, right, row_axis=1 if sums_rows else 0)
             self._known[key] = result
             self.factors[result] = left, right
         return self._known[key]
 
     def _multiply(self, target: View, left: View, right: View, row_axis: int) -> None:
-        if right.shape[1] > 1 and right.strides[1] != 1:
-            right = self._laid_out(right, [0, 1])
         shape = (*left.shape, right.shape[1])
-        zero = self.view(0.0)
-        sources = [left.picked([0, 1, None]), right.picked([None, 0, 1]), zero, zero]
-        term = Term(Finish.PLAIN, target.picked([0, None, 1]), tuple(sources))
-        operation = Operation(Routine.PRODUCT, [term], self._guard, row_axis)
+        routine = Routine.PRODUCT
+        others = [self.view(0.0)] * 2  # the addend and the gate
+        if right.strides[0] == 1 and shape[0] <= _MOST_DOTTED_ROWS and shape[1] >= _SHORTEST_DOT:
+            routine = Routine.DOT
+            others = []
+            left = left if left.strides[1] == 1 else self._laid_out(left, [0, 1])
+        elif right.shape[1] > 1 and right.strides[1] != 1:
+            right = self._laid_out(right, [0, 1])
+        sources = left.picked([0, 1, None]), right.picked([None, 0, 1]), *others
+        term = Term(Finish.PLAIN, target.picked([0, None, 1]), sources)
+        operation = Operation(routine, [term], self._guard, row_axis)
         self.operations.append(operation.with_views(lambda view: view.broadcast(shape)))
 
     def concatenate(self, values: Sequence[View | np.ndarray], axis: int) -> View:

@@ -11,8 +11,8 @@ FLOAT_TRANSFER = 0.4  # for a float to reach another core
 _INSTRUCTION = 15.0
 _TERM = 6.0
 _SLOW_TERMS: dict[int, float] = dict.fromkeys((Code.DIVIDE, Code.DIVIDE_INTO, Code.SQRT), 12.0)
-_SLOW_TERMS |= dict.fromkeys((Code.EXP, Code.EXPM1, Code.LOG, Code.LOG1P, Code.TANH, Code.SIGMOID), 24.0)
-_PER_FLOAT = {Routine.COPY: 0.2, Routine.CALL: 10.0, Routine.UNIFORM: 2.0}
+_SLOW_TERMS |= dict.fromkeys((Code.EXP, Code.EXPM1, Code.LOG, Code.LOG1P, Code.ELU, Code.TANH, Code.SIGMOID), 24.0)
+_PER_FLOAT = {Routine.COPY: 0.2, Routine.DOT: 0.06, Routine.CALL: 10.0, Routine.UNIFORM: 2.0}
 _VECTOR = 16
 _MULTIPLY_ADD = 0.35
 

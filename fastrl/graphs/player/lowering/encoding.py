@@ -55,8 +55,8 @@ class Encoder:
         links = _links_of(operation)
         slots = scratch_slots(links) if operation.routine == Routine.MAP else {}
         shape = operation.shape
-        is_product = operation.routine == Routine.PRODUCT
-        runs = [[0], [1], [2]] if is_product else _runs_of_axes(shape, operation.sources() + operation.writes())
+        views = operation.sources() + operation.writes()
+        runs = [[0], [1], [2]] if operation.is_product else _runs_of_axes(shape, views)
         extents = [math.prod(shape[axis] for axis in run) for run in runs]
         guard = codes.UNGUARDED if operation.guard is None else self._address_of(operation.guard)
         for position in np.ndindex(*extents[:-_AXES]):  # Any further axes are written out.

@@ -42,6 +42,10 @@ class Operation:
     def is_copy(self) -> bool:
         return self.routine == Routine.MAP and len(self.terms) == 1 and self.terms[0].code == Code.LOAD
 
+    @property
+    def is_product(self) -> bool:
+        return self.routine in (Routine.PRODUCT, Routine.DOT)
+
     def sources(self) -> list[View]:
         return [view for term in self.terms for view in term.sources if view.buffer.role is not Role.REGISTER]
 

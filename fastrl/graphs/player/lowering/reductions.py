@@ -111,7 +111,7 @@ def _add_all(builder: Builder, node: Node) -> View:
             terms.append(term)
     if shallow:
         left = builder.concatenate([left.picked([1, 0]) for left, _ in shallow], 0).picked([1, 0])
-        terms.append(builder.product(left, builder.concatenate([right for _, right in shallow], 0)))
+        terms.append(builder.product(left, builder.concatenate([right for _, right in shallow], 0), sums_rows=True))
     return functools.reduce(functools.partial(builder.apply, Code.ADD), terms)
 
 
@@ -128,7 +128,7 @@ def _matrix_product(builder: Builder, node: Node) -> View:
             for axis, index in enumerate(position):
                 factor = factor.sliced(axis, index, 1)
             matrices.append(factor.picked([-1, -2] if node.attribute(flag) else [-2, -1]))
-        products.append(builder.product(*matrices))
+        products.append(builder.product(*matrices, sums_rows=node.attribute(flags[0])))
     return builder.reshape(builder.concatenate(products, 0), batch + products[0].shape)
 
 

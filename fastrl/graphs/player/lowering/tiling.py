@@ -35,23 +35,25 @@ def _tiles(operation: Operation, axis: int, count: int) -> list[Operation]:
 
 
 def _is_summed(term: Term, operation: Operation, axis: int) -> bool:
-    return (operation.routine == Routine.PRODUCT or term.code in REDUCTIONS) and term.target.strides[axis] == 0
+    return (operation.is_product or term.code in REDUCTIONS) and term.target.strides[axis] == 0
 
 
-def _parts_of_sum(operation: Operation) -> tuple[int, int]:
-    """The axis of a long sum, and the power of two into which to cut it."""
-    first = operation.terms[0]
-    if operation.routine == Routine.PRODUCT:
-        height, depth, width = operation.shape
-        is_plain = first.code == Finish.PLAIN and first.sources[2].number == 0
-        axis = 1 if is_plain and height * width <= depth * _OUTPUTS_PER_DEPTH and depth >= height else None
-    else:
-        axis = operation.row_axis if operation.size >= _ELEMENTS_WORTH_PARTS else None
-    if axis is None or not any(_is_summed(term, operation, axis) for term in operation.terms):
-        return 0, 1
+def _suits_parts(operation: Operation) -> bool:
+    if operation.routine != Routine.PRODUCT:
+        return operation.size >= _ELEMENTS_WORTH_PARTS
+    finish, _, (_, _, addend, _) = operation.terms[0]
+    height, depth, width = operation.shape
+    return finish == Finish.PLAIN and addend.number == 0 and height * width <= depth * _OUTPUTS_PER_DEPTH
+
+
+def _part_count(operation: Operation, axis: int) -> int:
+    """The power of two into which to cut a sum along that axis."""
     length = operation.shape[axis]
-    count = min(max(length // _LENGTH_OF_PART, 2), _MOST_PARTS) if length >= _SHORTEST_CUT_SUM else 1
-    return axis, 1 << (count.bit_length() - 1)
+    is_sum = any(_is_summed(term, operation, axis) for term in operation.terms)
+    if not is_sum or length < _SHORTEST_CUT_SUM or not _suits_parts(operation):
+        return 1
+    count = min(max(length // _LENGTH_OF_PART, 2), _MOST_PARTS)
+    return 1 << (count.bit_length() - 1)
 
 
 def _joining(code: Code, target: View, parts: list[View], guard: View | None) -> Operation:
@@ -68,8 +70,8 @@ def _joining(code: Code, target: View, parts: list[View], guard: View | None) ->
 def split_sums(operations: list[Operation]) -> list[Operation]:
     split = []
     for operation in operations:
-        axis, count = _parts_of_sum(operation)
-        if count == 1:
+        axis = operation.row_axis
+        if axis is None or (count := _part_count(operation, axis)) == 1:
             split.append(operation)
             continue
         tiles = _tiles(operation, axis, count)
@@ -90,8 +92,8 @@ def tiled(operation: Operation, lane_count: int) -> list[Operation]:
     axis = operation.row_axis
     if axis is None or operation.routine == Routine.UNIFORM:
         return [operation]
-    if operation.routine == Routine.PRODUCT and operation.shape[axis] < 2 * _SHORTEST_TILE:
-        axis = max(0, 2, key=operation.shape.__getitem__)
+    if operation.is_product and (axis == 1 or operation.shape[axis] < 2 * _SHORTEST_TILE):
+        axis = 0 if operation.shape[0] >= 2 * _SHORTEST_TILE else 2
     start, stop = operation.span
     count = min(round(lane_count * (stop - start)), operation.shape[axis] // _SHORTEST_TILE)
     if count < 2 or any(_is_summed(term, operation, axis) for term in operation.terms):
