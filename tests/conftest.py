@@ -31,6 +31,15 @@ def eager(monkeypatch):
 
 
 @pytest.fixture
+def plain_graphs(monkeypatch):
+    """What runs in TensorFlow does so without XLA, whose compilation would take seconds for each step."""
+    from tests.updates.support import runner, without_xla
+
+    if not os.environ.get("FASTRL_TEST_XLA"):
+        monkeypatch.setattr(runner, "_tensorflow_scan", without_xla)
+
+
+@pytest.fixture
 def run_python(tmp_path):
     """run_python(code, *arguments, **variables) runs a new interpreter in tmp_path and returns what it printed."""
 

@@ -139,7 +139,10 @@ def load(
     except BaseException:
         agent.close()
         raise
-    run.change_settings(**vars(settings) | {"num_envs": num_envs})
+    # The settings show what the file holds, except for code that had to be passed again.
+    restored = {name for name in algorithm.restored_arguments if getattr(settings, name, None) is None}
+    shown = {name: value for name, value in vars(settings).items() if name not in restored}
+    run.change_settings(**shown | {"num_envs": num_envs})
     run.preset = preset
     if run.best and not is_same_task(stored_env, describe_env(run.source)):
         run.best = None  # Its score belongs to another task.

@@ -38,7 +38,11 @@ class Cluster:
                 )
                 for node in self._nodes
             ]
-            for node, lack in zip(self._nodes, self.ray.get(probes), strict=True):
+            for node, answer in zip(self._nodes, probes, strict=True):
+                try:
+                    lack = self.ray.get(answer)
+                except self.ray.exceptions.RayError as error:
+                    lack = f"does not answer ({type(error).__name__})"
                 if lack:
                     return f"the machine {node['NodeManagerAddress']} {lack}"
         return None

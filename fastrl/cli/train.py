@@ -51,8 +51,10 @@ class _Algorithm(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            if owners := owners_of(error.option_name.removeprefix("--").removeprefix("no-").replace("-", "_")):
-                commands = ", ".join(owners).lower()
+            setting = error.option_name.removeprefix("--").removeprefix("no-").replace("-", "_")
+            owners = [owner.lower() for owner in owners_of(setting)]
+            if owners and self.name not in owners:  # Otherwise it is only misspelt.
+                commands = ", ".join(owners)
                 raise ValueError(f"{self.name} has no option {error.option_name}; it belongs to {commands}") from None
             raise
 

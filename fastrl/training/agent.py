@@ -87,6 +87,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
             raise
         if is_loading:  # Whatever does nothing was reported when the run began.
             self._wishes.clear()
+        arguments.warn_of_dropped_preset(self.name, preset, source)
         arguments.warn_of_idle(resolved, self._wishes, stacklevel=2)
         self._own_attributes = frozenset(vars(self))
 

@@ -53,16 +53,18 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource) -> tuple[st
         if not presets:
             raise ValueError(f"preset is {preset!r:.80}, but {algorithm} has none")
         return preset, presets[checks.choice("preset", preset, presets)]
-    if source.id not in presets:
+    if source.id not in presets or source.kwargs:
         return None, {}
-    if source.kwargs:
+    return source.id, presets[source.id]
+
+
+def warn_of_dropped_preset(algorithm: str, preset: object, source: EnvSource) -> None:
+    if preset and not isinstance(preset, str) and source.kwargs and source.id in presets_of(algorithm):
         warnings.warn(
             f"env_kwargs change the task, so the preset of {source.id} is not applied; ask for it with"
             f" preset={source.id!r} (--preset-name {source.id}), or pass preset=False (--no-preset)",
             stacklevel=3,
         )
-        return None, {}
-    return source.id, presets[source.id]
 
 
 def fitted_to_envs(settings_class: type[RunSettings], given: Tree, source: EnvSource) -> Tree:

@@ -11,7 +11,7 @@ from fastrl.graphs.loops import unrolled_loops
 from fastrl.graphs.runner import Runner, State
 from fastrl.graphs.seam import Outputs, Step
 from fastrl.storage.history import Metrics
-from fastrl.updates.divergence import Divergence, kl_outputs, measure_kl
+from fastrl.updates.divergence import Divergence, kl_outputs
 from fastrl.updates.models import Stochastic
 from fastrl.updates.policy_gradient import PolicyLoss
 from fastrl.updates.tables import Minibatch, Table, has_convolutions, total
@@ -143,6 +143,11 @@ class TrustRegion:
         step, outputs = self._call(_ScaleToBound(), solver.x, (first.residual, solver.residual, self.max_kl))
         return step if outputs["curvature"] > 0 else None
 
+    def _compare(self, table: Table, old: np.ndarray, new: np.ndarray, scalars: object) -> tuple[float, Divergence]:
+        """By how much the loss falls, and how far the distributions move."""
+        _, outputs = table.scan(self.runner, _Compare(self.loss), None, table.whole, (old, new, scalars))
+        return float(total(outputs["gain"])), Divergence.of(outputs)
+
     def step(
         self, table: Table, weights: np.ndarray, gradient: np.ndarray, scalars: object
     ) -> tuple[np.ndarray, Metrics]:
@@ -154,9 +159,8 @@ class TrustRegion:
         tries = 0 if full_step is None else self.line_search_steps
         for refused in range(tries):
             moved, _ = self._call(_Backtrack(), weights, (full_step, self.backtrack_ratio, refused))
-            _, outputs = table.scan(self.runner, _Compare(self.loss), None, table.whole, (weights, moved, scalars))
-            divergence = Divergence.of(outputs)
-            if total(outputs["gain"]) > 0 and divergence.kl <= np.float32(self.max_kl):
+            gain, divergence = self._compare(table, weights, moved, scalars)
+            if gain > 0 and divergence.kl <= np.float32(self.max_kl):
                 return moved, divergence.metrics | {"step_skipped": 0.0, "backtracks": float(refused)}
-        unmoved = dict.fromkeys(measure_kl(self.runner, self.loss.model, table, weights, weights), 0.0)
+        unmoved = dict.fromkeys(self._compare(table, weights, weights, scalars)[1].metrics, 0.0)
         return weights, unmoved | {"step_skipped": 1.0, "backtracks": float(tries)}

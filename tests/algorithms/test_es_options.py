@@ -147,7 +147,7 @@ def test_action_noise_is_normal_within_bounds_and_alike_in_both_engines(head):
         ({"top_directions": 5}, "4 pairs"),
         ({"return_transform": "rank"}, "centered_rank"),
         ({"momentum": 1}, "momentum"),
-        ({"noiseless_episodes": 10**14}, "memory"),
+        ({"noiseless_episodes": 10**14}, "at most 1000000"),
         *(({"episode_cutoff": f"adaptive:{text}"}, "episode_cutoff") for text in ("5,1", "0,1,2", "5,2,2", "5,1,1.1")),
         *(({"episode_cutoff": text}, "episode_cutoff") for text in ("", "adaptive:5,1,inf", "adaptive:5,nan,2")),
     ],

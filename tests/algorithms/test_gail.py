@@ -186,7 +186,11 @@ def test_an_initial_policy_brings_its_levels():
     ("algorithm", "settings", "message"),
     [
         ("GAIL", {"demonstrations": None}, r"GAIL needs demonstrations= \(or --demonstrations FILE\)"),
-        ("GAIL", {"demonstrations": np.zeros(3)}, "demonstrations must be a fastrl.Demonstrations or the path"),
+        (
+            "GAIL",
+            {"demonstrations": np.zeros(3)},
+            "demonstrations must be a fastrl.Demonstrations, a Minari dataset or the path",
+        ),
         ("GAIL", {"demonstration_episodes": 1}, "applies to a file"),
         ("GAIL", {"learner": "sac"}, "unknown learner 'sac'"),
         ("GAIL", {"critic": "wasserstein", "critic_reward": "positive"}, "needs critic='discriminator'"),

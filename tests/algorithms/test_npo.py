@@ -129,7 +129,7 @@ def test_advantages_are_centred_and_then_made_positive(monkeypatch):
         ("PPO", {"max_kl": 0.1}, "no setting"),
         ("VPG", {"loss": "surrogate"}, "no setting"),
         ("REPS", {"convolutions": "nature"}, "no setting"),
-        ("REPS", {"min_steps": 10**12}, "memory"),
+        ("REPS", {"min_steps": 10**12}, "at most 100000000"),
         ("HAPG", {"recurrent": "gru"}, "no setting"),
         ("HAPG", {"baseline": "shared"}, "would move the policy"),
     ],

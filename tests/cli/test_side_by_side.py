@@ -70,7 +70,7 @@ def test_failing_seeds_cost_the_others_nothing(cli, tmp_path):
 
 def test_a_seed_on_tensorflow_keeps_the_threads_that_it_has_alone(run_python, tmp_path):
     script = "import sys; from fastrl.cli import main; main(sys.argv[1:])"
-    line = "train ppo CartPole-v1 --total-steps 2048 --eval-episodes 0 --out run --seeds 0,1"
+    line = "train ppo CartPole-v1 --total-steps 2048 --eval-episodes 0 --out run --seeds 0,1 --runner tensorflow"
     run_python(script, *line.split())
     stored = read_tree(tmp_path / "run/seed-1/checkpoint.h5", ["agent"])
     assert stored["settings"]["threads"] is None

@@ -52,6 +52,9 @@ class Tensor:
     def tolist(self):
         return self.values
 
+    def __repr__(self):
+        return f"Tensor({self.values})"
+
 
 def played(env, **options):
     result = fastrl.evaluate(POLICY, env, episodes=1, **options)

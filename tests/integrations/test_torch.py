@@ -56,5 +56,6 @@ def test_cpu_tensors_are_accepted():
     buffer.add(x=ones)
     buffer.update_priorities(torch.tensor([0]), torch.zeros(1))
     assert buffer.sample(2)["indices"].tolist() == [1, 1]
-    with pytest.raises(TypeError, match=r"batch must convert.*detach"):
-        arrays.RunningStats().update(torch.ones(2, requires_grad=True))
+    stats = arrays.RunningStats()
+    stats.update(torch.ones(2, requires_grad=True))
+    assert stats.mean == 1

@@ -120,4 +120,4 @@ def test_the_student_keeps_the_teachers_score_and_resumes_exactly(tmp_path):
 )
 def test_bad_settings_are_refused_before_any_training(settings, message):
     with pytest.raises(ValueError, match=message):
-        fastrl.PPO("CartPole-v1", **settings).learn(4096)
+        fastrl.PPO("CartPole-v1", total_steps=4096, **settings).learn()

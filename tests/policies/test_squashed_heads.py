@@ -77,5 +77,5 @@ def test_bad_masks_are_refused(mask, message):
 
 
 def test_a_mask_needs_choices():
-    with pytest.raises(ValueError, match="Discrete or MultiDiscrete"):
+    with pytest.raises(ValueError, match="Discrete, MultiDiscrete or MultiBinary"):
         constant_policy(BOUNDS, [0, 0]).act(np.zeros(3), mask=[1, 1])

@@ -9,9 +9,7 @@ import pytest
 
 import fastrl
 from fastrl.cli import main
-from fastrl.graphs import runner
 from fastrl.training.agent import Agent
-from tests.updates.support import without_xla
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -32,7 +30,7 @@ def commands_in(block):
 
 
 @pytest.fixture
-def briefly(monkeypatch, tmp_path):
+def briefly(monkeypatch, tmp_path, plain_graphs):
     def learn_once(agent, steps=None, *, callback=None, _learn=Agent.learn, **arguments):
         def stop(*now):
             if callback:
@@ -43,7 +41,6 @@ def briefly(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Agent, "learn", learn_once)
-    monkeypatch.setattr(runner, "_tensorflow_scan", without_xla)  # XLA takes seconds for each.
 
 
 @pytest.mark.filterwarnings("ignore:.*oneDNN")

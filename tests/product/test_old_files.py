@@ -68,7 +68,7 @@ def write(name, path):
 @pytest.mark.filterwarnings("ignore:.*not bit-exact")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", [*AGENTS, *POLICIES, "best"])
-def test_a_stored_file_acts_and_trains_as_it_did(name, version):
+def test_a_stored_file_acts_and_trains_as_it_did(name, version, plain_graphs):
     path = FOLDER / f"{name}-format{version}.h5"
     facts = json.loads(path.with_suffix(".json").read_text())
     np.testing.assert_allclose(actions_of(fastrl.load_policy(path)), facts["actions"], atol=1e-5)

@@ -23,7 +23,7 @@ from tests.product.agents import tiny
 
 pytestmark = [pytest.mark.parametrize("name", ALGORITHMS), pytest.mark.skipif(sys.platform != "linux", reason="rlimit")]
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([mishaps.__name__, "numba.np.arraymath"])
+processes.set_forkserver_preload([mishaps.__name__, "numba.np.arraymath", "tensorflow"])
 
 
 def run_apart(function, *arguments):

@@ -39,7 +39,12 @@ def presets_of(name):
 
 def flags_of(parameters):
     """The kind of value that each takes."""
-    return {flag: each.type.name for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    kinds = {"path": "Path"}  # The first release had a plain function for paths.
+    return {
+        flag: kinds.get(each.type.name, each.type.name)
+        for each in parameters
+        for flag in (*each.opts, *each.secondary_opts)
+    }
 
 
 def describe(name):

@@ -1,5 +1,6 @@
 """Finished iterations outlive whatever stops a run."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -65,7 +66,8 @@ if __name__ == "__main__":
 def test_a_second_signal_ends_a_stuck_run(number, workers, tmp_path):
     (tmp_path / "script.py").write_text(STUCK)
     command = [sys.executable, "script.py", str(workers)]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # Background jobs ignore them.
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL, preexec_fn=heed_interrupts) as process:
         try:
             while not (tmp_path / "stuck").exists():
                 assert process.poll() is None

@@ -51,7 +51,7 @@ def test_a_run_resumed_in_a_new_process_equals_an_unbroken_one(tmp_path, run_pyt
 
 
 def test_another_tensorflow_thread_count_is_reported():
-    agent = iterate(small_ppo(), 1)
+    agent = iterate(small_ppo(runner="tensorflow"), 1)
     state = agent.state_dict()
     state["parts"]["graph"]["threads"] += 1
     with pytest.warns(UserWarning, match="not bit-exact"):
@@ -73,7 +73,7 @@ def test_the_normaliser_lives_in_the_policys_file(tmp_path, run_python):
 
 def test_five_rounds_of_saving_change_nothing_and_consult_no_preset(small_agent, tmp_path, monkeypatch):
     agent = first = iterate(small_agent("Pendulum-v1", preset=True), 1)
-    monkeypatch.setattr("fastrl.training.agent.presets_of", None)
+    monkeypatch.setattr("fastrl.training.arguments.presets_of", None)
     for _ in range(5):
         agent.save(tmp_path / "agent.h5")
         agent = fastrl.load(tmp_path / "agent.h5")

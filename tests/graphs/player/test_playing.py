@@ -129,7 +129,7 @@ def test_each_network_stays_on_one_lane():
     products = [0, 0]
     for task in bytecode.tasks:
         routines = bytecode.instructions[task[codes.START] : task[codes.STOP], codes.ROUTINE]
-        products[task[codes.LANE]] += np.count_nonzero(routines == codes.Routine.PRODUCT)
+        products[task[codes.LANE]] += np.isin(routines, [codes.Routine.PRODUCT, codes.Routine.DOT]).sum()
     assert products == [8, 8]
     assert len(bytecode.tasks) < 20
 

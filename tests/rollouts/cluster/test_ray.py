@@ -145,17 +145,6 @@ def test_an_environments_error_reaches_the_user(address):
     assert agent.steps == 0
 
 
-def test_a_lost_node_changes_nothing(nodes):
-    settings = {"env": "Pendulum-v1", "population": 2048, "hidden": (64, 64)}
-    remote = iterate(small_es(cluster=nodes.address, **settings), 1)
-    killer = threading.Timer(0.02, nodes.remove_node, [*nodes.worker_nodes, False])
-    killer.start()
-    while killer.is_alive():
-        iterate(remote, 1)
-    assert_same_run(iterate(remote, 1), iterate(small_es(**settings), remote.updates))
-    assert not nodes.worker_nodes
-
-
 @pytest.mark.parametrize(
     ("machines", "threaded", "expected"),
     [
@@ -207,3 +196,15 @@ def test_seeds_need_their_files_on_every_machine(cli, address, tmp_path, monkeyp
     assert os.listdir() == []
     status, _, err = cli(f"{SEEDS} --seeds 0,1 --cluster {address}")
     assert (status, "warning: the seeds train in turn" in err) == (0, True)
+
+
+# Last, since the cluster is one node short afterwards.
+def test_a_lost_node_changes_nothing(nodes):
+    settings = {"env": "Pendulum-v1", "population": 2048, "hidden": (64, 64)}
+    remote = iterate(small_es(cluster=nodes.address, **settings), 1)
+    killer = threading.Timer(0.02, nodes.remove_node, [*nodes.worker_nodes, False])
+    killer.start()
+    while killer.is_alive():
+        iterate(remote, 1)
+    assert_same_run(iterate(remote, 1), iterate(small_es(**settings), remote.updates))
+    assert not nodes.worker_nodes
