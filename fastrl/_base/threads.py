@@ -74,5 +74,5 @@ def in_background(job: Callable[[], _Result]) -> Future[_Result]:
 
 
 def worthwhile_threads(threads: int, jobs: int, multiplications: int) -> int:
-    """How many threads to wake: each must get more work than the 100 us or so that waking it costs."""
-    return max(1, min(threads, jobs, multiplications // 2_000_000))
+    """How many threads to wake: each must get more work than the 300 us that waking it can cost."""
+    return max(1, min(threads, jobs, multiplications // 10_000_000))

@@ -52,6 +52,8 @@ class Pieces:
     def of(cls, indices: np.ndarray, divisor: np.ndarray | float) -> "Pieces":
         """From (pieces, rows) indices with -1 for padding. Each real row has the share 1 / divisor."""
         used = indices >= 0
+        if used.all():
+            return cls(indices, np.full(indices.shape, 1 / np.asarray(divisor, np.float32)), len(indices))
         shares = used * (1 / np.asarray(divisor, np.float32))
         return cls(np.where(used, indices, indices[:, :1]), shares, int(np.count_nonzero(used[:, 0])))
 
@@ -160,12 +162,12 @@ class Table:
 
     def shuffled(self, rng: np.random.Generator, batch_size: int, epochs: int) -> Pieces:
         """The minibatches of several epochs. The shares add up to 1 in each."""
-        sequences = self._sequences
+        sequences = self._sequences.astype(np.int32)
         width, height = self._shape(batch_size)
         count = math.ceil(len(sequences) / width)
         indices = np.full((epochs * height, self._length * width), -1, np.int32)
         for epoch in range(epochs):
-            shuffled = sequences[rng.permutation(len(sequences))]
+            shuffled = sequences.take(rng.permutation(len(sequences)), axis=0)
             indices[epoch * count : (epoch + 1) * count] = deal(shuffled, width, count)
         return Pieces.of(indices, np.maximum(np.count_nonzero(indices >= 0, axis=1, keepdims=True), 1))
 

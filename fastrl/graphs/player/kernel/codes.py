@@ -20,10 +20,11 @@ LANE, START, STOP, NEEDS = range(4)
 NO_TASK = -1
 MAX_LANES = 16
 
-# A map works on this many floats at a time.
+# A map works on this many floats at a time, or on a double block where that fits the row and the registers.
 BLOCK = 64
+DOUBLE_BLOCK = 2 * BLOCK
 # Vectors are read whole, so a routine may touch this many floats beyond an operand's last.
-OVERHANG = BLOCK
+OVERHANG = DOUBLE_BLOCK
 
 
 class Routine(enum.IntEnum):

@@ -11,6 +11,7 @@ from fastrl.graphs.player.kernel import functions
 from fastrl.graphs.player.kernel.codes import (
     BLOCK,
     CODE,
+    DOUBLE_BLOCK,
     EXTENT_I,
     EXTENT_J,
     EXTENT_K,
@@ -24,11 +25,13 @@ from fastrl.graphs.player.kernel.codes import (
 from fastrl.graphs.player.kernel.machine import Floats, Words
 from fastrl.graphs.player.kernel.operands import element, operand_at
 from fastrl.graphs.player.kernel.vectors import (
+    REGISTER,
     Block,
     absolute,
     fill_like,
     floor,
     keep_first,
+    lane_count,
     largest_lane,
     load_like,
     merge_bits,
@@ -129,8 +132,7 @@ def _reduce_blocks(code: int, place: Floats, x: Block, count: int, is_first: boo
 
 
 @inlined
-def _play_chain(arena: Floats, operands: Words, length: int, i: int, j: int, k: int, count: int) -> None:
-    x = zeros(BLOCK)
+def _play_chain(arena: Floats, operands: Words, length: int, i: int, j: int, k: int, x: Block, count: int) -> None:
     for index in range(length):
         operand = operand_at(operands, index)
         code = operand[CODE]
@@ -138,7 +140,7 @@ def _play_chain(arena: Floats, operands: Words, length: int, i: int, j: int, k: 
         if code < Code.STORE:
             x = _binary(code, x, fill_like(place[0], x) if operand[SPLAT] else load_like(place, x))
         elif code == Code.SPILL:
-            store_first(place, x, BLOCK)
+            store_first(place, x, lane_count(x))
         elif code == Code.STORE:
             store_first(place, x, count)
         elif code > Code.MAX_INTO:
@@ -156,6 +158,11 @@ def play_map(arena: Floats, instruction: Words, operands: Words) -> int:
     extent = instruction[EXTENT_K]
     for i in range(instruction[EXTENT_I]):
         for j in range(instruction[EXTENT_J]):
-            for k in range(0, extent, BLOCK):
-                _play_chain(arena, operands, length, i, j, k, min(extent - k, BLOCK))
+            doubled = 0
+            if REGISTER == 16:
+                doubled = extent - extent % DOUBLE_BLOCK
+                for k in range(0, doubled, DOUBLE_BLOCK):
+                    _play_chain(arena, operands, length, i, j, k, zeros(DOUBLE_BLOCK), DOUBLE_BLOCK)
+            for k in range(doubled, extent, BLOCK):
+                _play_chain(arena, operands, length, i, j, k, zeros(BLOCK), min(extent - k, BLOCK))
     return 0

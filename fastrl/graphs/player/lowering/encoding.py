@@ -48,7 +48,7 @@ class Encoder:
 
     def _scratch_address(self, lane: int, slot: int) -> int:
         if (lane, slot) not in self._scratch:
-            self._scratch[lane, slot] = self._arena.reserve(codes.BLOCK)
+            self._scratch[lane, slot] = self._arena.reserve(codes.DOUBLE_BLOCK)
         return self._scratch[lane, slot]
 
     def _add(self, operation: Operation, lane: int) -> None:
