@@ -3,9 +3,10 @@
     python bench/breakdown.py [WORKLOAD ...]
 
 Collection is the time in the engine, and the update that in the runner or in ES's sum of noise. Preparation is that in
-the array kernels and in passes for values. Python is all the rest. A part's rate counts only the multiplications of
-its networks' layers, and is set against a large float32 matrix product on all cores. The array workloads are set
-against one core's copy of a large array, by the bytes that they must read and write.
+the array kernels and in passes for values. An off-policy burst collects and updates in one call, which counts as the
+update. Python is all the rest. A part's rate counts only the multiplications of its networks' layers, and is set
+against a large float32 matrix product on all cores. The array workloads are set against one core's copy of a large
+array, by the bytes that they must read and write.
 """
 
 import collections
@@ -25,7 +26,7 @@ from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.rollouts.stepped_engine import SteppedEngine
-from fastrl.training import advantages
+from fastrl.training import advantages, bursts
 from fastrl.training.agent import Agent
 from fastrl.updates.tables import Table
 
@@ -68,6 +69,7 @@ def instrument():
     for engine in (CompiledEngine, SteppedEngine):
         book("collection", engine, "collect", "play")
     book("update", Runner, "scan")
+    book("update", bursts._Burst, "play")
     book("update", fastrl.NoiseTable, "weighted_sum")
     book("preparation", advantages, "gae", "center_advantages")
     book("preparation", NetworkSpec, "trace")
@@ -117,7 +119,7 @@ def show_training(names):
         rows = updates * getattr(agent.settings, "batch_size", 0) * PASSES[name]
         shares = [f"{spent[part] / total:.0%}" for part in ("collection", "preparation", "update", "python")]
         rates = [
-            f"{flops * count / spent[part] / limit:.0%}" if count else ""
+            f"{flops * count / spent[part] / limit:.0%}" if count and spent[part] else ""
             for count, part in ((steps, "collection"), (rows, "update"))
         ]
         print("|", " | ".join([name, *shares, *rates]), "|", flush=True)

@@ -73,6 +73,6 @@ def in_background(job: Callable[[], _Result]) -> Future[_Result]:
     return _pool.submit(job)
 
 
-def worthwhile_threads(threads: int, jobs: int, multiplications: int) -> int:
-    """How many threads to wake: each must get more work than the 300 us that waking it can cost."""
-    return max(1, min(threads, jobs, multiplications // 10_000_000))
+def worthwhile_threads(threads: int, jobs: int, multiplications: int, least: int = 10_000_000) -> int:
+    """How many threads to use. Each must get the `least` work, by default the 300 us that waking it can cost."""
+    return max(1, min(threads, jobs, multiplications // least))

@@ -32,7 +32,9 @@ class Lockstep:
         actions = np.zeros((count, runtime.action_size))
         board[NEXT] = count
         self._turn = Turn(resets, steps, actions, np.zeros(count), terminated, truncated, board, _yield_address())
-        self._slots = [runtime.new_slot() for _ in range(worthwhile_threads(threads, count, count * runtime.step_cost))]
+        # Threads that spin between steps are worth less work than those that must be woken.
+        threads = worthwhile_threads(threads, count, count * runtime.step_cost, least=2_000_000)
+        self._slots = [runtime.new_slot() for _ in range(threads)]
         self._helpers: dict[int, Future[tuple[int, int]]] = {}
         self._process = os.getpid()
 
