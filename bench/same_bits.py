@@ -27,6 +27,13 @@ ITERATIONS = 3
 ROOT = Path(__file__).resolve().parents[1]
 CASES_FILE = ROOT / "tests" / "promises" / "cases.py"
 DONE = "finished case"
+# These differ on purpose, and are left out unless a pattern asks for them.
+CORRECTED = {
+    "ppo-grown": "a grown policy acts as the small one did",
+    "reps": "the dual is solved to its end",
+    "reps-gru": "the dual is solved to its end",
+    "td3-lstm": "recurrent replay draws windows at any offset",
+}
 
 
 def serve(folder, names):
@@ -115,6 +122,10 @@ def main():
         if not any(pattern in name for name in cases["CASES"]):
             parser.error(f"no case contains {pattern!r}; they are {', '.join(cases['CASES'])}")
     names = [name for name in cases["CASES"] if any(each in name for each in arguments.patterns or [""])]
+    if not arguments.patterns:
+        for name, correction in CORRECTED.items():
+            names.remove(name)
+            print(f"{name:28}corrected: {correction}")
 
     different = 0
     with tempfile.TemporaryDirectory() as scratch:

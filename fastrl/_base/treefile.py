@@ -22,7 +22,7 @@ from fastrl._base.paths import FilePath, full_path
 Tree = dict[str, Any]
 _Keys = list[str | int]  # The way from a tree's root to one of its nodes.
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 2**24
 MAX_OBJECTS = 10_000
 _MANIFEST = "manifest.json"

@@ -19,9 +19,8 @@ from fastrl.training.agent import Agent
 from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
-from fastrl.training.replay import Replay, Sample
+from fastrl.training.replay import Replay, Sample, WindowSettings
 from fastrl.training.run import Run
-from fastrl.training.settings import MemorySettings
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
 from fastrl.updates.adam import AdamState
 from fastrl.updates.losses import Loss, gradient_of
@@ -29,7 +28,7 @@ from fastrl.updates.transitions import Transitions, polyak
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DDPGSettings(ParameterNoiseSettings, expert.ExpertSettings, MemorySettings, ActorCriticSettings):
+class DDPGSettings(ParameterNoiseSettings, expert.ExpertSettings, WindowSettings, ActorCriticSettings):
     action_noise: str | None = setting(
         "gaussian",
         f.optional(f.one_of(("gaussian", "ou"))),
@@ -92,7 +91,7 @@ class DDPGStep:
         self, state: DDPGState, inputs: Inputs, next_value: Tensor, batch: Transitions, scalars: ActorCriticScalars
     ) -> tuple[DDPGState, dict[str, Tensor]]:
         """A step towards reward + discount * next_value (eqs. 4 and 5)."""
-        targets = batch.rewards + batch.discounts * next_value
+        targets = batch.targets(next_value)
         gradient, loss = gradient_of(self.model.bellman_error, state.critics.weights, inputs, batch, targets)
         critics = self.model.step_critics(state.critics, gradient, batch.number, scalars)
         return state._replace(critics=critics), loss.metrics
@@ -152,6 +151,7 @@ class DDPG(Agent[DDPGSettings]):
     uses_clusters = False
     restored_arguments = expert.RESTORED_EXPERT
     act = q_queries.act
+    step = q_queries.step
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
     learner_class = DDPGLearner
@@ -166,7 +166,7 @@ class DDPG(Agent[DDPGSettings]):
         explorer = Explorer(run, functools.partial(action_noise, run), run.settings.param_noise_std)
         self.explorer = run.add(explorer, "exploration")
         self.parameter_noise = ParameterNoise.if_enabled(run, explorer, action_distance, self.networks.connections)
-        self.replay = Replay(run, engine, explorer)
+        self.replay = Replay(run, engine, explorer, self.networks.remembering if run.actor.spec.recurrent else None)
         self.bursts = Bursts(run, self.replay, explorer, wanted=not self.parameter_noise)
 
     def iterate(self, run: Run[DDPGSettings]) -> dict[str, Numbers]:

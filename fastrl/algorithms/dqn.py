@@ -42,7 +42,7 @@ class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
     layer_norm: bool = same_as(OffPolicySettings, "layer_norm", True)
     n_step: int = same_as(OffPolicySettings, "n_step", 3)
     learning_rate: Schedule = same_as(OffPolicySettings, "learning_rate", "linear:1e-3,5e-5")
-    buffer_size: int = same_as(OffPolicySettings, "buffer_size", 100_000)
+    buffer_size: int | None = same_as(OffPolicySettings, "buffer_size", 100_000)
     gradient_steps: int = same_as(OffPolicySettings, "gradient_steps", 32)
     batch_size: int = same_as(OffPolicySettings, "batch_size", 64)
     tau: float = same_as(OffPolicySettings, "tau", 1.0)
@@ -52,6 +52,13 @@ class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
         None,
         f.optional(f.positive),
         "The KL divergence to aim at; none means that of epsilon-greedy.",
+        needs=f.when("param_noise"),
+        change=f.ANY_TIME,
+    )
+    param_noise_epsilon: Schedule = setting(
+        0.0,
+        f.share_schedule,
+        "Share of random actions on top of parameter noise.",
         needs=f.when("param_noise"),
         change=f.ANY_TIME,
     )
@@ -233,6 +240,7 @@ class DQN(Agent[DQNSettings]):
     uses_clusters = False
     restored_arguments = RESTORED_FEEDBACK
     act = q_queries.act
+    step = q_queries.step
     q_values = q_queries.q_values
 
     def __init__(self, env: EnvLike, *, feedback: Rate | None = None, **rest: Any) -> None:
@@ -327,8 +335,10 @@ class DQN(Agent[DQNSettings]):
         random_share: Numbers
         if warming_up and not self._epsilon.is_assigned:
             random_share = 1.0
+        elif self.settings.param_noise:
+            random_share = self.run.scheduled_at(self.settings.param_noise_epsilon, steps)
         else:
-            random_share = 0.0 if self.settings.param_noise else self._epsilon.at(steps)
+            random_share = self._epsilon.at(steps)
         mentor = self.feedback.mentor if self.feedback else None
         return Exploration(self._q_actor(), random_share, mentor, 1 - self.rl_importance)
 

@@ -15,6 +15,7 @@ from fastrl._base.treefile import Tree
 from fastrl.algorithms.npo import NPO, OptimizationSettings, chosen_optimization
 from fastrl.arrays import ReplayBuffer
 from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 from fastrl.networks.forward import pair_scores
 from fastrl.networks.pairs import PairNetwork
 from fastrl.networks.spec import InputScaling, check_hidden
@@ -38,7 +39,7 @@ from fastrl.training.fields import same_as, setting
 from fastrl.training.policy_gradient import learn_from
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, sampling_policy
-from fastrl.training.settings import GrowthSettings, MemorySettings
+from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
 from fastrl.updates.descent import adam_scalars
 from fastrl.updates.losses import Loss
 from fastrl.updates.tables import Minibatch
@@ -89,7 +90,9 @@ class CriticSettings:
     critic_batch_size: int = setting(
         256, f.count, "The policy's rows in its minibatch, and as many of the expert's.", change=f.ON_LOAD
     )
-    critic_buffer_size: int = setting(0, checks.integer, "Draw the policy's rows from that many latest; 0 is off.")
+    critic_buffer_size: int | None = setting(
+        0, f.optional(checks.integer), "Draw the policy's rows from that many latest; 0 is off, and none means all."
+    )
     normalize_critic_observations: bool = setting(True, f.flag, "Standardise the observations that it sees.")
     action_normalization: str = setting(
         "range",
@@ -130,8 +133,10 @@ class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GAILSettings(GrowthSettings, MemorySettings, ImitationSettings):
-    pass
+class GAILSettings(GrowthSettings, ImageSettings, MemorySettings, ImitationSettings):
+    critic_convolutions: str | Convolutions | None = setting(
+        None, f.optional(check_convolutions), "The critic's, for images; none means as convolutions."
+    )
 
 
 class CriticScalars(NamedTuple):
@@ -208,16 +213,28 @@ class Critic(RewardSource):
         self._context = context
         self._pairs = Pairs(context, settings.normalize_critic_observations, settings.action_normalization)
         branches = settings.critic_observation_hidden, settings.critic_action_hidden
-        self._network = PairNetwork((1 + self._pairs.sizes[0], self._pairs.sizes[1]), branches, settings.critic_hidden)
+        inputs = 1 + self._pairs.sizes[0], self._pairs.sizes[1]
+        self._network = PairNetwork(inputs, branches, settings.critic_hidden, self._encoder(context))
         self._fitted = Fitted(self._network.initial_weights(seeds.generator(context.seed, "critic weights"), 0.01))
         self._expert_rows = self._rows(self._expert)
         self._cycle = ExpertCycle(len(self._expert_rows), context.seed)
         self._rows_drawn = 0
         self._replay = None
-        if size := settings.critic_buffer_size:
-            checks.fits_in_memory(f"critic_buffer_size={size}", 4 * size * self._expert_rows.shape[1])
+        if (size := settings.critic_buffer_size) != 0:
+            checks.fits_in_memory(f"critic_buffer_size={size}", 4 * (size or 0) * self._expert_rows.shape[1])
             fields = {"rows": (self._expert_rows.shape[1:], "float32")}
             self._replay = ReplayBuffer(size, fields, seed=context.seed)
+
+    def _encoder(self, context: Context) -> Encoder | None:
+        settings = self._settings
+        if not isinstance(settings, GAILSettings):
+            return None
+        given = settings.convolutions if settings.critic_convolutions is None else settings.critic_convolutions
+        if not given:
+            return None
+        if context.image_shape is None:
+            raise ValueError("critic_convolutions needs a policy that sees images as such; give convolutions too")
+        return Encoder(context.image_shape, check_convolutions("critic_convolutions", given), 0)
 
     def _rows(self, steps: Steps | ExpertSteps) -> np.ndarray:
         """The steps' rows, then an absorbing one for each termination."""
@@ -227,8 +244,10 @@ class Critic(RewardSource):
         return rows
 
     def _inputs(self, rows: np.ndarray) -> np.ndarray:
+        """Scaled, and with any pixels before the flag."""
         flags = rows[:, :1]
-        return np.concatenate([ABSORBING_DISTANCE * flags, (1 - flags) * self._pairs.scaled(rows[:, 1:])], axis=1)
+        pixels, others = np.split((1 - flags) * self._pairs.scaled(rows[:, 1:]), [self._pairs.pixels], axis=1)
+        return np.concatenate([pixels, ABSORBING_DISTANCE * flags, others], axis=1)
 
     def score(self, steps: Steps) -> np.ndarray:
         settings = self._settings

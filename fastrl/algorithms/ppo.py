@@ -7,7 +7,7 @@ from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
 from fastrl.graphs.library import Tensor, tf
 from fastrl.options.adversary import Adversary, AdversarySettings
-from fastrl.options.relearning import RelearningSettings, Student
+from fastrl.options.relearning import RelearningSettings, Student, query_with_student
 from fastrl.options.reward_sources import RESTORED_SOURCES, Rewards, RewardSettings, trained_sources
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
@@ -133,6 +133,7 @@ class PPO(Agent[PPOSettings]):
     settings_class = PPOSettings
     restored_arguments = RESTORED_SOURCES
     reward_sources = property(trained_sources)
+    query_with_student = query_with_student
 
     def build(self, run: Run[PPOSettings]) -> None:
         self.collector = Collector(run)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import scipy  # Its submodules load on first use.
@@ -32,10 +32,11 @@ from fastrl.updates.losses import Loss
 from fastrl.updates.models import PolicyModel
 from fastrl.updates.tables import Minibatch
 
-FIRST_TEMPERATURE = 15.0
-MIN_TEMPERATURE = 1e-12
-# Directions in which the features hardly vary must not be blown up to the size of the others.
-_WHITENING_FLOOR = 1e-8
+# Directions in which the features, each of size 1, have a lower variance than this are rounding noise.
+_LEAST_VARIANCE = 1e-10
+# The search for the temperature widens by this factor at a time, and at most so many times.
+_WIDENING = 4.0
+_MOST_WIDENINGS = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,9 @@ class REPSSettings(
     fourier_scale: float = setting(
         1.0, f.positive, "Their typical frequency, on standardised observations.", needs=f.when("fourier_features")
     )
-    dual_iterations: int = setting(50, f.iterations, "L-BFGS-B iterations on the dual.", change=f.ANY_TIME)
+    dual_iterations: int = setting(
+        50, f.iterations, "Newton steps on the dual, for each temperature that is tried.", change=f.ANY_TIME
+    )
     dual_l2: float = setting(
         0.0, f.non_negative, "Penalty on the temperature's square and on its inverse square.", change=f.ANY_TIME
     )
@@ -71,29 +74,69 @@ class REPSSettings(
     )
 
 
-def weights_at(errors: np.ndarray, temperature: float) -> np.ndarray:
-    """Proportional to exp(errors / temperature), with a mean of 1."""
-    weights = np.exp((errors - errors.max()) / temperature)
-    return weights / weights.mean()
+class Solution(NamedTuple):
+    temperature: float
+    coefficients: np.ndarray  # v
+    weights: np.ndarray  # of the real steps, over those that they have in the batch
+    kl: float  # of all weights from the batch's, those of absorbed steps included
+    flow_error: float  # the largest, in deviations of the whitened features
 
 
-def divergence_from_uniform(weights: np.ndarray) -> float:
-    return float(np.mean(weights * np.log(np.maximum(weights, 1e-300))))
+class _FlowMatching:
+    """The dual's minimum over v, for any temperature: the weights exp(e / t) that keep the flow of the features.
 
+    It works on whitened features and on v / t, where the tolerance means the same at every temperature.
+    """
 
-def temperature_for(errors: np.ndarray, max_kl: float) -> float:
-    """The one whose weights are `max_kl` from uniform, or the lowest that matters if none is."""
-    spread = max(float(np.ptp(errors)), MIN_TEMPERATURE)
+    def __init__(self, rewards: np.ndarray, differences: np.ndarray, shares: np.ndarray, iterations: int) -> None:
+        self._shares = shares
+        self._iterations = iterations
+        sizes = np.sqrt(shares @ np.square(differences))
+        sizes[sizes == 0] = np.inf
+        centred = (differences - shares @ differences) / sizes
+        variances, axes = np.linalg.eigh(centred.T @ (shares[:, None] * centred))
+        varies = variances > _LEAST_VARIANCE
+        whitening = axes[:, varies] / np.sqrt(variances[varies])
+        self._features = centred @ whitening
+        self._to_coefficients = whitening / sizes[:, None]
 
-    def excess(log_temperature: float) -> float:
-        return divergence_from_uniform(weights_at(errors, math.exp(log_temperature))) - max_kl
+        # What the features explain of the rewards moves v, but not the weights.
+        deviations = rewards - shares @ rewards
+        self._explained = (shares * deviations) @ self._features
+        self._rewards = deviations - self._features @ self._explained
+        self.spread = math.sqrt(shares @ np.square(self._rewards))
+        if self.spread <= 1e-6 * math.sqrt(shares @ np.square(deviations)) + 1e-12 * np.abs(rewards).max():
+            self._rewards[:] = self.spread = 0.0
+        self._last = np.zeros_like(self._explained)
 
-    # The divergence falls as the temperature rises, and never exceeds spread / temperature.
-    lowest = math.log(max(1e-12 * spread, MIN_TEMPERATURE))
-    highest = max(math.log(spread) - math.log(max_kl) + 1, lowest)
-    if excess(lowest) <= 0 or excess(highest) >= 0:
-        return math.exp(lowest if excess(lowest) <= 0 else highest)
-    return math.exp(scipy.optimize.brentq(excess, lowest, highest, xtol=1e-12))
+    def solve(self, temperature: float) -> Solution:
+        features = self._features
+        offsets = self._rewards / temperature + np.log(self._shares)
+
+        def masses_at(point: np.ndarray) -> np.ndarray:
+            return scipy.special.softmax(offsets + features @ point)
+
+        def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+            return scipy.special.logsumexp(offsets + features @ point), masses_at(point) @ features
+
+        def hessian(point: np.ndarray) -> np.ndarray:
+            masses = masses_at(point)
+            flow = masses @ features
+            weighted = np.sqrt(masses)[:, None] * features
+            return weighted.T @ weighted - np.outer(flow, flow)
+
+        point = self._last / temperature
+        if len(point):
+            options = {"maxiter": self._iterations, "gtol": 1e-6}
+            point = scipy.optimize.minimize(
+                value_and_gradient, point, jac=True, hess=hessian, method="trust-exact", options=options
+            ).x
+        self._last = point * temperature
+        masses = masses_at(point)
+        kl = float(scipy.special.rel_entr(masses, self._shares).sum())
+        flow_error = float(np.abs(masses @ features).max(initial=0))
+        coefficients = self._to_coefficients @ (self._last - self._explained)
+        return Solution(temperature, coefficients, masses / self._shares, kl, flow_error)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,50 +154,47 @@ class Dual:
     max_kl: float
     l2: float
 
-    def errors(self, coefficients: np.ndarray) -> np.ndarray:
-        return self.rewards + self.differences @ coefficients
+    @functools.cached_property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Rewards, differences and shares of the batch. A last row stands for all absorbed steps, if there are any."""
+        extra = 0, int(self.absorbed > 0)
+        counts = np.pad(np.ones(len(self.rewards)), extra, constant_values=self.absorbed)
+        return np.pad(self.rewards, extra), np.pad(self.differences, [extra, (0, 0)]), counts / counts.sum()
 
-    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """The value and the gradient at [t, *v]."""
-        temperature = point[0]
-        count = len(self.rewards) + self.absorbed
-        errors = self.errors(point[1:])
-        top = max(errors.max(), 0.0) if self.absorbed else errors.max()
-        masses = np.exp((errors - top) / temperature)
-        absorbed_mass = self.absorbed and self.absorbed * math.exp(-top / temperature)
-        total = masses.sum() + absorbed_mass
-        level = self.max_kl + math.log(total / count)
-        value = temperature * level + top - (errors - self.rewards).sum() / count
-        by_temperature = level - (masses @ (errors - top) - absorbed_mass * top) / (total * temperature)
-        value += self.l2 * (temperature**2 + temperature**-2)
-        by_temperature += 2 * self.l2 * (temperature - temperature**-3)
-        return value, np.append(by_temperature, (masses / total - 1 / count) @ self.differences)
+    def __call__(self, temperature: float, coefficients: np.ndarray) -> float:
+        rewards, differences, shares = self._rows
+        flows = differences @ coefficients
+        level = scipy.special.logsumexp((rewards + flows) / temperature, b=shares)
+        penalty = self.l2 * (temperature**2 + temperature**-2)
+        return float(temperature * (self.max_kl + level) - shares @ flows + penalty)
 
-    def solve(self, start: np.ndarray, iterations: int) -> np.ndarray:
-        """The minimum, by L-BFGS-B on whitened features, from `start` or, if that is lower, from v = 0."""
-        start = min(start, np.append(start[0], np.zeros(len(start) - 1)), key=lambda point: self(point)[0])
-        gram = self.differences.T @ self.differences / len(self.rewards)
-        scales = np.sqrt(np.diag(gram))
-        scales[scales == 0] = np.inf
-        variances, axes = np.linalg.eigh(gram / scales / scales[:, None])
-        whitening = axes / scales[:, None] / np.sqrt(np.maximum(variances, 0) + _WHITENING_FLOOR)
+    def solve(self, iterations: int) -> Solution:
+        """The minimum. With the best v for each t, the slope along t is max_kl - KL, plus that of the penalty.
 
-        def unwhitened(point: np.ndarray) -> np.ndarray:
-            return np.append(point[0], start[1:] + whitening @ point[1:])
+        Where no weights that keep the flow are max_kl from the batch, the result has a low temperature and a lower KL.
+        """
+        matching = _FlowMatching(*self._rows, iterations)
+        solution_at = functools.cache(lambda log_temperature: matching.solve(math.exp(log_temperature)))
 
-        def whitened(point: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self(unwhitened(point))
-            return value, np.append(gradient[0], gradient[1:] @ whitening)
+        def slope(log_temperature: float) -> float:
+            solution = solution_at(log_temperature)
+            return self.max_kl - solution.kl + 2 * self.l2 * (solution.temperature - solution.temperature**-3)
 
-        first = np.append(start[0], np.zeros(len(gram)))
-        bounds = [(MIN_TEMPERATURE, None)] + [(None, None)] * len(gram)
-        options = {"maxiter": iterations}
-        solution = scipy.optimize.minimize(whitened, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        return unwhitened(solution.x)
+        # For normal errors, this temperature would be right.
+        near = far = math.log(matching.spread / math.sqrt(2 * self.max_kl) or 1.0)
+        sign = math.copysign(1, slope(near))
+        for _ in range(_MOST_WIDENINGS):
+            near = far
+            far = near - sign * math.log(_WIDENING)
+            if sign * slope(far) <= 0:
+                far = scipy.optimize.brentq(slope, near, far, xtol=1e-4)
+                break
+        solution = solution_at(far)
+        return solution._replace(weights=solution.weights[: len(self.rewards)])
 
 
 class Weighing:
-    """Weighs a batch's steps by their Bellman errors. Its state is the dual's last solution."""
+    """Weighs a batch's steps by their Bellman errors. Its state is the dual's last solution, [t, *v]."""
 
     def __init__(self, run: Run[REPSSettings], horizon: int) -> None:
         settings = run.settings
@@ -167,7 +207,7 @@ class Weighing:
         spread = settings.fourier_scale / math.sqrt(inputs)
         self._frequencies = rng.normal(0, spread, (settings.fourier_features, inputs))
         self._phases = rng.uniform(0, math.tau, settings.fourier_features)
-        self._solution = np.append(FIRST_TEMPERATURE, rng.random(count))
+        self._solution = np.zeros(1 + count)
 
     def basis(self, observations: np.ndarray, timed: bool) -> features.Basis:
         box = cast(spaces.Box, spaces.flatten_space(self._run.policy.observation_space))
@@ -207,20 +247,19 @@ class Weighing:
         """Each step's importance, as (T, N)."""
         run = self._run
         dual = self.dual(batch)
-        start = np.append(max(self._solution[0], MIN_TEMPERATURE), self._solution[1:])
         with np.errstate(over="ignore", invalid="ignore"):
             run.require_finite(np.square(dual.differences).sum(), np.square(dual.rewards).sum())
-            solution = dual.solve(start, run.settings.dual_iterations)
-            errors = dual.errors(solution[1:])
-        run.require_finite(errors, solution)
-        self._solution = solution
-        # Solved on its own, the temperature meets the bound even where L-BFGS-B stopped short.
-        temperature = float(solution[0]) if dual.l2 else temperature_for(errors, dual.max_kl)
-        weights = weights_at(errors, temperature)
+        solution = dual.solve(run.settings.dual_iterations)
+        run.require_finite(solution)
+        self._solution = np.append(solution.temperature, solution.coefficients)
         importance = np.zeros(batch.valid.shape)
-        importance[batch.valid] = weights
-        metrics = {"dual": float(dual(solution)[0]), "temperature": temperature}
-        return importance, metrics | {"weights_kl": divergence_from_uniform(weights)}
+        importance[batch.valid] = solution.weights / solution.weights.mean()
+        return importance, {
+            "dual": dual(solution.temperature, solution.coefficients),
+            "temperature": solution.temperature,
+            "weights_kl": solution.kl,
+            "flow_error": solution.flow_error,
+        }
 
     def state_dict(self) -> Tree:
         return {"dual": self._solution}

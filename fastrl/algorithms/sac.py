@@ -137,6 +137,7 @@ class SAC(Agent[SACSettings]):
     uses_clusters = False
     restored_arguments = expert.RESTORED_EXPERT
     act = q_queries.act
+    step = q_queries.step
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
 

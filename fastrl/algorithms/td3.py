@@ -91,6 +91,7 @@ class TD3(Agent[TD3Settings]):
     uses_clusters = False
     restored_arguments = expert.RESTORED_EXPERT
     act = q_queries.act
+    step = q_queries.step
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
     # All but the learner is DDPG's.

@@ -37,7 +37,7 @@ from fastrl.training.advantages import Advantages, EntropySettings, targets
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import ValueRateSettings, new_baseline
 from fastrl.training.fields import same_as, setting
-from fastrl.training.latents import Encoder, InferenceNetwork, traced_gaussian
+from fastrl.training.latents import Descriptions, Encoder, InferenceNetwork, encoder_outputs, traced_gaussian
 from fastrl.training.periodic_evaluation import Task
 from fastrl.training.policy_gradient import PolicyGradientSettings
 from fastrl.training.run import Rollout, Run
@@ -49,6 +49,7 @@ from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
 from fastrl.updates.tables import Minibatch
 
 INFERENCE_CLIP = 3.0
+MAX_WORDS = 64
 
 
 def _check_tasks(name: str, value: object) -> tuple[Tree, ...]:
@@ -61,6 +62,20 @@ def _check_tasks(name: str, value: object) -> tuple[Tree, ...]:
             f"""{name} must be a list of plain env_kwargs such as [{{"g": 9}}], got {reprlib.repr(value)}"""
         )
     return tuple(tasks)
+
+
+def _words_of(name: str, description: object) -> list[str]:
+    if not isinstance(description, str):
+        raise TypeError(f"{name} must be text, got {reprlib.repr(description)}")
+    words = description.split()
+    checks.integer(f"the number of words in {name}", len(words), 1, MAX_WORDS)
+    return words
+
+
+def _check_descriptions(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a list of texts, got {reprlib.repr(value)}")
+    return tuple(" ".join(_words_of(f"each of {name}", description)) for description in value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,6 +99,12 @@ class TENPOSettings(
         "Log of a latent's first deviation.",
     )
     encoder_hidden: tuple[int, ...] = setting((), check_hidden, "Sizes of the task encoder's hidden layers.")
+    encoder_recurrent: str | None = setting(
+        None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell with which the encoder reads a task's description."
+    )
+    task_descriptions: tuple[str, ...] = setting(
+        (), _check_descriptions, "For that cell, a few words on each task; by default its number."
+    )
     encoder_entropy_coef: Schedule = setting(
         1e-3, f.schedule, "Weight of the encoder's entropy in the objective.", change=f.ANY_TIME
     )
@@ -110,6 +131,10 @@ class TENPOSettings(
     entropy_method = "max"
     sampled_entropy = True
 
+    def check_together(self) -> None:
+        if self.task_descriptions and not self.encoder_recurrent:
+            raise ValueError("task_descriptions needs encoder_recurrent='gru' or 'lstm' to read them")
+
 
 @dataclasses.dataclass(frozen=True)
 class LatentPolicyModel:
@@ -117,13 +142,17 @@ class LatentPolicyModel:
 
     policy: PolicyModel
     encoder: NetworkSpec
+    descriptions: Descriptions = ()  # for a recurrent encoder
 
     @property
     def size(self) -> int:
         return self.policy.size + self.encoder.size
 
     def latents(self, weights: Tensor, batch: Minibatch) -> Gaussian:
-        return traced_gaussian(forward(self.encoder, unflatten(self.encoder, weights[self.policy.size :]), batch.tasks))
+        own = weights[self.policy.size :]
+        if self.encoder.recurrent:
+            return traced_gaussian(tf.matmul(batch.tasks, encoder_outputs(self.encoder, own, self.descriptions)))
+        return traced_gaussian(forward(self.encoder, unflatten(self.encoder, own), batch.tasks))
 
     def __call__(self, weights: Tensor, batch: Minibatch) -> tuple[Distribution, Tensor]:
         # Made again from the episode's own noise, the latent carries the gradient to the encoder.
@@ -251,6 +280,10 @@ class TENPO(Agent[TENPOSettings]):
             run.envs = self.engines = TaskEngines(engines, settings.latent_size)
             opened.pop_all()
 
+    def _numbered(self, description: object) -> tuple[int, ...]:
+        words = _words_of("description", description)
+        return tuple(self._vocabulary.index(checks.choice("word", word, self._vocabulary)) for word in words)
+
     def _standardized(self, policy: Policy) -> Policy:
         """The latent is not scaled, since it must stay what the encoder made."""
         policy = self.run.standardized(policy)
@@ -271,8 +304,15 @@ class TENPO(Agent[TENPOSettings]):
         task_count = len(self._task_envs)
         rng = run.rng("latent weights")
 
-        encoder = NetworkSpec(task_count, settings.encoder_hidden, 2 * size, settings.activation)
-        self.encoder = run.learned.add(Encoder(encoder, settings.initial_latent_log_std, rng))
+        texts = settings.task_descriptions or tuple(map(str, range(task_count)))
+        if len(texts) != task_count:
+            raise ValueError(f"task_descriptions must have one for each of {task_count} tasks, got {len(texts)}")
+        self._vocabulary = list(dict.fromkeys(" ".join(texts).split()))
+        descriptions = tuple(map(self._numbered, texts))
+        encoder = NetworkSpec(len(self._vocabulary), settings.encoder_hidden, 2 * size, settings.activation)
+        if cell := settings.encoder_recurrent:
+            encoder = dataclasses.replace(encoder, recurrent=cell, recurrent_size=settings.recurrent_size)
+        self.encoder = run.learned.add(Encoder(encoder, descriptions, settings.initial_latent_log_std, rng))
 
         window = settings.inference_window
         inputs = window * (spec.inputs - size)
@@ -287,7 +327,7 @@ class TENPO(Agent[TENPOSettings]):
         self.baseline = run.learned.add(new_baseline(run, run, jointly=False, lanes=self._episodes, like=informed))
         self.advantages = run.add(Advantages(run, run, self.baseline, self._episodes), "reward_scaler")
 
-        policy = LatentPolicyModel(PolicyModel.of(run.actor), encoder)
+        policy = LatentPolicyModel(PolicyModel.of(run.actor), encoder, descriptions)
         bonus = EntropyBonus(settings.sampled_entropy, settings.softplus_entropy)
         loss = TENPOLoss(LOSSES[settings.loss](PolicyAndValue(policy), bonus), policy)
         trainee = PolicyAndEncoder(run, self.encoder)
@@ -342,6 +382,12 @@ class TENPO(Agent[TENPOSettings]):
     def latents(self) -> np.ndarray:
         """The mean latent of each task, as rows."""
         return self.encoder.distribution().mean
+
+    def encode(self, description: str) -> np.ndarray:
+        """The mean latent that a recurrent encoder gives any description, in words from `task_descriptions`."""
+        if not self.settings.encoder_recurrent:
+            raise ValueError("encode needs encoder_recurrent; agent.latents has each task's latent")
+        return self.encoder.distribution((self._numbered(description),)).mean[0]
 
     def policy_for(self, task: int | None = None, *, latent: object = None) -> Policy:
         """An ordinary policy with the mean latent of that task, or any other `latent`, built in."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastrl._base import checks
 from fastrl.arrays import _inputs
 
-__all__ = ["adjust_shape", "flatten_leading", "one_hot", "pad_axis", "tile_concatenate"]
+__all__ = ["adjust_shape", "flatten_leading", "one_hot", "pad_axis", "tile_concatenate", "to_onehot"]
 
 
 def one_hot(indices: ArrayLike, width: int | None = None) -> np.ndarray:
@@ -22,6 +22,25 @@ def one_hot(indices: ArrayLike, width: int | None = None) -> np.ndarray:
     encoded = _inputs.zeros(f"width {width:,}", (indices.size, width), np.float32)
     encoded[np.arange(indices.size), indices.ravel()] = 1
     return encoded.reshape(*indices.shape, width)
+
+
+def to_onehot(values: ArrayLike, width: int | Sequence[int] | None = None) -> np.ndarray:
+    """As `one_hot`, for choices as files and batches hold them: whole numbers of any type, under any leading axes.
+
+    A last axis of length 1 is replaced. So is one of length k if `width` lists k widths; its codes are then joined.
+    """
+    values = _inputs.numeric("values", values)
+    with np.errstate(invalid="ignore"):
+        indices = values.astype(np.int64)
+    if (wrong := np.asarray(indices != values)).any():
+        raise ValueError(f"values must be whole numbers, got {_inputs.first_of(values, wrong)}")
+    if not np.ndim(width):  # type: ignore[arg-type]
+        is_column = indices.ndim > 1 and indices.shape[-1] == 1
+        return one_hot(indices[..., 0] if is_column else indices, width)  # type: ignore[arg-type]
+    widths = _inputs.integers("width", width, 1, ndim=1)
+    if indices.shape[-1:] != widths.shape or not widths.size:
+        raise ValueError(f"width lists {len(widths)} entries, but values has the shape {indices.shape}")
+    return np.concatenate([one_hot(indices[..., i], each) for i, each in enumerate(widths)], axis=-1)
 
 
 def pad_axis(x: ArrayLike, length: int, *, axis: int = 0) -> np.ndarray:

@@ -38,6 +38,7 @@ class Past(NamedTuple):
 
     starts: Tensor  # (time, sequences), above 0 where a row does not follow the one before; the first never does
     memories: Tensor  # (rows, memory size), read at those rows
+    burn_in: int = 0  # The first that many times only advance the memory: they have no outputs and no gradient.
 
 
 def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
@@ -88,7 +89,12 @@ def _recur(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past) -> Tensor
     def advance(memory: Tensor, x: Tensor, starts: Tensor, stored: Tensor) -> Tensor:
         return cell(weights, x, tf.where(starts[:, None] > 0, stored, memory))
 
-    return recur(advance, stored[0], inputs, (past.starts, stored))[:, : spec.recurrent_size]
+    first = stored[0]
+    starts = past.starts
+    if burn_in := past.burn_in:
+        first = tf.stop_gradient(recur(advance, first, inputs[:burn_in], (starts[:burn_in], stored[:burn_in]))[-width:])
+        inputs, starts, stored = (each[burn_in:] for each in (inputs, starts, stored))
+    return recur(advance, first, inputs, (starts, stored))[:, : spec.recurrent_size]
 
 
 def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
@@ -114,7 +120,11 @@ def pair_scores(network: PairNetwork, weights: Tensor, x: Tensor, dropout: Calla
 
     def layers(spec: NetworkSpec, own: Tensor, x: Tensor, ends_hidden: bool) -> Tensor:
         named = unflatten(spec, own)
-        for name in spec.layer_names:
+        dense = spec.layer_names
+        if encoder := spec.encoder:
+            x = tf.concat([_encode(spec, encoder, named, x[:, : encoder.pixels]), x[:, encoder.pixels :]], axis=1)
+            dense = dense[len(encoder.convolutions) :]
+        for name in dense:
             x = _affine(named, name, x)
             if ends_hidden or name != "out":
                 x = dropout(tf.maximum(x, 0.0))

@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 
+from fastrl.networks.encoder import Encoder
 from fastrl.networks.spec import InputScaling, NetworkSpec
 
 
@@ -16,17 +17,20 @@ class PairNetwork:
     inputs: tuple[int, int]
     branch_hidden: tuple[tuple[int, ...], tuple[int, ...]]
     hidden: tuple[int, ...]
+    encoder: Encoder | None = None  # of the pixels with which the observation starts
 
     @functools.cached_property
     def branches(self) -> list[NetworkSpec | None]:
         """Their outputs still need the activation."""
-        pairs = zip(self.inputs, self.branch_hidden, strict=True)
-        return [NetworkSpec(size, hidden[:-1], hidden[-1], "relu") if hidden else None for size, hidden in pairs]
+        return [
+            NetworkSpec(size, hidden[:-1], hidden[-1], "relu", encoder=encoder) if hidden else None
+            for size, hidden, encoder in zip(self.inputs, self.branch_hidden, (self.encoder, None), strict=True)
+        ]
 
     @functools.cached_property
     def joint(self) -> NetworkSpec:
         widths = (branch.outputs if branch else size for size, branch in zip(self.inputs, self.branches, strict=True))
-        return NetworkSpec(sum(widths), self.hidden, 1, "relu")
+        return NetworkSpec(sum(widths), self.hidden, 1, "relu", encoder=None if self.branches[0] else self.encoder)
 
     @property
     def sizes(self) -> list[int]:

@@ -84,19 +84,19 @@ class ParameterNoise:
         every = self._run.settings_of(ParameterNoiseSettings).param_noise_adapt_every
         gaps = []
         for i in np.flatnonzero(minibatches.numbers[: minibatches.count] % every == 0):
-            masks = None if sample.masks is None else sample.masks[i]
-            gaps.append(self.measure(minibatches.columns["observations"][i], masks, sample.rng))
+            gaps.append(self._measure(sample, i))
             sigma = self._explorer.sigma * ADAPTATION if gaps[-1] < target else self._explorer.sigma / ADAPTATION
             self._explorer.sigma = min(max(sigma, MIN_SIGMA), MAX_SIGMA)
         return {"param_noise_gap": sum(gaps) / len(gaps)} if gaps else {}
 
-    def measure(self, observations: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> float:
-        """The distance that a fresh perturbation makes."""
+    def _measure(self, sample: Sample, index: int) -> float:
+        """The distance that a fresh perturbation makes on that minibatch."""
         actor = self._explorer.exploration(False, self._run.steps).actor
-        noise = np.float32(self._explorer.sigma) * self._perturbed * rng.standard_normal(actor.spec.size, np.float32)
-        clean = actor.spec.predict(actor.weights, actor.scaling, observations, 1)
-        noisy = actor.spec.predict(actor.weights + noise, actor.scaling, observations, 1)
-        return self._distance(clean.astype(np.float64), noisy.astype(np.float64), masks)
+        noise = sample.rng.standard_normal(actor.spec.size, np.float32)
+        perturbation = np.float32(self._explorer.sigma) * self._perturbed * noise
+        clean = sample.outputs(index, actor, actor.weights).astype(np.float64)
+        noisy = sample.outputs(index, actor, actor.weights + perturbation).astype(np.float64)
+        return self._distance(clean, noisy, None if sample.masks is None else sample.masks[index])
 
     def metrics(self, cycle: Cycle) -> dict[str, Numbers]:
         return cycle.means("param_noise_gap") | {"param_noise_std": self._explorer.sigma}

@@ -2,21 +2,25 @@
 
 import dataclasses
 import warnings
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
+from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.library import Tensor, tf
-from fastrl.policies.policy import OUTPUT_GAIN
+from fastrl.policies.carried import carried_on, read_carried
+from fastrl.policies.policy import OUTPUT_GAIN, Policy, actor_of, read_query
+from fastrl.policies.queries import Recalled, answer
 from fastrl.rollouts.engines import Engine
 from fastrl.rollouts.records import trace_batch
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.advantages import Estimate, targets
-from fastrl.training.baselines import Baseline, BaselineSettings, new_baseline
+from fastrl.training.baselines import Baseline, BaselineSettings, ValueNetwork, new_baseline
 from fastrl.training.fields import setting
 from fastrl.training.parts import Group
 from fastrl.training.policy_gradient import PolicyAdam
@@ -34,6 +38,7 @@ PLAIN_PARTS = 5
 PHASE_PARTS = 7
 # In the student's loss, the columns with this prefix replace the teacher's.
 STUDENT = "student_"
+Mask = ArrayLike | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,13 @@ class RelearningSettings:
     )
     relearn_steps: int | None = setting(
         None, f.optional(f.count), "Steps in each phase; none divides the rest of total_steps among them."
+    )
+    relearn_distillation_coef: float = setting(
+        1.0,
+        f.non_negative,
+        "Weight of the student's distance from the teacher at a phase's start; it falls to 0.",
+        needs=f.when("relearn_phases"),
+        change=f.ANY_TIME,
     )
 
     def check_together(self) -> None:
@@ -110,6 +122,27 @@ class RelearningStep:
         student, student_metrics = AdamStep(StudentLoss(self.loss))(student, batch, taught)
         teacher, metrics = AdamStep(self.loss)(teacher, batch, teacher_scalars)
         return (teacher, student), metrics | {f"student/{name}": value for name, value in student_metrics.items()}
+
+
+def _answers(
+    policy: Policy,
+    baseline: Baseline,
+    observation: object,
+    recalled: Recalled,
+    rng: np.random.Generator | None,
+    mask: Mask,
+) -> Tree:
+    """The state holds the memory of any value network too."""
+    actor = actor_of(policy)
+    codec = ActionCodec(policy.action_space)
+    names = ["action", "log_prob", "hidden", "state"]
+    if not isinstance(baseline, ValueNetwork):
+        return answer(actor, codec, read_query(policy, observation, rng, mask, recalled), [*names, "value"], None)
+    query, (memories,) = read_carried(policy, observation, rng, mask, recalled, [baseline.spec.memory_size])
+    found = answer(actor, codec, query, names, None)
+    trace = baseline.spec.trace(baseline.weights, actor.scaling, query.rows, 1, memories)
+    value = trace.outputs.reshape(query.batch_shape)[()]
+    return found | {"value": value, "state": carried_on(found["state"], [trace.next_memories])}
 
 
 class Student:
@@ -190,7 +223,8 @@ class Student:
         teacher = self._teacher_adam
         table = estimate.table.with_columns(**self._own_columns(batch, estimate.rewards))
         minibatches = teacher.minibatches(table)
-        coef = float(np.interp(run.steps, self._phase(self._phase_index), (1, 0)))
+        first_coef = run.settings_of(RelearningSettings).relearn_distillation_coef
+        coef = float(np.interp(run.steps, self._phase(self._phase_index), (first_coef, 0)))
         own_scalars = self._adam.scalars(self._loss)
         scalars = teacher.scalars(self._loss), own_scalars._replace(loss=StudentScalars(own_scalars.loss, coef))
         states = teacher.state, self._adam.state
@@ -218,6 +252,14 @@ class Student:
                 run.end_episodes()
         return {"handovers": self.generation}
 
+    def query(
+        self, observation: object, own: Recalled, teachers: Recalled, rng: np.random.Generator | None, mask: Mask
+    ) -> Tree:
+        policy = self._run.policy
+        taught = _answers(policy, self._teacher_baseline, observation, teachers, rng, mask)
+        learned = _answers(policy.with_weights(self._policy.weights), self._baseline, observation, own, rng, mask)
+        return taught | {STUDENT + name: value for name, value in learned.items()}
+
     def end_episodes(self) -> None:
         self._parts.end_episodes()
         self._memories = np.zeros_like(self._memories)
@@ -231,3 +273,27 @@ class Student:
         self.generation = state["generation"]
         self._phase_index = state["phase"]
         self._memories = state.get("memories", self._memories)
+
+
+class _Relearning(Protocol):
+    student: Student | None
+
+
+def query_with_student(
+    self: _Relearning,
+    observation: object,
+    *,
+    state: ArrayLike | None = None,
+    student_state: ArrayLike | None = None,
+    episode_start: ArrayLike | None = None,
+    rng: np.random.Generator | None = None,
+    mask: Mask = None,
+) -> Tree:
+    """The teacher's "action", "log_prob", "value", "hidden" and "state", and the student's under "student_...".
+
+    The arguments are those of `Policy.query`. Outside a phase of relearning, the student is an untrained one.
+    """
+    if self.student is None:
+        raise ValueError("there is no student without relearn_phases; agent.policy.query asks the policy alone")
+    own = Recalled(student_state, episode_start)
+    return self.student.query(observation, own, Recalled(state, episode_start), rng, mask)

@@ -89,6 +89,15 @@ class Frames:
         stacks = before[:, : self.pixels].reshape(len(rows), *self.size, self.count, self._channels)
         return self._joined(np.concatenate([stacks[:, :, :, 1:], self._frames(rows)], axis=3), rows)
 
+    def along(self, rows: np.ndarray, follows: np.ndarray) -> np.ndarray:
+        """The inputs for whole episodes, whose rows after the first are flagged as `follows`."""
+        checks.fits_in_memory(f"{len(rows):,} steps of {self.inputs:,} inputs", 16 * len(rows) * self.inputs)
+        inputs = self.first(rows)
+        later = np.flatnonzero(follows)
+        for _ in range(self.count - 1):  # Each round reaches one frame further back.
+            inputs[later] = self.following(inputs[later - 1], rows[later])
+        return inputs
+
 
 def image_parts(
     space: Space, convolutions: str | Convolutions | None, image_size: object, frame_stack: object, join_after: object

@@ -35,7 +35,7 @@ class Recalled(NamedTuple):
     episode_start: ArrayLike | None
 
 
-def _state_rows(recalled: Recalled, batch_shape: tuple[int, ...], size: int) -> tuple[np.ndarray, np.ndarray]:
+def state_rows(recalled: Recalled, batch_shape: tuple[int, ...], size: int) -> tuple[np.ndarray, np.ndarray]:
     """The states, and the flags of those that begin anew."""
     flags = numeric("episode_start", False if recalled.episode_start is None else recalled.episode_start)
     if flags.shape not in ((), batch_shape) or ((flags != 0) & (flags != 1)).any():
@@ -59,7 +59,7 @@ def inputs_and_memories(
     """What the network reads for rows of flat observations."""
     if recalled is None and actor.state_size:
         raise ValueError("this policy remembers earlier steps; use action, state = policy.step(observation, state)")
-    state, fresh = _state_rows(recalled, batch_shape, actor.state_size) if recalled else (rows[:, :0], None)
+    state, fresh = state_rows(recalled, batch_shape, actor.state_size) if recalled else (rows[:, :0], None)
     size = actor.spec.memory_size if actor.frames else actor.state_size
     if actor.frames:
         inputs = actor.frames.first(rows)

@@ -29,6 +29,7 @@ from fastrl.updates.tables import Minibatch
 
 MAX_POLICIES = 1024
 SMALLEST_NATURE_IMAGE = 36
+NO_LABEL = -1
 
 
 def check_prior(name: str, value: Any) -> tuple[float, ...]:
@@ -62,7 +63,8 @@ class Diversity(Trained):
     """Scores log q(k | next observation) - log p(k), where k is steps.extras["policies"] and p is the `prior`.
 
     The classifier q sees an image's newest frame. With `last_rewarded`, it also sees the observation that followed
-    the episode's latest reward above 0, or zeros before there is one.
+    the episode's latest reward above 0, or zeros before there is one. Where a step's policy was picked with a chance of
+    its own, or q is to learn other labels, pass those to `score` and `train`, or put them among the extras.
     """
 
     name: str = "diversity"
@@ -145,13 +147,13 @@ class Diversity(Trained):
         scale = np.pad(scale, pixels, constant_values=1 / WHITE)
         return InputScaling(frozen(shift, np.float32), frozen(scale, np.float32), INPUT_CLIP)
 
-    def _labels(self, steps: Steps, labels: Any = None) -> np.ndarray:
+    def _labels(self, steps: Steps, labels: Any = None, lowest: int = 0) -> np.ndarray:
         if labels is None and "policies" not in steps.extras:
             raise ValueError(
                 'Diversity needs the policy of each step as extras["policies"], as fastrl.Diverse gives it'
             )
         labels = numeric("labels", steps.extras["policies"] if labels is None else labels)
-        if labels.shape != (len(steps),) or not np.isin(labels, np.arange(self.policies)).all():
+        if labels.shape != (len(steps),) or not np.isin(labels, np.arange(lowest, self.policies)).all():
             raise ValueError(f"labels must be {len(steps)} policies below {self.policies}, got {reprlib.repr(labels)}")
         return labels.astype(np.int64)
 
@@ -169,16 +171,51 @@ class Diversity(Trained):
         own = log_probs[np.arange(len(rows)), self._labels(steps, labels)]
         return found | {"prob": np.exp(own), "cross_entropy": -own}
 
-    def score(self, steps: Steps) -> np.ndarray:
-        labels = self._labels(steps)
-        return -self.classify(steps)["cross_entropy"] - np.log(self._prior)[labels]
+    def _chances(self, steps: Steps, policies: np.ndarray, priors: Any) -> np.ndarray:
+        """With which each step's policy was picked."""
+        priors = steps.extras.get("priors") if priors is None else priors
+        if priors is None:
+            return self._prior[policies]
+        priors = numeric("priors", priors)
+        if priors.shape == (len(steps), self.policies):
+            if priors.min() < 0 or not np.allclose(priors.sum(axis=1), 1, atol=1e-5):
+                raise ValueError(
+                    f"each row of priors must be probabilities that add up to 1, got {reprlib.repr(priors)}"
+                )
+            priors = priors[np.arange(len(steps)), policies]
+        if priors.shape != (len(steps),):
+            raise ValueError(
+                f"priors must have shape ({len(steps)},) or ({len(steps)}, {self.policies}), got {priors.shape}"
+            )
+        if (wrong := ~((priors > 0) & (priors <= 1))).any():
+            raise ValueError(
+                f"priors must give each step's policy a chance above 0 and up to 1, got {priors[wrong][0]}"
+            )
+        return priors
 
-    def train(self, steps: Steps) -> Metrics:
+    def score(self, steps: Steps, *, priors: Any = None) -> np.ndarray:
+        """`priors`, or extras["priors"], has for each step its policy's chance of being picked, or every policy's."""
+        policies = self._labels(steps)
+        return -self.classify(steps)["cross_entropy"] - np.log(self._chances(steps, policies, priors))
+
+    def _targets(self, steps: Steps, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+        """What q is to say for each step, and the step's weight in the loss."""
+        labels = steps.extras.get("labels") if labels is None else labels
+        if labels is not None:
+            labels = self._labels(steps, labels, lowest=NO_LABEL)
+            known = labels != NO_LABEL
+            return labels * known, known / max(known.mean(), 1e-9)
         labels = self._labels(steps)
+        if "priors" in steps.extras:
+            return labels, np.ones(len(labels))
+        # As if the policies had been picked by the prior, however many steps each one took.
+        return labels, self._prior[labels] * len(labels) / np.bincount(labels)[labels]
+
+    def train(self, steps: Steps, *, labels: Any = None) -> Metrics:
+        """On `labels`, or extras["labels"], or else on the policies that acted. A label of -1 leaves its step out."""
+        labels, importance = self._targets(steps, labels)
         rows, rewarded = self._inputs(steps)
         self._stats.update(self._others(rows))
-        # As if the policies had been picked by the prior, however many steps each one took.
-        importance = self._prior[labels] * len(labels) / np.bincount(labels)[labels]
         loss = CrossEntropy(self._spec)
         metrics = self._fit(self._network, loss, rows, self._scaling(rows), labels=labels, importance=importance)
         if self.last_rewarded:

@@ -1,10 +1,13 @@
 """Observations and actions as the critic and the recognition model read them."""
 
+import math
+
 import numpy as np
 from gymnasium import spaces
 
 from fastrl.arrays import ActionRangeNormalizer, RunningStats
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, is_bounded
+from fastrl.policies.images import WHITE
 from fastrl.rewards.source import Context
 
 ACTION_NORMALIZATIONS = ("range", "standardized", "none")
@@ -13,7 +16,7 @@ MIN_STD = 1e-4
 
 
 class Pairs:
-    """Rows of an observation and an action. Choices are one-hot, and are never scaled.
+    """Rows of an observation and an action. Choices are one-hot, and are never scaled. Pixels are divided by 255.
 
     Each column has running statistics of its own. Actions without bounds are standardised instead of taking a range.
     """
@@ -31,6 +34,8 @@ class Pairs:
             self._range = ActionRangeNormalizer(space.low.ravel(), space.high.ravel())
             standardised = False
         self._standardised = np.repeat([normalize_observations, standardised], self.sizes)
+        self.pixels = math.prod(context.image_shape or (0,))
+        self._standardised[: self.pixels] = False
         self.stats = RunningStats(sum(self.sizes))
 
     def rows(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -41,7 +46,9 @@ class Pairs:
             actions = self._one_hot.encode(actions.reshape(count, *self._shape), (count,))
         elif self._range:
             actions = self._range(actions)
-        return np.concatenate([observations, actions], axis=1, dtype=np.float32)
+        rows = np.concatenate([observations, actions], axis=1, dtype=np.float32)
+        rows[:, : self.pixels] /= WHITE
+        return rows
 
     def scaled(self, rows: np.ndarray) -> np.ndarray:
         if not self.stats.count:

@@ -4,14 +4,20 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import numpy as np
+from gymnasium import Space
+
+from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.treefile import Tree, opened, read_tree
-from fastrl.policies.policy import Policy
+from fastrl.envs.spaces import describe_space, rebuild_space
+from fastrl.policies.policy import Policy, actor_of
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
 CHECKPOINT_NAME = "checkpoint.h5"
+_SPACES = ("observation_space", "action_space")
 
 
 def checkpoint_file(path: FilePath) -> Path:
@@ -49,8 +55,42 @@ def read_checkpoint(path: FilePath, only: Collection[str]) -> Tree:
     return read_tree(path, ("policy", "agent"), only)
 
 
-def load_policy(path: FilePath) -> Policy:
-    """The policy in a policy file, an agent's checkpoint, a run folder or an ES snapshot. Never imports TensorFlow."""
+def _overridden(stored: Policy, overrides: Tree) -> Policy:
+    tree = policy_to_tree(stored)
+    if "levels" in tree:
+        raise ValueError(f"a policy with codes takes no {min(overrides)}; save policy.with_code(code) and load that")
+    architecture = tree["architecture"]
+    for name, value in overrides.items():
+        checks.choice("argument of the policy", name, [*_SPACES, "observation_clip", *architecture])
+        if name in _SPACES:
+            if not isinstance(value, Space):
+                raise TypeError(f"{name} must be a Gymnasium space, got {value!r:.80}")
+            tree[name] = describe_space(value)
+        elif name == "observation_clip":
+            tree[name] = value
+        else:
+            architecture[name] = value
+    fresh = Policy(*(rebuild_space(tree[name]) for name in _SPACES), **architecture)
+    old = actor_of(stored).spec
+    new = actor_of(fresh).spec
+    weights = stored.named_weights
+    if "initial_log_std" in overrides:
+        weights.pop("log_std", None)
+        weights |= {name: part for name, part in fresh.named_weights.items() if name == "log_std"}
+    if old.inputs != new.inputs or {name: part.shape for name, part in weights.items()} != new.shapes:
+        raise ValueError(
+            f"with that {' and '.join(overrides)}, the policy needs weights of other shapes than the stored ones;"
+            " an agent's grow_policy takes a policy into a larger one"
+        )
+    return policy_from_tree(tree | {"weights": np.concatenate([part.ravel() for part in weights.values()])})
+
+
+def load_policy(path: FilePath, **overrides: object) -> Policy:
+    """The policy in a policy file, an agent's checkpoint, a run folder or an ES snapshot. Never imports TensorFlow.
+
+    `overrides` replace stored arguments of `Policy`, or the `observation_clip`, where the weights still fit.
+    """
     tree = read_checkpoint(path, ["policy"])
     with interpreting(path):
-        return policy_from_tree(tree["policy"])
+        policy = policy_from_tree(tree["policy"])
+    return _overridden(policy, overrides) if overrides else policy

@@ -1,6 +1,7 @@
 """What DDPG, TD3 and SAC share: a squashed actor and its critics."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Generic
 
@@ -20,7 +21,7 @@ from fastrl.training.fields import setting
 from fastrl.training.nets import Nets, StateT
 from fastrl.training.replay import OffPolicySettings, Sample
 from fastrl.training.run import Run
-from fastrl.training.settings import MemorySettings
+from fastrl.training.windows import Remembering
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamScalars
 from fastrl.updates.transitions import Minibatches
@@ -68,15 +69,14 @@ class ActorAndCritics(Generic[StateT]):
         actor = run.actor
         critic = critic_spec(actor, settings.hidden if settings.value_hidden is None else settings.value_hidden)
         summary = summary_spec(actor)
-        length = run.settings_of(MemorySettings).sequence_length if summary else 0
         self._run = run
-        self.model = ActorCritic(
-            actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary, length
-        )
+        self.model = ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary)
 
         rng = run.rng("value weights")
         gains = [(critic, 0.1), *([(summary, 1.0)] if summary else [])] * critic_count
         critics = np.concatenate([spec.initial_weights(rng, gain) for spec, gain in gains])
+        if self.model.players and settings.grow_policy and run.initial_policy:
+            warnings.warn("players share out the grown layers anew, so the policy loses its skill", stacklevel=4)
         run.weights = run.weights * self.connections
         self.nets = run.learned.add(Nets(run, first_state(run.weights, critics)), "nets")
         run.attachments["critic"] = lambda: self.critic().to_tree()
@@ -116,6 +116,28 @@ class ActorAndCritics(Generic[StateT]):
     def critic(self) -> Critic:
         weights = self.nets.state.critics.weights.reshape(self.model.critic_count, -1)  # type: ignore[attr-defined]
         return Critic(self.model.critic, weights, self._run.actor.scaling)
+
+    def remembering(self) -> Remembering:
+        """A recurrent actor, and each critic's summary."""
+        actor = self._run.actor
+        assert self.model.summary
+        summaries = [(self.model.summary, weights[self.model.critic.size :]) for weights in self.critic().weights]
+        return Remembering([(actor.spec, actor.weights), *summaries], actor.scaling)
+
+    def recurrent_q(self, rows: np.ndarray, unit: np.ndarray, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least of the critics' estimates, and their next memories. Those lie side by side in each row."""
+        critic = self.critic()
+        estimates = []
+        next_memories = []
+        each_memories = np.split(memories, self.model.critic_count, axis=1)
+        for (spec, summary), own, weights in zip(
+            self.remembering().networks[1:], each_memories, critic.weights, strict=True
+        ):
+            trace = spec.trace(summary, critic.scaling, rows, 1, own)
+            alone = dataclasses.replace(critic, weights=weights[None, : critic.spec.size])
+            estimates.append(alone.q(rows, np.concatenate([trace.outputs, unit], axis=1)))
+            next_memories.append(trace.next_memories)
+        return np.min(estimates, axis=0), np.concatenate(next_memories, axis=1)
 
     def unit_actions(self, query: Query, actions: object) -> np.ndarray:
         """A user's actions as rows, with the bounds at -1 and 1."""

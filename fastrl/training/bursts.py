@@ -175,7 +175,7 @@ class Bursts:
         iterations_are_alike = self._steps % settings.train_every == self._steps % settings.num_envs == 0
         one_thread_collects = run.envs.threads_for(run.actor, settings.num_envs, self._steps // settings.num_envs) == 1
         holds_floats = np.dtype(observation_field(run)[1]) == np.float32
-        holds_returns = settings.buffer_size > settings.n_step * settings.num_envs
+        holds_returns = not settings.buffer_size or settings.buffer_size > settings.n_step * settings.num_envs
         is_uniform = not settings.prioritized_replay
         return iterations_are_alike and one_thread_collects and holds_floats and holds_returns and is_uniform
 

@@ -134,6 +134,8 @@ def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
     elif len(given.lengths) > (settings.demonstration_episodes or len(given.lengths)):
         raise ValueError("demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)")
     steps = fitted(given, run.policy.observation_space, run.policy.action_space, run.source.time_limit)
+    if frames := run.actor.frames:
+        steps = steps._replace(observations=frames.along(steps.observations, steps.episode_steps > 0))
     # All that a checkpoint needs of them. Their rewards are never used.
     ends = {"terminated": steps.terminated}
     stored = Demonstrations(given.observations, given.actions, lengths=given.lengths, extras=ends)

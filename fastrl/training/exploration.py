@@ -42,24 +42,28 @@ class Explorer:
         self.exploration = exploration
         self.sigma = sigma
         self._perturbed = np.zeros(0, np.float32)
-        self._noise = self._new_noise(run.settings.num_envs)
+        self._noise = self.new_noise(run.settings.num_envs)
 
     def perturb(self, perturbed: np.ndarray) -> None:
         """From now on, each episode has noise on the weights that are 1 in `perturbed`."""
         self._perturbed = perturbed
-        self._noise = self._new_noise(self._run.settings.num_envs)
+        self._noise = self.new_noise(self._run.settings.num_envs)
 
-    def _new_noise(self, rows: int) -> Tree:
+    def new_noise(self, rows: int) -> Tree:
         actor = self._run.actor
         shape = (rows if self._perturbed.size else 0, actor.spec.size)
         checks.fits_in_memory(f"parameter noise for {rows} environments", 8 * math.prod(shape))
         return {"weights": np.zeros(shape, np.float32), "actions": np.zeros((rows, actor.action_size))}
 
-    def behaviour(self, warming_up: bool = False, fresh_rows: int | None = None) -> Behaviour:
-        """For the training environments or, leaving their noise alone, for that many new episodes."""
+    @property
+    def perturbation_size(self) -> int:
+        return self._perturbed.size
+
+    def behaviour(self, warming_up: bool = False, noise: Tree | None = None) -> Behaviour:
+        """For the training environments or, leaving their noise alone, with other `noise`, which acting advances."""
         how = self.exploration(warming_up, self._run.steps)
         actor = how.actor
-        noise = self._noise if fresh_rows is None else self._new_noise(fresh_rows)
+        noise = noise or self._noise
         packed = actor.spec.new_packed(len(noise["weights"])) if self._perturbed.size else actor.packed
         for row, perturbation in zip(packed, noise["weights"], strict=False):
             actor.spec.pack(actor.weights, row, frozen(perturbation, np.float32), self.sigma)

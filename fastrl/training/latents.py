@@ -10,7 +10,7 @@ from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
 from fastrl._ext.rollout import Batch
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.distributions import Distribution, Gaussian
-from fastrl.networks.forward import unflatten
+from fastrl.networks.forward import Past, forward, unflatten
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies import distributions
 from fastrl.rollouts.records import sequence_starts, trace_batch
@@ -36,20 +36,43 @@ def traced_gaussian(outputs: Tensor) -> Gaussian:
     return Gaussian(mean, tf.clip_by_value(log_std, MIN_LOG_STD, MAX_LOG_STD))
 
 
-class Encoder:
-    """p(latent | one-hot task). The policy's learner moves its weights."""
+# For each task, the numbers of the words that describe it.
+Descriptions = tuple[tuple[int, ...], ...]
 
-    def __init__(self, spec: NetworkSpec, log_std: float, rng: np.random.Generator) -> None:
+
+def encoder_outputs(spec: NetworkSpec, weights: Tensor, descriptions: Descriptions) -> Tensor:
+    """Inside a step: a recurrent encoder's outputs after the last word of each description."""
+    length = max(map(len, descriptions))
+    words = np.zeros((length, len(descriptions), spec.inputs), np.float32)
+    starts = np.ones(words.shape[:2], np.float32)
+    for task, description in enumerate(descriptions):  # They all end together.
+        first = length - len(description)
+        words[np.arange(first, length), task, description] = 1
+        starts[first + 1 :, task] = 0
+    past = Past(tf.constant(starts), tf.zeros((starts.size, spec.memory_size)))
+    outputs = forward(spec, unflatten(spec, weights), tf.constant(words.reshape(starts.size, -1)), past)
+    return outputs[-len(descriptions) :]
+
+
+class Encoder:
+    """p(latent | task). It reads the one-hot words of a task's description. The policy's learner moves its weights."""
+
+    def __init__(self, spec: NetworkSpec, descriptions: Descriptions, log_std: float, rng: np.random.Generator) -> None:
         self.spec = spec
+        self.descriptions = descriptions
         self.weights = spec.initial_weights(rng, 1.0)
         parts = spec.named(self.weights)
         parts["out/w"][:, spec.outputs // 2 :] = 0
         parts["out/b"][spec.outputs // 2 :] = log_std
 
-    def distribution(self) -> distributions.Gaussian:
-        """With a row for each task."""
-        one_hot = np.eye(self.spec.inputs, dtype=np.float32)
-        return gaussian_of(self.spec.predict(self.weights, InputScaling.identity(self.spec.inputs), one_hot, 1))
+    def distribution(self, descriptions: Descriptions | None = None) -> distributions.Gaussian:
+        """With a row for each description, by default the tasks' own."""
+        descriptions = descriptions or self.descriptions
+        spec = self.spec
+        words = np.eye(spec.inputs, dtype=np.float32)[np.concatenate(descriptions)]
+        follows = np.concatenate([np.arange(len(description)) > 0 for description in descriptions])
+        outputs = spec.trace(self.weights, InputScaling.identity(spec.inputs), words, 1, None, follows).outputs
+        return gaussian_of(outputs[np.append(~follows[1:], True)])
 
     def state_dict(self) -> Tree:
         return {"encoder_weights": self.weights}

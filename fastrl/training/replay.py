@@ -17,18 +17,20 @@ from fastrl.arrays import TransitionBuffer
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.graphs.seam import Outputs
+from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
 from fastrl.training import fields as f
 from fastrl.training.baselines import FittingSettings
 from fastrl.training.exploration import Explorer
 from fastrl.training.fields import same_as, setting
 from fastrl.training.run import Rollout, Run
-from fastrl.training.sequences import SequenceBuffer
 from fastrl.training.settings import GradientSettings, GrowthSettings, ImageSettings, MemorySettings, RunSettings
+from fastrl.training.windows import Remembering, WindowBuffer, WindowShape
 from fastrl.updates.transitions import Minibatches
 
 PRIORITY_FLOOR = 1e-6
 BYTES_PER_SAMPLE = 2**26
+MAX_UNROLLED = 1000
 # From a buffer's fields to a step's columns.
 COLUMNS = {
     "obs": "observations",
@@ -38,6 +40,7 @@ COLUMNS = {
     "discount": "discounts",
     "weights": "weights",
     "next_mask": "next_masks",
+    **{name: name for name in ("starts", "memories", "shares", "return_lengths")},
 }
 
 
@@ -52,7 +55,9 @@ class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSett
     min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 1e-3)
     layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.")
-    buffer_size: int = setting(1_000_000, f.count, "Steps that the replay buffer keeps.")
+    buffer_size: int | None = setting(
+        1_000_000, f.optional(f.count), "Steps that the replay buffer keeps; none means all."
+    )
     learning_starts: int = setting(
         1000, checks.integer, "Steps of random actions before the first update.", change=f.ON_LOAD, is_step=True
     )
@@ -81,15 +86,22 @@ class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSett
         change=f.ANY_TIME,
     )
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WindowSettings(MemorySettings):
+    """For recurrent networks that learn from a replay buffer."""
+
+    burn_in: int | None = setting(
+        None,
+        f.optional(functools.partial(checks.integer, maximum=MAX_UNROLLED)),
+        "Steps that refresh a stored memory before each sequence; none means half of sequence_length.",
+        needs=f.when("recurrent"),
+        change=f.ON_LOAD,
+    )
+
     def check_together(self) -> None:
-        if not (isinstance(self, MemorySettings) and self.recurrent):
-            return
-        if self.n_step > 1 or self.prioritized_replay or getattr(self, "param_noise", False):
-            raise ValueError("recurrent cannot be combined with n_step, prioritized_replay or param_noise")
-        if self.learning_starts < (needed := self.sequence_length * self.num_envs):
-            raise ValueError(
-                f"learning_starts must be at least sequence_length * num_envs = {needed}, for one whole sequence"
-            )
+        if self.recurrent and isinstance(self, OffPolicySettings):
+            checks.integer("n_step, with recurrent,", self.n_step, 1, MAX_UNROLLED)
 
 
 class Cycle:
@@ -142,6 +154,17 @@ class Sample:
     def rng(self) -> np.random.Generator:
         """Of the first run of updates."""
         return self.run.rng("updates", self.updates_before[0])
+
+    def outputs(self, index: int, actor: Actor, weights: np.ndarray) -> np.ndarray:
+        """Of the actor with those weights, for the observations of that minibatch."""
+        columns = self.minibatches.columns
+        rows = columns["observations"][index]
+        if not actor.spec.recurrent:
+            return actor.spec.predict(weights, actor.scaling, rows, 1)
+        starts = columns["starts"][index]
+        by_window = np.arange(starts.size).reshape(starts.shape).T.ravel()
+        memories = columns["memories"][index, by_window, 0]
+        return actor.spec.trace(weights, actor.scaling, rows[by_window], 1, memories, ~starts.T.ravel()).outputs
 
     def action_noise(self, count: int) -> np.ndarray:
         """That many standard normal arrays, each shaped like the minibatches' actions."""
@@ -207,40 +230,50 @@ def observation_field(run: Run) -> tuple[tuple[int], DTypeLike]:
     return (run.actor.spec.inputs,), dtype
 
 
-def _new_buffer(run: Run[OffPolicySettings], choices: int) -> TransitionBuffer | SequenceBuffer:
+def _new_buffer(
+    run: Run[OffPolicySettings], choices: int, remembering: Callable[[], Remembering] | None
+) -> TransitionBuffer | WindowBuffer:
     settings = run.settings
     actor = run.actor
     observation = observation_field(run)
-    row_bytes = actor.spec.inputs * np.dtype(observation[1]).itemsize + 4 * actor.action_size + 8
-    checks.fits_in_memory(f"buffer_size={settings.buffer_size:,}", row_bytes * settings.buffer_size)
+    action = (actor.action_size,), np.float32
+    if settings.buffer_size:
+        row_bytes = actor.spec.inputs * np.dtype(observation[1]).itemsize + 4 * actor.action_size + 8
+        checks.fits_in_memory(f"buffer_size={settings.buffer_size:,}", row_bytes * settings.buffer_size)
     checks.fits_in_memory(f"batch_size={settings.batch_size:,}", 64 * actor.spec.inputs * settings.batch_size)
-    seed = run.derived_seed("replay")
-    if actor.spec.recurrent:
-        length = run.settings_of(MemorySettings).sequence_length
-        return SequenceBuffer(
-            settings.buffer_size, length, observation, actor.action_size, settings.num_envs, settings.gamma, seed
-        )
+    shared: Tree = {
+        "num_envs": settings.num_envs,
+        "gamma": settings.gamma,
+        "alpha": settings.priority_alpha if settings.prioritized_replay else None,
+        "seed": run.derived_seed("replay"),
+    }
+    if remembering:
+        windows = run.settings_of(WindowSettings)
+        length = windows.sequence_length
+        shape = WindowShape(length // 2 if windows.burn_in is None else windows.burn_in, length, settings.n_step)
+        checks.fits_in_memory(f"sequence_length={length:,}", 64 * (actor.spec.inputs + actor.state_size) * length)
+        return WindowBuffer(settings.buffer_size, {"obs": observation, "action": action}, shape, remembering, **shared)
     states: Tree = {"obs": observation, **({"mask": ((choices,), bool)} if choices else {})}
-    return TransitionBuffer(
-        settings.buffer_size,
-        {**states, "action": ((actor.action_size,), np.float32)},
-        with_next=list(states),
-        num_envs=settings.num_envs,
-        n_step=settings.n_step,
-        gamma=settings.gamma,
-        alpha=settings.priority_alpha if settings.prioritized_replay else None,
-        seed=seed,
-    )
+    fields = {**states, "action": action}
+    return TransitionBuffer(settings.buffer_size, fields, with_next=list(states), n_step=settings.n_step, **shared)
 
 
 class Replay:
-    def __init__(self, run: Run[OffPolicySettings], engine: Engine, explorer: Explorer) -> None:
+    """With recurrent networks, `remembering` gives them."""
+
+    def __init__(
+        self,
+        run: Run[OffPolicySettings],
+        engine: Engine,
+        explorer: Explorer,
+        remembering: Callable[[], Remembering] | None = None,
+    ) -> None:
         settings = run.settings
         self._run = run
         self._engine = engine
         self._explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
-        self.buffer = run.add(_new_buffer(run, self._choices), "replay")
+        self.buffer = run.add(_new_buffer(run, self._choices, remembering), "replay")
         self.warm_up = run.learned.add(WarmUp(run))
         self.unfinished = run.learned.add(Unfinished(run))
         run.steps_per_iteration = None if settings.train_every % settings.num_envs else settings.train_every
@@ -264,6 +297,9 @@ class Replay:
         return cycle
 
     def store(self, batch: Batch) -> None:
+        if isinstance(self.buffer, WindowBuffer):
+            self.buffer.add(batch)
+            return
         masks = {"mask": batch.masks, "next_mask": batch.next_masks} if self._choices else {}
         if not batch.masks.size:
             masks = dict.fromkeys(masks, np.ones((*batch.valid.shape, self._choices), bool))
@@ -312,6 +348,11 @@ class Replay:
 
     def prioritize(self, sample: Sample, outputs: Outputs) -> None:
         """By the errors that the updates found, if priorities are kept."""
-        if isinstance(self.buffer, TransitionBuffer) and sample.indices is not None:
-            indices = sample.indices[: sample.minibatches.count].ravel()
-            self.buffer.update_priorities(indices, outputs["errors"].ravel() + PRIORITY_FLOOR)
+        if sample.indices is None:
+            return
+        count = sample.minibatches.count
+        errors = outputs["errors"] + PRIORITY_FLOOR
+        if isinstance(self.buffer, WindowBuffer):
+            self.buffer.update_priorities(sample.indices[:count], errors, sample.minibatches.columns["shares"][:count])
+        else:
+            self.buffer.update_priorities(sample.indices[:count].ravel(), errors.ravel())

@@ -45,7 +45,11 @@ def _starts_afresh(settings: Any) -> bool:
     return settings.initial_policy is None or getattr(settings, "grow_policy", False) or has_other_networks
 
 
-_MEMORY = f.Need("recurrent", lambda settings: settings.recurrent or getattr(settings, "inference_recurrent", None))
+def _has_cell(settings: object) -> bool:
+    return any(value for name, value in vars(settings).items() if name.endswith("recurrent"))
+
+
+_MEMORY = f.Need("recurrent", _has_cell)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +122,10 @@ class GradientSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GrowthSettings:
     grow_policy: bool = setting(
-        False, f.flag, "Let initial_policy be smaller, and fill a corner of each layer.", needs=f.when("initial_policy")
+        False,
+        f.flag,
+        "Let initial_policy be smaller; the larger one starts out acting the same.",
+        needs=f.when("initial_policy"),
     )
 
 

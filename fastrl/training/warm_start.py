@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
 from fastrl.envs.spaces import layout
 from fastrl.policies.coded import CodedPolicy
+from fastrl.policies.growth import grown_weights, require_room
 from fastrl.policies.guidance import Guide
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
 from fastrl.storage.checkpoints import load_policy
@@ -65,54 +65,23 @@ def in_place_of(own: Policy, given: Policy) -> Policy:
     return given.with_expert(guide.expert) if isinstance(guide, Guide) else given
 
 
-def _require_room(smaller: Policy, larger: Policy) -> None:
-    """Refuse a policy whose arrays would not keep their meaning in the leading corners of the larger one's."""
-    require_same_architecture(smaller, larger, ignored=(*_FREE, "hidden"))
-    old = actor_of(smaller)
-    new = actor_of(larger)
-    if new.spec.recurrent or new.spec.encoder or new.extend:
-        raise ValueError("grow_policy needs a policy without memory, images or an expert")
-    if len(old.spec.hidden) != len(new.spec.hidden):
-        raise ValueError(
-            f"grow_policy keeps the number of layers, but hidden={old.spec.hidden} becomes {new.spec.hidden}"
-        )
-    for name, shape in old.spec.shapes.items():
-        if np.greater(shape, room := new.spec.shapes.get(name, shape)).any():
-            raise ValueError(f"grow_policy cannot shrink {name} from {shape} to {room}")
-    same_kind = isinstance(smaller.action_space, Box) == isinstance(larger.action_space, Box)
-    starts = old.head.edges[:-1]
-    has_more_outputs = old.spec.outputs > old.head.edges[-1]
-    in_place = np.array_equal(starts, new.head.edges[: len(starts)]) and old.action_size <= new.action_size
-    if not (same_kind and in_place) or (has_more_outputs and old.spec.outputs != new.spec.outputs):
-        raise ValueError(
-            f"grow_policy would scramble the outputs between {smaller.action_space} and {larger.action_space}"
-        )
-
-
-def _with_corner(array: np.ndarray, corner: np.ndarray) -> np.ndarray:
-    filled = array.copy()
-    filled[tuple(map(slice, corner.shape))] = corner
-    return filled
-
-
 def transfer(initial: Policy, fresh: Policy, stats: RunningStats, grow: bool = False) -> Policy:
     """`fresh` with the weights and observation statistics of `initial`, which also go into `stats`."""
     if isinstance(initial, CodedPolicy) and not isinstance(fresh, CodedPolicy):
         raise ValueError("initial_policy takes a code; give initial_policy.with_code(code), or use InfoGAIL or HGAIL")
     if grow:
-        _require_room(initial, fresh)
+        require_same_architecture(initial, fresh, ignored=(*_FREE, "hidden"))
+        require_room(initial, fresh)
     else:
         try:
             check_fits(initial, fresh.observation_space, fresh.action_space)
             require_same_architecture(initial, fresh, ignored=_FREE)
         except ValueError as error:
             raise ValueError(f"{error} (grow_policy takes a smaller policy into a larger one)") from None
-    old = initial.named_weights
-    weights = np.concatenate(
-        [_with_corner(new, old.get(name, new)).ravel() for name, new in fresh.named_weights.items()]
-    )
-    mean = _with_corner(np.zeros_like(fresh.observation_mean), initial.observation_mean)
-    std = _with_corner(np.full_like(fresh.observation_std, NEW_INPUT_STD), initial.observation_std)
+    weights = grown_weights(actor_of(initial), actor_of(fresh))
+    new_inputs = 0, len(fresh.observation_mean) - len(initial.observation_mean)
+    mean = np.pad(initial.observation_mean, new_inputs)
+    std = np.pad(initial.observation_std, new_inputs, constant_values=NEW_INPUT_STD)
     clip = actor_of(initial).scaling.clip
     stats.merge_moments([INHERITED_COUNT], [mean], [INHERITED_COUNT * std.astype(np.float64) ** 2])
     return fresh.with_weights(weights).with_observation_stats(mean, std, clip=None if math.isinf(clip) else clip)

@@ -15,20 +15,25 @@ from fastrl.updates.losses import Loss
 from fastrl.updates.transitions import ADAM_EPSILON, Transitions
 
 
-class Inputs(NamedTuple):
-    """Scaled observations. For recurrent networks they are interleaved sequences, of which the first rows may only
-    lead up to those that count."""
+class Windows(NamedTuple):
+    """What recurrent networks read: interleaved windows of scaled observations, time first."""
 
     rows: Tensor
-    sequences: int = 0
-    lead_in: int = 0
+    past: Past  # Its memories have an axis for the networks: the actor, then each critic's summary.
+    wanted: slice  # of the rows after the burn-in
 
-    def outputs(self, spec: NetworkSpec, weights: Tensor) -> Tensor:
-        if not spec.recurrent:
+
+class Inputs(NamedTuple):
+    """Scaled observations, and for recurrent networks the windows that they are part of."""
+
+    rows: Tensor
+    windows: Windows | None = None
+
+    def outputs(self, spec: NetworkSpec, weights: Tensor, network: int = 0) -> Tensor:
+        if self.windows is None:
             return forward(spec, unflatten(spec, weights), self.rows)
-        count = self.rows.shape[0]
-        past = Past(tf.zeros((count // self.sequences, self.sequences)), tf.zeros((count, spec.memory_size)))
-        return forward(spec, unflatten(spec, weights), self.rows, past)[self.lead_in :]
+        rows, past, wanted = self.windows
+        return forward(spec, unflatten(spec, weights), rows, past._replace(memories=past.memories[:, network]))[wanted]
 
 
 class ActorCriticScalars(NamedTuple):
@@ -48,7 +53,6 @@ class ActorCritic:
     critic_count: int
     players: Players | None = None
     summary: NetworkSpec | None = None  # a recurrent critic's view of the past; its weights follow each critic's
-    sequence_length: int = 0
 
     @property
     def action_size(self) -> int:
@@ -56,13 +60,17 @@ class ActorCritic:
 
     def inputs(self, batch: Transitions) -> tuple[Inputs, Inputs]:
         """For the observations, and for their successors."""
-        now = batch.scaled(batch.observations)
-        following = batch.scaled(batch.next_observations)
+        rows = batch.scaled(batch.observations)
         if self.summary is None:
-            return Inputs(now), Inputs(following)
-        count = now.shape[0] // self.sequence_length
-        # A successor's past begins with its sequence's first observation.
-        return Inputs(now, count), Inputs(tf.concat([now[:count], following], axis=0), count, count)
+            return Inputs(rows), Inputs(batch.scaled(batch.next_observations))
+        length, count = batch.starts.shape
+        burn_in = length - 1 - batch.actions.shape[0] // count
+        past = Past(tf.cast(batch.starts, tf.float32), batch.memories, burn_in)
+
+        def inputs_at(wanted: slice) -> Inputs:
+            return Inputs(rows[burn_in * count :][wanted], Windows(rows, past, wanted))
+
+        return inputs_at(slice(None, -count)), inputs_at(slice(count, None))
 
     def action(self, weights: Tensor, inputs: Inputs) -> Tensor:
         """The actor's, without noise."""
@@ -71,11 +79,11 @@ class ActorCritic:
     def q(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> list[Tensor]:
         """Each critic's estimates, of shape (rows,)."""
         estimates = []
-        for own in tf.split(weights, self.critic_count):
+        for i, own in enumerate(tf.split(weights, self.critic_count)):
             seen = [inputs.rows]
             if self.summary:
                 own, summary = tf.split(own, [self.critic.size, self.summary.size])
-                seen = [inputs.rows[inputs.lead_in :], inputs.outputs(self.summary, summary)]
+                seen.append(inputs.outputs(self.summary, summary, 1 + i))
             outputs = forward(self.critic, unflatten(self.critic, own), tf.concat([*seen, actions], axis=1))
             estimates.append(outputs[:, 0])
         return estimates
@@ -84,8 +92,8 @@ class ActorCritic:
         return tf.minimum(*self.q(weights, inputs, actions))
 
     def mean(self, values: Tensor, batch: Transitions) -> Tensor:
-        """Without the padding of sequences, but also without the weights of priorities."""
-        return batch.weighted_mean(values) if self.summary else tf.reduce_mean(values)
+        """Over the rows that are steps to learn from, without the weights of priorities."""
+        return tf.reduce_mean(values * batch.shares if self.summary else values)
 
     def bellman_error(self, weights: Tensor, inputs: Inputs, batch: Transitions, targets: Tensor) -> Loss:
         """The sum over the critics of mean (Q(s, a) - target)^2."""

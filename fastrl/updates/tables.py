@@ -12,6 +12,7 @@ import numpy as np
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.runner import Runner, State
 from fastrl.graphs.seam import Outputs, PerStep, Step
+from fastrl.networks.encoder import Encoder
 from fastrl.networks.forward import scale_inputs
 from fastrl.networks.spec import InputScaling, NetworkSpec
 
@@ -76,6 +77,8 @@ def has_convolutions(step: object) -> bool:
     """Whether a network among its fields, or among theirs, has any."""
     if isinstance(step, NetworkSpec):
         return step.convolutional
+    if isinstance(step, Encoder):
+        return bool(step.convolutions)
     if not dataclasses.is_dataclass(step):
         return False
     return any(map(has_convolutions, vars(step).values()))

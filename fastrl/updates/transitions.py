@@ -24,11 +24,21 @@ class Transitions(types.SimpleNamespace):
 
     scaling: InputScaling
     number: Tensor  # of this update in the whole run, counted from 1
-    weights: Tensor | None = None  # undo the bias of priorities, or leave out the padding of sequences
+    weights: Tensor | None = None  # undo the bias of priorities, and leave out a window's rows that do not count
     next_masks: Tensor | None = None
+    return_lengths: Tensor | None = None  # in windows, one-hot: how many rewards each row's sum has
 
     def scaled(self, observations: Tensor) -> Tensor:
         return scale_inputs(observations, self.scaling)
+
+    def targets(self, next_value: Tensor) -> Tensor:
+        """reward + discount * the value at which the rewards end. In windows, that may be a later row's."""
+        if self.return_lengths is not None:
+            count = self.starts.shape[1]
+            chosen = tf.unstack(tf.cast(self.return_lengths, tf.float32), axis=1)
+            later = [tf.concat([next_value[k * count :], next_value[: k * count]], 0) for k in range(1, len(chosen))]
+            next_value = tf.add_n([flag * value for flag, value in zip(chosen, [next_value, *later], strict=True)])
+        return self.rewards + self.discounts * next_value
 
     def weighted_mean(self, values: Tensor) -> Tensor:
         return tf.reduce_mean(values if self.weights is None else values * self.weights)

@@ -175,10 +175,10 @@ def test_a_grown_policy_holds_the_smaller_in_its_corners(head, tmp_path):
     old.save(tmp_path / "old.h5")
     larger = {"env": Sized(5, 3), "num_envs": 1, "hidden": (6, 9), "min_observation_std": 1e-4}
     agent = small_es(**larger, initial_policy=tmp_path / "old.h5", grow_policy=True)
-    for name, fresh in small_es(**larger, action_head=head).policy.named_weights.items():
-        expected = fresh.copy()
-        expected[tuple(slice(size) for size in old.named_weights[name].shape)] = old.named_weights[name]
-        np.testing.assert_array_equal(agent.policy.named_weights[name], expected)
+    for name, corner in old.named_weights.items():
+        np.testing.assert_array_equal(agent.policy.named_weights[name][tuple(map(slice, corner.shape))], corner)
+    seen = np.random.default_rng(0).normal(size=(20, 5))
+    np.testing.assert_allclose(agent.policy.act(seen)[:, :2], old.act(seen[:, :3]), atol=1e-6)
     np.testing.assert_allclose(agent.policy.observation_mean, [1, 2, 3, 0, 0])
     np.testing.assert_allclose(agent.policy.observation_std, [4, 5, 6, 0.001, 0.001], rtol=1e-5)
     assert agent.run.observation_stats.count == pytest.approx(1e5)

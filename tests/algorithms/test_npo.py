@@ -42,7 +42,8 @@ def test_learns_without_compiling_again(variant, monkeypatch):
     if "step_skipped" in history[0] and variant != "hapg":
         assert 0 < max(row["mean_kl"] for row in history) <= agent.settings.max_kl
     if variant == "reps":
-        assert [row["weights_kl"] for row in history[:6]] == pytest.approx([0.1] * 6)
+        assert [row["weights_kl"] for row in history[:6]] == pytest.approx([0.1] * 6, rel=1e-3)
+        assert max(row["flow_error"] for row in history[:6]) < 1e-4
     else:
         assert max(row["explained_variance"] for row in history) > 0.2
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fastrl
 from fastrl._ext import features
-from fastrl.algorithms.reps import Dual, WeightedLikelihood, divergence_from_uniform, temperature_for, weights_at
+from fastrl.algorithms.reps import Dual, WeightedLikelihood
 from tests.references import networks as reference
 from tests.rollouts.test_episodes import record
 from tests.toy_envs import Counter
@@ -49,51 +49,70 @@ def test_features_after_the_last_step(ending, gamma, last, absorbed):
     assert (dual.differences[-1].tolist(), dual.absorbed) == (last, absorbed)
 
 
+def solved(rewards, max_kl):
+    """One state, so that the features say nothing."""
+    return Dual(np.array(rewards, float), np.full((len(rewards), 1), -0.02), 0, max_kl, 0).solve(50)
+
+
 @pytest.mark.parametrize("offset", [0, 1e6])
 def test_weights_for_large_errors(offset):
-    errors = np.array([0.0, 1000.0]) + offset
-    assert weights_at(errors, temperature_for(errors, 0.1)) / 2 == pytest.approx([0.28, 0.72], abs=0.005)
+    assert solved(np.array([0, 1000]) + offset, 0.1).weights / 2 == pytest.approx([0.28, 0.72], abs=0.005)
 
 
-@pytest.mark.parametrize(("errors", "expected"), [([7.0, 7.0, 7.0], [1, 1, 1]), ([0.0, 1.0], [0, 2])])
-def test_weights_where_the_bound_cannot_be_reached(errors, expected):
-    temperature = temperature_for(np.array(errors), 5.0)
-    assert 0 < temperature < np.inf
-    assert weights_at(np.array(errors), temperature).tolist() == expected
+@pytest.mark.parametrize(("rewards", "weights", "kl"), [([7, 7, 7], [1, 1, 1], 0), ([0, 1], [0, 2], np.log(2))])
+def test_a_bound_that_cannot_be_reached_is_reported_as_slack(rewards, weights, kl):
+    solution = solved(rewards, 5.0)
+    assert 0 < solution.temperature < np.inf
+    assert (solution.weights.tolist(), solution.kl) == (pytest.approx(weights), pytest.approx(kl))
 
 
-@given(scale=st.sampled_from([1e-6, 1, 1e9]), max_kl=st.floats(1e-4, 2), seed=st.integers(0, 99))
-def test_weights_meet_the_bound(scale, max_kl, seed):
-    errors = np.random.default_rng(seed).normal(0, scale, 50)
-    assert divergence_from_uniform(weights_at(errors, temperature_for(errors, max_kl))) == pytest.approx(max_kl)
+def test_rewards_that_the_features_explain_leave_the_weights_alone():
+    differences = np.random.default_rng(0).normal(size=(50, 3))
+    solution = Dual(1 + differences @ [3, -2, 1], differences, 0, 0.1, 0).solve(50)
+    np.testing.assert_allclose(solution.weights, 1, atol=1e-6)
+    np.testing.assert_allclose(solution.coefficients, [-3, 2, -1], atol=1e-6)
 
 
-def random_dual(absorbed=0.0, l2=0.0):
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e9])
+@pytest.mark.parametrize("temperature", [0.4, 3])
+def test_the_closed_form_of_a_small_mdp(temperature, scale):
+    """At the start, stop for 0.5 and be absorbed for a step, or go on to a state whose two actions pay 0 and 2.
+
+    What enters a state must leave it. So, with Z the mean of exp(reward / t) at the second state, going on has the
+    weight sqrt(Z), and stopping the weight sqrt(exp(0.5 / t)).
+    """
+    last = np.exp(np.array([0, 2]) / temperature)
+    first = np.sqrt([np.exp(0.5 / temperature), last.mean()])
+    stop, go = first / first.mean()
+    # Four episodes: two stop, and two go on and take one action each.
+    weights = np.array([stop, stop, go, go, *(go * last / last.mean())])
+    everything = np.append(weights, [stop, stop])
+    max_kl = np.mean(everything * np.log(everything))
+    rewards = np.array([0.5, 0.5, 0, 0, 0, 2]) * scale
+    differences = np.array([[-1, 0], [-1, 0], [-1, 1], [-1, 1], [0, -1], [0, -1]], float)
+    solution = Dual(rewards, differences, 2, max_kl, 0).solve(50)
+    np.testing.assert_allclose(solution.weights, weights, rtol=1e-3)
+    assert (solution.temperature / scale, solution.kl) == pytest.approx((temperature, max_kl), rel=1e-3)
+
+
+@pytest.mark.parametrize(("absorbed", "l2"), [(0, 0), (30, 0), (30, 0.1)])
+def test_the_solution_is_the_duals_minimum(absorbed, l2):
     rng = np.random.default_rng(0)
-    differences = rng.normal(0.3, 1, (200, 4)) * [1, 1e3, 1e-3, 0]
-    return Dual(rng.normal(size=200) + differences[:, 0], differences, absorbed, 0.5, l2)
-
-
-@pytest.mark.parametrize(("absorbed", "l2"), [(0, 0), (30, 0.1)])
-def test_the_dual_and_its_gradient(absorbed, l2):
-    dual, point = random_dual(absorbed, l2), np.array([0.7, 0.2, 1e-3, -50, 3])
+    units = np.array([1, 1e3, 1e-3, 1])
+    differences = rng.normal(0.3, 1, (200, 4)) * units * [1, 1, 1, 0]
+    dual = Dual(rng.normal(size=200) + differences[:, 0], differences, absorbed, 0.5, l2)
 
     def expected(point):
-        t, flows = point[0], np.pad(dual.differences @ point[1:], (0, absorbed))
+        t = point[0]
+        flows = np.pad(differences @ (point[1:] / units), (0, absorbed))
         errors = np.pad(dual.rewards, (0, absorbed)) + flows
         return 0.5 * t + t * np.log(np.exp(errors / t).mean()) - flows.mean() + l2 * (t**2 + t**-2)
 
-    assert dual(point)[0] == pytest.approx(expected(point))
-    np.testing.assert_allclose(dual(point)[1], reference.gradient(expected, point, 1e-7), rtol=1e-5, atol=1e-7)
-
-
-def test_at_the_optimum_the_weights_meet_the_bound_and_keep_the_flow():
-    dual = random_dual()
-    solution = dual.solve(np.array([15, 0.5, 0.5, 0.5, 0.5]), 50)
-    weights = weights_at(dual.errors(solution[1:]), solution[0])
-    assert divergence_from_uniform(weights) == pytest.approx(0.5, abs=1e-3)
-    assert (np.abs((weights - 1) @ dual.differences / 200) <= 1e-3 * dual.differences.std(axis=0)).all()
-    assert np.isfinite(dual(np.array([1e-12, 1, 1, 1, 1]))[1]).all()
+    solution = dual.solve(50)
+    point = np.append(solution.temperature, solution.coefficients * units)
+    assert dual(solution.temperature, solution.coefficients) == pytest.approx(expected(point))
+    np.testing.assert_allclose(reference.gradient(expected, point, 1e-6), 0, atol=2e-4)
+    assert solution.flow_error < 1e-5
 
 
 @pytest.mark.parametrize("name", ["masked", "lstm"])

@@ -5,7 +5,7 @@ from gymnasium import wrappers
 
 from fastrl.arrays.batching import batch_count, batch_indices, subselect
 from fastrl.arrays.integers import closest_factors, probabilistic_round
-from fastrl.arrays.shapes import adjust_shape, flatten_leading, one_hot, pad_axis, tile_concatenate
+from fastrl.arrays.shapes import adjust_shape, flatten_leading, one_hot, pad_axis, tile_concatenate, to_onehot
 from fastrl.envs.wrappers import find_normalizer, find_wrapper
 
 
@@ -93,3 +93,31 @@ def test_the_outermost_wrapper_is_found():
     assert find_normalizer(plain) is None
     vector = wrappers.vector.NormalizeObservation(gymnasium.make_vec("CartPole-v1", 2, "sync"))
     assert find_normalizer(wrappers.vector.ClipReward(vector, 0, 1)) is vector
+
+
+@pytest.mark.parametrize(
+    ("values", "width", "expected"),
+    [
+        ([[1.0], [0.0]], None, [[0, 1], [1, 0]]),
+        ([[[2]], [[0]]], 3, [[[0, 0, 1]], [[1, 0, 0]]]),
+        ([[1, 0]], None, [[[0, 1], [1, 0]]]),
+        ([[[1, 2]]], [2, 3], [[[0, 1, 0, 0, 1]]]),
+        ([1], None, [[0, 1]]),
+    ],
+)
+def test_to_onehot(values, width, expected):
+    assert to_onehot(values, width).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "width", "message"),
+    [
+        ([0.5], 2, "whole numbers"),
+        ([np.nan], 2, "whole numbers"),
+        ([[0, 1]], [2], "lists 1"),
+        ([[0, 2]], [3, 2], "indices"),
+    ],
+)
+def test_what_to_onehot_refuses(values, width, message):
+    with pytest.raises(ValueError, match=message):
+        to_onehot(values, width)

@@ -121,3 +121,33 @@ def test_the_student_keeps_the_teachers_score_and_resumes_exactly(tmp_path):
 def test_bad_settings_are_refused_before_any_training(settings, message):
     with pytest.raises(ValueError, match=message):
         fastrl.PPO("CartPole-v1", total_steps=4096, **settings).learn()
+
+
+@pytest.mark.parametrize("settings", [{}, {"baseline": "shared"}, GRU])
+def test_one_query_asks_the_teacher_and_the_student(settings):
+    agent = iterate(small_ppo(relearn_phases=1, relearn_start=0, relearn_steps=10**5, **settings), 1)
+    stored = agent.state_dict()["learner"]
+    seen = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
+    states = {}
+    for observation in seen:
+        found = agent.query_with_student(observation, **states)
+        states = {name: found[name] for name in ("state", "student_state")}
+    follows = np.arange(3) > 0
+    actor = agent.run.actor
+    for prefix, weights, own in (
+        ("", agent.policy.weights, stored),
+        ("student_", stored["student"]["weights"], stored["student"]),
+    ):
+        trace = actor.spec.trace(weights, actor.scaling, seen, 1, None, follows, hidden=True)
+        values = trace.outputs
+        if "value_weights" in own:
+            values = agent.baseline.spec.trace(own["value_weights"], actor.scaling, seen, 1, None, follows).outputs
+        assert found[prefix + "action"] == trace.outputs[-1, :2].argmax()
+        assert found[prefix + "value"] == pytest.approx(values[-1, -1])
+        np.testing.assert_allclose(found[prefix + "hidden"], trace.hidden[-1], atol=1e-6)
+    assert found["value"] != found["student_value"]
+
+
+def test_the_query_needs_a_student():
+    with pytest.raises(ValueError, match="no student without relearn_phases"):
+        small_ppo().query_with_student(np.zeros(4))

@@ -21,6 +21,11 @@ from tests.training.support import iterate
 
 FOLDER = Path(__file__).with_name("fixtures")
 AGENTS = ("npo", "vpg", "trpo", "tnpg", "reps", "hapg", "tenpo", "ppo")
+LATER_AGENTS = {
+    "td3-windows": {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 3, "prioritized_replay": True},
+    "dqn-unlimited": {"buffer_size": None, "dueling": True},
+    "tenpo-described": {"encoder_recurrent": "gru", "recurrent_size": 2, "task_descriptions": ["go east", "north"]},
+}
 SEEN = spaces.Dict(image=spaces.Box(0, 255, (6, 6, 1), np.uint8), place=spaces.Discrete(3, start=1))
 POLICIES = {
     "gru": (spaces.Box(-1, 1, (2,)), spaces.Box(-1, 3, (2,)), {"recurrent": "gru", "initial_log_std": -1}),
@@ -60,7 +65,8 @@ def write(name, path):
             iterate(tiny("es", eval_every=1, eval_episodes=1), 2, out=run)
             shutil.copy(Path(run, "best.h5"), path)
     else:
-        (agent := iterate(tiny(name), 2)).save(path)
+        agent = iterate(tiny(name.partition("-")[0], **LATER_AGENTS.get(name, {})), 2)
+        agent.save(path)
         facts["next_weights"] = iterate(agent, 1).policy.weights.tolist()
     path.with_suffix(".json").write_text(json.dumps(facts | {"actions": actions_of(fastrl.load_policy(path))}) + "\n")
 
@@ -72,8 +78,24 @@ def test_a_stored_file_acts_and_trains_as_it_did(name, version, plain_graphs):
     path = FOLDER / f"{name}-format{version}.h5"
     facts = json.loads(path.with_suffix(".json").read_text())
     np.testing.assert_allclose(actions_of(fastrl.load_policy(path)), facts["actions"], atol=1e-5)
-    if name in AGENTS:
+    if name in AGENTS and version == 1:
         check_shipped(name, fastrl.load(path))
+    elif name in AGENTS:
+        assert_takes_the_stored_step(path, facts)
+
+
+def assert_takes_the_stored_step(path, facts):
+    """To within 2% of its length, since another CPU rounds differently."""
+    agent = fastrl.load(path)
+    length = np.linalg.norm(facts["next_weights"] - agent.policy.weights)
+    assert np.linalg.norm(facts["next_weights"] - iterate(agent, 1).policy.weights) < 0.02 * length
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", LATER_AGENTS)
+def test_kinds_of_state_that_format_2_added(name, version):
+    path = FOLDER / f"{name}-format{version}.h5"
+    assert_takes_the_stored_step(path, json.loads(path.with_suffix(".json").read_text()))
 
 
 def test_every_algorithm_has_a_file():
@@ -85,6 +107,6 @@ def test_every_algorithm_has_a_file():
 
 
 if __name__ == "__main__":
-    for each in (*AGENTS, *POLICIES, "best"):
+    for each in (*AGENTS, *LATER_AGENTS, *POLICIES, "best"):
         if not (file := FOLDER / f"{each}-format{FORMAT_VERSION}.h5").exists():
             write(each, file)

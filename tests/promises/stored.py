@@ -18,6 +18,11 @@ TOLERANCE = 0.01
 # The process has one number of TensorFlow threads, which an earlier test may have fixed.
 THREADS = "threads"
 EXPECTED_WARNINGS = ("ignore:.*not bit-exact", "ignore:.*goes on with new episodes", "ignore:episodes vary in length")
+# Whose update was wrong in that release. All that does not follow from the weights must still go on as it did.
+CORRECTED = ("reps", "reps-gru", "td3-lstm")
+LEARNED = ("policy/weights", "learner/", "metrics/")
+# tests/training/test_windows.py checks what becomes of these.
+MIGRATED = ("parts/replay/finished/", "parts/replay/open/")
 
 
 def names_in(*groups):
@@ -60,7 +65,11 @@ def write_facts(path, facts):
 def read_facts(path):
     plain = json.loads(lzma.decompress(path.read_bytes()))
     return {
-        part: {key: np.array(values, dtype).reshape(shape) for key, (dtype, shape, values) in arrays.items()}
+        part: {
+            key: np.array(values, dtype).reshape(shape)
+            for key, (dtype, shape, values) in arrays.items()
+            if not key.startswith(MIGRATED)
+        }
         for part, arrays in plain.items()
     }
 
@@ -116,9 +125,6 @@ def missed_keys(state, facts, tolerance=TOLERANCE):
             same = False
         elif key.startswith("metrics/"):
             same = np.allclose(state[key], expected, rtol=tolerance, atol=1e-4, equal_nan=True)
-        elif key == "learner/dual":
-            # Only REPS's temperature: rounding decides the coefficients of features that depend on each other.
-            same = np.isclose(state[key][0], expected[0], rtol=tolerance)
         elif expected.dtype.kind == "f":
             same = miss(state[key], expected, facts["loaded"].get(key)) <= tolerance
         else:
@@ -128,25 +134,25 @@ def missed_keys(state, facts, tolerance=TOLERANCE):
     return missed
 
 
-def assert_goes_on(agent, facts, tolerance=TOLERANCE):
+def assert_goes_on(agent, facts, corrected):
     """Not bit for bit, since another CPU rounds differently. bench/same_bits.py checks that on one machine."""
     assert_acts_the_same(agent, facts)
     assert_loaded(agent, facts)
     state = snapshot(iterate(agent, 1))
     assert_same_layout(state, facts["next"])
-    assert missed_keys(state, facts, tolerance) == []
+    missed = missed_keys(state, facts)
+    assert [key for key in missed if not (corrected and key.startswith(LEARNED))] == []
+    assert not corrected or not np.array_equal(state["policy/weights"], facts["loaded"]["policy/weights"])
 
 
 def check_shipped(name, agent):
     """For an agent loaded from a checkpoint that was among the release's own tests."""
-    # That REPS has more features than steps, which magnifies rounding: its update moves by 3% without AVX.
-    tolerance = 0.25 if name == "reps" else TOLERANCE
     with agent:
-        assert_goes_on(agent, read_facts(FOLDER / f"shipped-{name}.json.xz"), tolerance)
+        assert_goes_on(agent, read_facts(FOLDER / f"shipped-{name}.json.xz"), name in CORRECTED)
 
 
 def check_case(name):
     facts = read_facts(FOLDER / f"{name}.json.xz")
     with CASES[name].load(FOLDER / f"{name}.h5") as agent:
         assert type(agent) is getattr(fastrl, CASES[name].algorithm)
-        assert_goes_on(agent, facts)
+        assert_goes_on(agent, facts, name in CORRECTED)

@@ -140,3 +140,25 @@ def test_command_line(tmp_path, capsys, eager):
 def test_bad_settings_are_refused_at_construction(settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fastrl.Diverse(**{"env": "CartPole-v1"} | settings)
+
+
+def test_a_prior_for_each_step():
+    source = started(Diversity(policies=2, hidden=(4,)), 1)  # q starts at a half for each.
+    steps = labelled(np.zeros((2, 1)), [0, 1])
+    expected = np.log([0.5 / 0.25, 0.5 / 0.1])
+    np.testing.assert_allclose(source.score(steps, priors=[0.25, 0.1]), expected, rtol=1e-6)
+    with_extras = dataclasses.replace(steps, extras={**steps.extras, "priors": np.array([[0.25, 0.75], [0.9, 0.1]])})
+    np.testing.assert_allclose(source.score(with_extras), expected, rtol=1e-6)
+    for priors in ([0.5, 0], [0.5], [[0.5, 0.6], [0.5, 0.5]], [0.5, np.nan]):
+        with pytest.raises(ValueError, match="priors must"):
+            source.score(steps, priors=priors)
+
+
+def test_labels_apart_from_the_acting_policy_and_steps_without_one():
+    source = started(Diversity(policies=2, hidden=(4,), learning_rate=0.05, epochs=40), 1)
+    rows = np.array([[-1.0], [1.0], [1.0], [1.0]])
+    steps = labelled(rows, [0, 1, 1, 1])
+    source.train(steps, labels=[1, 0, -1, -1])
+    assert (source.classify(steps)["probs"][:2].argmax(axis=1) == [1, 0]).all()
+    assert (source.score(steps) < -1).all()  # The reward is still that of the policy which acted.
+    assert source.train(dataclasses.replace(steps, extras={"labels": np.array([1, 0, -1, -1])}))["accuracy"] == 1

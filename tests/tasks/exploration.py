@@ -1,4 +1,4 @@
-"""Compiled tasks that need exploration, or leave room for many behaviours. bench/rewards.py trains on them too."""
+"""Compiled tasks that need exploration, or leave room for many behaviours. bench/ideas/ trains on them too."""
 
 import numpy as np
 from gymnasium import spaces

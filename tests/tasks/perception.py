@@ -33,6 +33,28 @@ def recall(continuous=False):
     )
 
 
+def _late_reset(state, obs, rng):
+    state[0] = 2 * rng.integers(0, 2) - 1
+
+
+def _late_step(state, action, obs, rng):
+    state[1] += 1
+    obs[0] = state[0] * (state[1] == state[2])
+    obs[1] = state[1] == state[3]
+    return (action[0] * state[0] if state[1] > state[3] else 0.0), state[1] > state[3]
+
+
+def late_cue(cue=5, question=6):
+    """As the continuous `recall`, with the cue and the question at those steps."""
+    return dataclasses.replace(
+        recall(continuous=True),
+        reset=_late_reset,
+        step=_late_step,
+        initial_state=[0, 0, cue, question],
+        max_episode_steps=question + 1,
+    )
+
+
 def _draw(state, obs):
     for i in range(len(obs)):
         obs[i] = 0
@@ -63,6 +85,21 @@ def catch(continuous=False):
         action_space=spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(3, start=-1),
         max_episode_steps=SIDE,
     )
+
+
+def catch_demonstrations(episodes):
+    """Of a player who moves the paddle straight under the ball."""
+    envs = fastrl.make_vec(catch(), episodes)
+    images, _ = envs.reset(seed=0)
+    seen = []
+    moves = []
+    for _ in range(SIDE - 1):
+        seen.append(images)
+        moves.append(np.sign((images == 255).any(axis=1).argmax(axis=1) - images[:, -1].argmax(axis=1)))
+        images, *_ = envs.step(moves[-1])
+    observations = np.stack(seen, axis=1).reshape(-1, SIDE, SIDE)
+    terminated = np.tile(np.arange(SIDE - 1) == SIDE - 2, episodes)
+    return fastrl.Demonstrations(observations, np.stack(moves, axis=1).ravel(), extras={"terminated": terminated})
 
 
 def _spot_step(state, action, obs, rng):

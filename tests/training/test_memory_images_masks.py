@@ -6,12 +6,6 @@ import pytest
 from gymnasium import spaces
 
 import fastrl
-from fastrl.algorithms.ddpg import DDPGState, DDPGStep
-from fastrl.training.sequences import SequenceBuffer
-from fastrl.updates.actor_critic import ActorCriticScalars
-from fastrl.updates.adam import AdamScalars
-from tests.algorithms.off_policy import take_step
-from tests.references import networks as reference
 from tests.tasks.perception import catch, recall
 from tests.training.support import assert_same_run, iterate
 
@@ -72,63 +66,6 @@ def test_a_recurrent_baseline_carries_its_memory_from_batch_to_batch():
     np.testing.assert_array_equal(split, whole)
     np.testing.assert_array_equal(split_next[3], whole_next[3])
     assert len(np.unique(whole[4])) == len(np.unique(whole[6])) == 2  # Only the cue tells the episodes apart.
-
-
-def test_sequences_hold_one_episode_each():
-    buffer, count = SequenceBuffer(30, 3, ((1,), np.float32), 1, 1, 0.5, 0), np.arange(8.0)[:, None]
-    steps = {"obs": count[..., None], "next_obs": count[..., None] + 1, "action": -count[..., None], "reward": count}
-    buffer.add(terminated=count == 3, truncated=count == 6, valid=count != 4, **steps)
-    buffer.end_episodes()
-    rows = {name: column.reshape(200, 3).tolist() for name, column in buffer.sample(3, beta=0, batches=200).items()}
-    drawn = {tuple(tuple(rows[name][i]) for name in ("reward", "next_obs", "discount", "weights")) for i in range(200)}
-    assert drawn == {
-        ((0, 1, 2), (1, 2, 3), (0.5, 0.5, 0.5), (1, 1, 1)),
-        ((3, 0, 0), (4, 0, 0), (0, 0, 0), (3, 0, 0)),
-        ((5, 6, 0), (6, 7, 0), (0.5, 0.5, 0), (1.5, 1.5, 0)),
-        ((7, 0, 0), (8, 0, 0), (0.5, 0, 0), (3, 0, 0)),
-    }
-
-
-def test_the_gradients_of_recurrent_ddpg_leave_out_padding():
-    agent = fastrl.DDPG(
-        AIM, recurrent="gru", recurrent_size=2, hidden=(), value_hidden=(3,), sequence_length=3, activation="tanh"
-    )
-    rng, networks = np.random.default_rng(0), agent.networks.model
-    nets = {
-        name: rng.normal(0, 0.5, len(x)).astype("f") * (name[-4:] not in ("mean", "uare"))
-        for name, x in agent.networks.nets.state_dict().items()
-    }
-    seen, used = rng.normal(size=(4, 2, 2)).astype("f"), np.float32([[1, 1], [1, 1], [1, 0]])
-    rows = {
-        "observations": seen[:-1],
-        "next_observations": seen[1:],
-        "weights": used / used.mean(),
-        "actions": rng.normal(size=(3, 2, 1)),
-    }
-    rows |= {"rewards": rng.normal(size=(3, 2)), "discounts": rng.random((3, 2))}
-
-    def unrolled(spec, flat):
-        return reference.unroll(spec, flat, seen, np.zeros((4, 2), bool), np.zeros((4, 2, 2)))
-
-    def q(flat, actions, part):
-        inputs = np.dstack([seen[part], unrolled(networks.summary, flat[networks.critic.size :])[part], actions])
-        return reference.forward(networks.critic, flat[: networks.critic.size], inputs.reshape(6, -1))[0].reshape(3, 2)
-
-    def actions(flat):
-        return np.tanh(unrolled(networks.actor, flat))
-
-    targets = rows["rewards"] + rows["discounts"] * q(
-        nets["critics_target"], actions(nets["actor_target"])[1:], np.s_[1:]
-    )
-    losses = {
-        "critics": lambda flat: ((q(flat, rows["actions"], np.s_[:-1]) - targets) ** 2)[used > 0].mean(),
-        "actor": lambda flat: -q(nets["critics"], actions(flat)[:-1], np.s_[:-1])[used > 0].mean(),
-    }
-    scalars = ActorCriticScalars(AdamScalars(0.0), AdamScalars(0.0), 0.0, None, None)
-    flat_rows = {name: column.reshape(6, *column.shape[2:]) for name, column in rows.items()}
-    changed, _ = take_step(DDPGStep(networks), DDPGState, nets, flat_rows, scalars)
-    for name, loss in losses.items():  # Adam's first moment is a tenth of the first gradient.
-        np.testing.assert_allclose(10 * changed[f"{name}_mean"], reference.gradient(loss, nets[name]), atol=2e-5)
 
 
 class Doors(gymnasium.Env):

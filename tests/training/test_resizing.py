@@ -25,7 +25,7 @@ def test_another_number_of_environments_keeps_all_that_was_learned(name):
     for key in learned:
         if not key.endswith(("memories", "codes")):
             np.testing.assert_array_equal(after[key], before[key], err_msg=key)
-    if hasattr(agent, "replay") and name != "td3-lstm":
+    if hasattr(agent, "replay"):
         assert len(agent.replay.buffer) == len(case.load(file).replay.buffer) > 0
     assert iterate(agent, 2).updates > before["counters/updates"]
     assert agent.settings.num_envs == 3

@@ -10,11 +10,11 @@ from fastrl.arrays.replay.schema import Batch, Fields, parse_fields
 
 
 class ReplayBuffer(Ring):
-    """The newest `capacity` rows of `fields`, a dict of name: (shape, dtype). Threads may share it."""
+    """The newest `capacity` rows (None: all) of `fields`, a dict of name: (shape, dtype). Threads may share it."""
 
     _KIND = "ReplayBuffer"
 
-    def __init__(self, capacity: int, fields: Fields, *, seed: int = 0) -> None:
+    def __init__(self, capacity: int | None, fields: Fields, *, seed: int = 0) -> None:
         super().__init__(capacity, parse_fields(fields), seed, None)
 
     def add(self, /, **batch: ArrayLike) -> None:
@@ -37,6 +37,7 @@ class ReplayBuffer(Ring):
 
     def _append(self, columns: list[np.ndarray], count: int) -> None:
         with self._lock:
+            self._make_room(count)
             self._schema.layout.append(self._rows, self._added, columns, count)
             self._count_in(count)
 
@@ -46,7 +47,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     _KIND = "PrioritizedReplayBuffer"
 
-    def __init__(self, capacity: int, fields: Fields, *, alpha: float = 0.6, seed: int = 0) -> None:
+    def __init__(self, capacity: int | None, fields: Fields, *, alpha: float = 0.6, seed: int = 0) -> None:
         Ring.__init__(self, capacity, parse_fields(fields, SAMPLE_NAMES), seed, checks.real("alpha", alpha))
 
     def sample(self, n: int, *, beta: float = 0.4, batches: int | None = None) -> Batch:

@@ -22,14 +22,15 @@ Parts = dict[str, Any]
 class Memory(ABC):
     _KIND: ClassVar[str]
 
-    def __init__(self, capacity: int, fields: dict[str, Field], seed: int) -> None:
-        self._capacity = checks.integer("capacity", capacity, 1)
+    def __init__(self, capacity: int | None, fields: dict[str, Field], seed: int) -> None:
+        self._capacity = None if capacity is None else checks.integer("capacity", capacity, 1)
         self._schema = Schema(fields)
         self._rng = _inputs.seeded(seed)
         self._lock = threading.Lock()
 
     @property
-    def capacity(self) -> int:
+    def capacity(self) -> int | None:
+        """None if it keeps everything."""
         return self._capacity
 
     @property
@@ -96,7 +97,8 @@ class Memory(ABC):
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self):,} of {self._capacity:,}, {list(self.fields)}>"
+        limit = f" of {self._capacity:,}" if self._capacity else ""
+        return f"<{type(self).__name__}: {len(self):,}{limit}, {list(self.fields)}>"
 
     def _require_content(self) -> int:
         if not (size := len(self)):

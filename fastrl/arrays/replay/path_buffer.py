@@ -14,15 +14,16 @@ _ARRAY_OVERHEAD = 128
 
 
 class PathBuffer(Memory):
-    """The newest `capacity` paths, of any lengths. `fields` gives each step's name: (shape, dtype)."""
+    """The newest `capacity` paths (None: all), of any lengths. `fields` gives each step's name: (shape, dtype)."""
 
     _KIND = "PathBuffer"
     _paths: list[list[np.ndarray]]
     _oldest: int
 
-    def __init__(self, capacity: int, fields: Fields, *, seed: int = 0) -> None:
+    def __init__(self, capacity: int | None, fields: Fields, *, seed: int = 0) -> None:
         super().__init__(capacity, parse_fields(fields), seed)
-        self._require_room(f"capacity {self._capacity:,}", self._capacity, self._capacity)
+        if self._capacity:
+            self._require_room(f"capacity {self._capacity:,}", self._capacity, self._capacity)
         self.clear()
 
     def __len__(self) -> int:
@@ -34,7 +35,7 @@ class PathBuffer(Memory):
         if not len(columns[0]):
             raise ValueError("the path must have at least one step, got none")
         with self._lock:
-            if len(self._paths) < self._capacity:
+            if self._capacity is None or len(self._paths) < self._capacity:
                 self._paths.append(columns)
             else:
                 self._paths[self._oldest] = columns
@@ -69,7 +70,7 @@ class PathBuffer(Memory):
     def _restored(self, content: State) -> Parts:
         require_keys("state's content", content, ("lengths", "steps"))
         lengths = _inputs.integers("state's lengths", content["lengths"], 1, ndim=1)
-        checks.integer("state's number of paths", len(lengths), 0, self._capacity)
+        checks.integer("state's number of paths", len(lengths), 0, self._capacity or len(lengths))
         columns = self._schema.batch_columns("state's steps", content["steps"])
         pieces = [split_paths(column, lengths) for column in columns]
         paths = [[piece.copy() for piece in path] for path in zip(*pieces, strict=True)]

@@ -50,10 +50,10 @@ class Priorities:
     def state_dict(self, size: int) -> State:
         return {"masses": self._masses[:size].copy(), "largest": self._largest}
 
-    def restored(self, state: State, size: int) -> "Priorities":
+    def restored(self, state: State, size: int, capacity: int) -> "Priorities":
         require_keys("state's priorities", state, ("masses", "largest"))
         masses = _bounded("state's masses", state["masses"], (size,))
-        other = Priorities(len(self._masses), self._alpha)
+        other = Priorities(capacity, self._alpha)
         other._largest = checks.real("state's largest mass", state["largest"], 1, MAX_PRIORITY)
         other.tree.update(np.arange(size, dtype=np.int64), masses)
         return other

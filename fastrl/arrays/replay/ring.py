@@ -15,10 +15,11 @@ from fastrl.arrays.replay.schema import Batch, Field
 
 _Reader = Callable[[np.ndarray, _inputs.Shape], Batch]
 SAMPLE_NAMES = ("indices", "weights")
+_FIRST_ROOM = 1024
 
 
 class Ring(Memory):
-    """The k-th row ever added lies at index k % capacity."""
+    """The k-th row ever added lies at index k % capacity. Without a capacity, the ring grows before it is full."""
 
     _CONTENT: tuple[str, ...] = ("added", "rows", "priorities")
     _rows: np.ndarray
@@ -26,22 +27,33 @@ class Ring(Memory):
     _priorities: priorities.Priorities | None
 
     def __init__(
-        self, capacity: int, fields: dict[str, Field], seed: int, alpha: float | None, overhead: int = 0
+        self, capacity: int | None, fields: dict[str, Field], seed: int, alpha: float | None, overhead: int = 0
     ) -> None:
         super().__init__(capacity, fields, seed)
         self._alpha = None if alpha is None else checks.real("alpha", alpha, 0, 1)
-        row_bytes = self._schema.row_bytes + overhead + (0 if alpha is None else priorities.BYTES_PER_ROW)
-        checks.fits_in_memory(f"capacity {self._capacity:,}", self._capacity * row_bytes)
-        self._drawn_bytes = row_bytes + 16  # With its random number and its index.
+        self._row_bytes = self._schema.row_bytes + overhead + (0 if alpha is None else priorities.BYTES_PER_ROW)
+        self._drawn_bytes = self._row_bytes + 16  # With its random number and its index.
         self.clear()
 
     def __len__(self) -> int:
-        return min(self._added, self._capacity)
+        return min(self._added, len(self._rows))
+
+    def _room_for(self, count: int) -> int:
+        """The rows to allocate once that many were added."""
+        room = self._capacity or max(_FIRST_ROOM, 1 << count.bit_length())
+        what = f"capacity {room:,}" if self._capacity else f"room for {room:,} rows in a buffer without a capacity"
+        checks.fits_in_memory(what, room * self._row_bytes)
+        return room
+
+    def _make_room(self, count: int) -> None:
+        """For that many further rows."""
+        if self._capacity is None and self._added + count >= len(self._rows):
+            vars(self).update(self._restored(self._content(), count))
 
     def _empty(self) -> Parts:
-        rows = self._schema.new_rows(self._capacity)
-        fresh = None if self._alpha is None else priorities.Priorities(self._capacity, self._alpha)
-        return {"_rows": rows, "_added": 0, "_priorities": fresh}
+        room = self._room_for(0)
+        fresh = None if self._alpha is None else priorities.Priorities(room, self._alpha)
+        return {"_rows": self._schema.new_rows(room), "_added": 0, "_priorities": fresh}
 
     def _count_in(self, count: int) -> None:
         added = self._added
@@ -93,11 +105,12 @@ class Ring(Memory):
             "priorities": self._priorities and self._priorities.state_dict(size),
         }
 
-    def _restored(self, content: State) -> Parts:
+    def _restored(self, content: State, further: int = 0) -> Parts:
         require_keys("state's content", content, self._CONTENT)
         added = checks.integer("state's added", content["added"], 0, 2**62)
-        size = min(added, self._capacity)
+        room = self._room_for(added + further)
+        size = min(added, room)
         self._schema.require_names("state's rows", content["rows"])
-        rows = self._schema.new_rows(self._capacity, self._schema.columns(content["rows"], (size,)))
-        restored = self._priorities and self._priorities.restored(content["priorities"], size)
+        rows = self._schema.new_rows(room, self._schema.columns(content["rows"], (size,)))
+        restored = self._priorities and self._priorities.restored(content["priorities"], size, room)
         return {"_rows": rows, "_added": added, "_priorities": restored}

@@ -20,7 +20,7 @@ _BOOL = np.dtype(np.bool_)
 
 
 class TransitionBuffer(Ring):
-    """The newest `capacity` steps of `num_envs` environments. Safe to share between threads.
+    """The newest `capacity` steps (None: all) of `num_envs` environments. Safe to share between threads.
 
     `fields` is a dict of name: (shape, dtype). Those named in `with_next` describe the state: each also has
     a `next_<name>`, which takes no memory while the environment's following step starts from it. A buffer
@@ -33,7 +33,7 @@ class TransitionBuffer(Ring):
 
     def __init__(
         self,
-        capacity: int,
+        capacity: int | None,
         fields: Fields,
         *,
         with_next: Sequence[str] = ("obs",),
@@ -84,6 +84,7 @@ class TransitionBuffer(Ring):
         truncated = converted("truncated", steps["truncated"], leading, _BOOL, mask).ravel()
         mask = None if mask is None else mask.ravel()
         with self._lock:
+            self._make_room(len(reward))
             chains = self._links.chains
             done = 0
             try:
@@ -145,12 +146,14 @@ class TransitionBuffer(Ring):
     def _content(self) -> State:
         return super()._content() | self._links.state_dict(len(self))
 
+    def _room_for(self, count: int) -> int:
+        return checks.integer("capacity", super()._room_for(count), 1, links.MAX_CAPACITY)
+
     def _empty(self) -> Parts:
-        checks.integer("capacity", self._capacity, 1, links.MAX_CAPACITY)
         return self._linked(super()._empty(), None)
 
-    def _restored(self, content: State) -> Parts:
-        return self._linked(super()._restored(content), content)
+    def _restored(self, content: State, further: int = 0) -> Parts:
+        return self._linked(super()._restored(content, further), content)
 
     def _linked(self, ring: Parts, content: State | None) -> Parts:
         made = links.Links(self._schema, self._next, ring["_rows"], self._num_envs, ring["_added"], content)
@@ -166,12 +169,13 @@ def drawn_ahead(
     Number the steps from the buffer's `unfinished` newest ones on; minibatch i is drawn once there are counts[i] of
     them. Beside the transitions comes each one's number. Those with one from 0 up are placeholders.
     """
+    capacity = buffer.capacity or links.MAX_CAPACITY
     before = buffer._rng.bit_generator.state
     newest = (buffer._added - unfinished + counts - 1)[:, None]
-    indices = (buffer._rng.random((len(counts), n)) * np.minimum(newest + 1, buffer.capacity)).astype(np.int64)
+    indices = (buffer._rng.random((len(counts), n)) * np.minimum(newest + 1, capacity)).astype(np.int64)
     # A row's age, which wraps around with the ring.
-    ages = newest % buffer.capacity - indices
-    ages += buffer.capacity * (ages < 0)
+    ages = newest % capacity - indices
+    ages += capacity * (ages < 0)
     numbers = counts[:, None] - 1 - ages
     try:
         yield buffer.get(indices * (numbers < 0)), numbers
