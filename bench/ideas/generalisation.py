@@ -41,15 +41,14 @@ def held_out(seed, **settings):
     return final_return("PPO", training, seed, test, total_steps=300_000, gamma=0.95, **PPO, **settings)
 
 
-WEAK_SENSORS = 30
-
-
 def _sensors_reset(state, obs, rng):
     state[0] = 2 * rng.integers(0, 2) - 1
-    obs[0] = state[0] + rng.normal(0.0, 0.6)
-    drift = rng.normal(0.0, 1.0) * state[1]
-    for i in range(1, len(obs)):
-        obs[i] = 0.4 * state[0] + rng.normal(0.0, 1.0) + drift
+    common = rng.normal(0.0, 1.0)
+    obs[0] = state[0] + rng.normal(0.0, 0.8)
+    obs[1] = common + 0.15 * state[0]
+    obs[2] = common - 0.15 * state[0]
+    for i in range(len(obs)):
+        obs[i] += state[1] * rng.normal(0.0, 1.0)
 
 
 def _sensors_step(state, action, obs, rng):
@@ -58,12 +57,15 @@ def _sensors_step(state, action, obs, rng):
 
 @functools.cache
 def sensors(drift):
-    """Tell a sign from one good sensor and many weak ones, which share an offset of deviation `drift`."""
-    return task(_sensors_reset, _sensors_step, [0, drift], 1 + WEAK_SENSORS, spaces.Discrete(2), 1)
+    """Tell a sign from a noisy sensor, or from a small but exact difference of two others.
+
+    Each sensor has an offset whose deviation is `drift`.
+    """
+    return task(_sensors_reset, _sensors_step, [0, drift], 3, spaces.Discrete(2), 1)
 
 
 def shifted(seed, **settings):
-    return final_return("PPO", partial(sensors, 0), seed, partial(sensors, 1), total_steps=40_000, **PPO, **settings)
+    return final_return("PPO", partial(sensors, 0), seed, partial(sensors, 0.4), total_steps=40_000, **PPO, **settings)
 
 
 _HELD_OUT = "Levels: success on held-out ones"
@@ -75,7 +77,7 @@ IDEAS = {
     "relearning-phases": Idea(_relearned, held_out, "Plain PPO", _HELD_OUT),
     "adversarial-observations": Idea(
         partial(
-            shifted, adversarial_iterations=5, adversarial_step_size=0.5, adversarial_penalty=0.2, adversarial_share=1.0
+            shifted, adversarial_iterations=5, adversarial_step_size=0.1, adversarial_penalty=2.0, adversarial_share=1.0
         ),
         shifted,
         "Plain PPO",

@@ -1,4 +1,4 @@
-"""HAPG's correction of an old gradient, on a point that must be steered to the origin in five steps."""
+"""HAPG's correction of an old gradient, on a point that must be steered to the origin in three steps."""
 
 import functools
 from functools import partial
@@ -12,22 +12,30 @@ from fastrl._base.buffers import frozen
 from fastrl.algorithms.hapg import AddEpisodePiece, EpisodeSums, HAPGLearner, Segment
 from fastrl.rollouts.populations import unperturbed
 
-SETTINGS = {"hidden": (8,), "rollout_episodes": 200, "inner_episodes": 40, "inner_updates": 5, "learning_rate": 0.1}
-SETTINGS |= {"normalize_observations": False, "normalize_rewards": False, "initial_log_std": -1.0}
+SETTINGS = {"hidden": (), "rollout_episodes": 1000, "inner_episodes": 50, "inner_updates": 20, "clip_actions": False}
+SETTINGS |= {"normalize_observations": False, "normalize_rewards": False, "learning_rate": "linear:0.04,0.004"}
+# Like the rate above, the best of a small grid for its arm.
+FRESH = {"inner_updates": 0, "rollout_episodes": 30, "learning_rate": "linear:0.15,0.015"}
+GAINS = (2.0, 0.6)
 
 
 def _reset(state, obs, rng):
-    obs[0] = state[0] = rng.uniform(-1.0, 1.0)
+    for axis in range(2):
+        state[axis] = rng.uniform(-1.0, 1.0)
+        obs[axis] = GAINS[axis] * state[axis]
 
 
 def _step(state, action, obs, rng):
-    obs[0] = state[0] = state[0] + action[0]
-    return -(state[0] ** 2), False
+    for axis in range(2):
+        state[axis] += 0.5 * action[axis]
+        obs[axis] = GAINS[axis] * state[axis]
+    return -(state[0] ** 2) - state[1] ** 2, False
 
 
 @functools.cache
 def regulator():
-    return task(_reset, _step, [0], 1, 1, 5)
+    """Its two sensors have unequal gains, so the way to the best weights bends."""
+    return task(_reset, _step, [0, 0], 2, 2, 3)
 
 
 class Stale(HAPGLearner):
@@ -50,17 +58,18 @@ class WithoutHessian(HAPGLearner):
 
 
 def new_agent(learner, seed, **changes):
-    agent = fastrl.HAPG(regulator(), seed=seed, threads=1, **SETTINGS | changes)
+    settings = SETTINGS | changes
+    if not settings["inner_updates"]:
+        del settings["inner_episodes"]
+    agent = fastrl.HAPG(regulator(), seed=seed, threads=1, **settings)
     agent.learner = learner(agent.run)
     return agent
 
 
 def cost(learner, seed, **changes):
-    """The mean over a run's iterations of the deterministic policy's."""
-    agent = new_agent(learner, seed, total_steps=20_000, **changes)
-    costs = []
-    agent.learn(callback=lambda *_: costs.append(-fastrl.evaluate(agent.policy, regulator(), episodes=200).mean))
-    return np.mean(costs)
+    """Of the final deterministic policy."""
+    agent = new_agent(learner, seed, total_steps=30_000, **changes).learn()
+    return -fastrl.evaluate(agent.policy, regulator(), episodes=1000).mean
 
 
 def gradient_error(learner, seed):
@@ -68,7 +77,7 @@ def gradient_error(learner, seed):
 
     The true gradients are means over 100,000 episodes. The correction has 1,000, so that its bias shows.
     """
-    agent = new_agent(learner, seed, inner_updates=0).learn(2000)
+    agent = new_agent(learner, seed, inner_updates=0).learn(6000)
     run = agent.run
     rng = np.random.default_rng(seed)
     before = run.actor.weights
@@ -89,14 +98,14 @@ def gradient_error(learner, seed):
     return np.linalg.norm(estimate - change) / np.linalg.norm(change)
 
 
-_COST = "Regulator: mean cost over a run"
+_COST = "Regulator: final cost"
 _ERROR = "Regulator: relative error of the gradient's change"
 _on = partial(cost, HAPGLearner)
 _error = partial(gradient_error, HAPGLearner)
 IDEAS = {
     "hapg-correction": Idea(_on, partial(cost, Stale), "Steps on the old gradient", _COST, True),
     "hapg-hessian": Idea(_on, partial(cost, WithoutHessian), "A correction without the Hessian", _COST, True),
-    "hapg-inner-updates": Idea(_on, partial(cost, HAPGLearner, inner_updates=0), "Only fresh gradients", _COST, True),
+    "hapg-inner-updates": Idea(_on, partial(cost, HAPGLearner, **FRESH), "Fresh gradients from small batches", _COST, True),
     "hapg-correction-error": Idea(_error, partial(gradient_error, Stale), "No correction", _ERROR, True),
     "hapg-hessian-error": Idea(
         _error, partial(gradient_error, WithoutHessian), "A correction without the Hessian", _ERROR, True

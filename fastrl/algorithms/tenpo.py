@@ -162,6 +162,7 @@ class LatentPolicyModel:
         return self.policy(weights[: self.policy.size], batch.replace(inputs=inputs))
 
     def distributions(self, weights: Tensor, batch: Minibatch) -> dict[str, Distribution]:
+        """The actions' KL already counts what a moved latent does, so a bound on the encoder's would only freeze it."""
         return {"": self(weights, batch)[0], "encoder_": self.latents(weights, batch)}
 
 

@@ -14,7 +14,7 @@ from fastrl.updates.tables import Minibatch, Table, total
 
 
 def kl_outputs(model: Stochastic, old: Tensor, new: Tensor, batch: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
-    """A piece's part of the sum of the model's mean KLs, and the outputs that `Divergence.of` reads."""
+    """A piece's part of the mean KL of the model's first distribution, and the outputs that `Divergence.of` reads."""
     before = model.distributions(old, batch)
     after = model.distributions(new, batch)
     by_row = tf.stack([before[prefix].kl(after[prefix]) for prefix in before])  # type: ignore[arg-type]
@@ -24,24 +24,22 @@ def kl_outputs(model: Stochastic, old: Tensor, new: Tensor, batch: Minibatch) ->
     for i, prefix in enumerate(before):
         outputs[f"{prefix}mean_kl"] = means[i]
         outputs[f"{prefix}largest_kl"] = largest[i]
-    return tf.reduce_sum(means), outputs
+    return means[0], outputs
 
 
 class Divergence(NamedTuple):
-    kl: np.float32  # the sum of the mean KLs, which is what a bound is on
+    kl: np.float32  # the mean KL of the first distribution, which is what a bound is on
     metrics: Metrics  # the mean and the largest KL of each distribution
 
     @classmethod
     def of(cls, outputs: Outputs) -> "Divergence":
-        kl = np.float32(0)
         metrics = {}
         for name, pieces in outputs.items():
             if name.endswith("mean_kl"):
                 metrics[name] = float(total(pieces))
-                kl += total(pieces)
             elif name.endswith("largest_kl"):
                 metrics[name] = float(pieces.max(initial=0))
-        return cls(kl, metrics)
+        return cls(np.float32(next(iter(metrics.values()))), metrics)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ def outputs_of(spec: NetworkSpec, weights: Weights, batch: Minibatch, memories: 
 
 class Stochastic(Protocol):
     def distributions(self, weights: Tensor, batch: Minibatch) -> dict[str, Distribution]:
-        """All that the weights decide for each row, by the prefix of their metrics' names."""
+        """All that the weights decide for each row, by the prefix of their metrics' names. A bound is on the first."""
 
 
 class Acting(Stochastic, Protocol):

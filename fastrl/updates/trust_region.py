@@ -29,7 +29,7 @@ class AddFisherProduct:
     """Adds a piece's part of the Hessian of the mean KL, times a vector.
 
     The KL's gradient is zero at the old weights, so this is exactly J' M J v, with J the Jacobian of the
-    distributions' parameters and M their Fisher matrix. That takes half the work of differentiating the KL twice.
+    distribution's parameters and M their Fisher matrix. That takes half the work of differentiating the KL twice.
     """
 
     model: Stochastic
@@ -41,15 +41,15 @@ class AddFisherProduct:
         # XLA would compile a loop's second derivative anew at every call.
         with tf.GradientTape(persistent=True) as tape, unrolled_loops():
             tape.watch(weights)
-            distributions = self.model.distributions(weights, batch).values()
-            parameters = [each.parameters() for each in distributions]
+            bounded, *_ = self.model.distributions(weights, batch).values()
+            parameters = bounded.parameters()
         # J' u is linear in u, so its derivative by u gives J v, whatever u holds.
         probes = tf.nest.map_structure(tf.ones_like, parameters)
         with tf.GradientTape() as transposing:
             transposing.watch(probes)
             pulled = tape.gradient(parameters, weights, output_gradients=probes)
         changes = transposing.gradient(pulled, probes, output_gradients=vector)
-        weighted = [each.fisher(change, batch.shares) for each, change in zip(distributions, changes, strict=True)]
+        weighted = bounded.fisher(changes, batch.shares)
         return so_far + tape.gradient(parameters, weights, output_gradients=weighted), {}
 
 
