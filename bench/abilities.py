@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 import fastrl
-from tests.tasks.perception import catch, recall, spot
+from tests.tasks.perception import catch, catch_demonstrations, recall, spot
 
 ON_POLICY = {"rollout_steps": 64, "epochs": 4, "learning_rate": 0.003}
 OFF_POLICY = {"num_envs": 4, "learning_starts": 500, "buffer_size": 20_000, "gradient_steps": 16, "gamma": 0.9}
@@ -47,6 +47,14 @@ def pixels():
     yield row("catch", 0.8, 1, fastrl.PPO, choice, 50_000, SIGHT, ON_POLICY)
     yield row("catch", 0.8, 1, fastrl.DQN, choice, 12_000, SIGHT, OFF_POLICY, {"n_step": 3, "learning_rate": 0.003})
     yield row("spot", 0.8, 1, fastrl.DDPG, spot(), 6000, SIGHT, OFF_POLICY, {"action_noise_std": 0.5})
+    # Without layer norms, DDPG's and TD3's actors saturate before their critics know where the ball is.
+    steady = {"n_step": 3, "layer_norm": True, "value_hidden": (64, 64)}
+    noisy = {"action_noise_std": 0.5}
+    aim = catch(continuous=True)
+    yield row("catch", 0.8, 1, fastrl.DDPG, aim, 30_000, SIGHT, OFF_POLICY, steady, noisy)
+    yield row("catch", 0.8, 1, fastrl.TD3, aim, 30_000, SIGHT, OFF_POLICY, steady, noisy)
+    yield row("catch", 0.8, 1, fastrl.SAC, aim, 12_000, SIGHT, OFF_POLICY, steady)
+    yield row("catch", 0.8, 1, fastrl.GAIL, choice, 300_000, SIGHT, {"demonstrations": catch_demonstrations(200)})
 
 
 def skills_mastered(settings, seed):

@@ -33,6 +33,7 @@ CORRECTED = {
     "reps": "the dual is solved to its end",
     "reps-gru": "the dual is solved to its end",
     "td3-lstm": "recurrent replay draws windows at any offset",
+    "tenpo-trust-region": "the bound is on the actions' KL alone",
 }
 
 

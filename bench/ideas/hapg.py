@@ -105,7 +105,9 @@ _error = partial(gradient_error, HAPGLearner)
 IDEAS = {
     "hapg-correction": Idea(_on, partial(cost, Stale), "Steps on the old gradient", _COST, True),
     "hapg-hessian": Idea(_on, partial(cost, WithoutHessian), "A correction without the Hessian", _COST, True),
-    "hapg-inner-updates": Idea(_on, partial(cost, HAPGLearner, **FRESH), "Fresh gradients from small batches", _COST, True),
+    "hapg-inner-updates": Idea(
+        _on, partial(cost, HAPGLearner, **FRESH), "Fresh gradients from small batches", _COST, True
+    ),
     "hapg-correction-error": Idea(_error, partial(gradient_error, Stale), "No correction", _ERROR, True),
     "hapg-hessian-error": Idea(
         _error, partial(gradient_error, WithoutHessian), "A correction without the Hessian", _ERROR, True

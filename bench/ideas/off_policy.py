@@ -15,11 +15,28 @@ from tests.tasks.perception import late_cue
 
 RECURRENT = {"recurrent": "gru", "recurrent_size": 16, "hidden": (16,), "value_hidden": (32,), "activation": "tanh"}
 RECURRENT |= {"num_envs": 4, "learning_starts": 500, "gradient_steps": 16, "learning_rate": 0.003, "gamma": 0.9}
+LASTING_STEPS = 40
 
 
-def cue_return(seed, cue, question, forgetful=False, **settings):
-    """A `forgetful` replay hands out empty memories in place of the stored ones."""
-    env = late_cue(cue, question)
+def _lasting_reset(state, obs, rng):
+    state[0] = 2 * rng.integers(0, 2) - 1
+    obs[0] = state[0]
+
+
+def _lasting_step(state, action, obs, rng):
+    obs[0] = 0
+    return action[0] * state[0] / LASTING_STEPS, False
+
+
+@functools.cache
+def lasting_cue():
+    """Shows -1 or 1 at the start alone, and every step pays for that sign. The best return is 1."""
+    return task(_lasting_reset, _lasting_step, [0], 1, 1, LASTING_STEPS)
+
+
+def cue_return(seed, make_env, forgetful=False, **settings):
+    """The mean over checks at 5/8 to 8/8 of the run. A `forgetful` replay hands out empty memories."""
+    env = make_env()
     agent = fastrl.TD3(env, seed=seed, threads=1, **RECURRENT | settings)
     if forgetful:
         sample = agent.replay.buffer.sample
@@ -29,7 +46,9 @@ def cue_return(seed, cue, question, forgetful=False, **settings):
             return drawn | {"memories": np.zeros_like(drawn["memories"])}
 
         agent.replay.buffer.sample = without_memories
-    return fastrl.evaluate(agent.learn().policy, env, episodes=200).mean
+    eighth = agent.settings.total_steps // 8
+    agent.learn(4 * eighth)
+    return np.mean([fastrl.evaluate(agent.learn(eighth).policy, env, episodes=200).mean for _ in range(4)])
 
 
 def _target_reset(state, obs, rng):
@@ -162,8 +181,8 @@ def q_return(seed, **settings):
     return np.mean(returns)
 
 
-_late = partial(cue_return, cue=5, question=6, sequence_length=6, total_steps=4000)
-_far = partial(cue_return, cue=2, question=10, sequence_length=4, burn_in=2, total_steps=12_000)
+_late = partial(cue_return, make_env=late_cue, sequence_length=6, total_steps=4000)
+_far = partial(cue_return, make_env=lasting_cue, sequence_length=4, burn_in=2, total_steps=8000)
 _chain = partial(
     final_return, "DQN", partial(chain, 60), hidden=(16, 16), total_steps=40_000, train_every=128, learning_rate=1e-3
 )
@@ -179,7 +198,7 @@ IDEAS = {
         _far,
         partial(_far, forgetful=True),
         "Windows start empty",
-        "Cue at step 2, question at 10, `sequence_length=4`: return",
+        "A cue that counts for 40 steps, `sequence_length=4`: return",
     ),
     "parameter-noise": Idea(
         partial(_chain, param_noise=True, param_noise_target=0.05, param_noise_adapt_every=4),

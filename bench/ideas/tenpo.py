@@ -54,7 +54,9 @@ def tolerance(seed, **settings):
     reached = []
     for latent, kwargs in zip(agent.latents, agent.settings.tasks, strict=True):
         for miss in rng.normal(0, 0.5, (50, len(latent))):
-            played = fastrl.evaluate(agent.policy_for(latent=latent + miss), "MultiGoal-v0", env_kwargs=kwargs, episodes=1)
+            played = fastrl.evaluate(
+                agent.policy_for(latent=latent + miss), "MultiGoal-v0", env_kwargs=kwargs, episodes=1
+            )
             reached.append(played.lengths[0] < 50)
     return np.mean(reached)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import scipy  # Its submodules load on first use.
+import threadpoolctl
 from gymnasium import spaces
 
 from fastrl._base import checks
@@ -300,6 +301,12 @@ def imitate(run: Run[REPSSettings], batch: Batch, importance: np.ndarray) -> Met
     return metrics
 
 
+def _one_blas_thread() -> threadpoolctl.threadpool_limits:
+    """At the dual's sizes BLAS's threads gain nothing, and beside another run they mostly wait for each other."""
+    scipy.linalg.get_blas_funcs("gemm")  # SciPy has a BLAS of its own, which must be loaded for the limit to find it.
+    return threadpoolctl.threadpool_limits(1, user_api="blas")
+
+
 class REPS(Agent[REPSSettings]):
     """Relative entropy policy search: weigh whole episodes' steps by their Bellman errors, and imitate them."""
 
@@ -318,8 +325,10 @@ class REPS(Agent[REPSSettings]):
     def iterate(self, run: Run[REPSSettings]) -> Metrics:
         rng = run.rng("episodes", run.updates)
         rollout = Rollout(*record_at_least(self._engine, run.actor, run.settings.min_steps, self.horizon, rng))
-        importance, dual_metrics = self.weighing.weigh(self.rewards.score(rollout.batch))
-        metrics = imitate(run, rollout.batch, importance) | dual_metrics
+        batch = self.rewards.score(rollout.batch)
+        with _one_blas_thread():
+            importance, dual_metrics = self.weighing.weigh(batch)
+            metrics = imitate(run, rollout.batch, importance) | dual_metrics
         metrics |= self.rewards.train()
         run.count(rollout)
         return metrics

@@ -28,7 +28,9 @@ def _simulators(env: object) -> set[int]:
     """What an environment object really steps, whatever wraps it."""
     if not isinstance(env, _OBJECTS):
         return set()
-    return {id(env.unwrapped), *(id(each.unwrapped) for each in getattr(env.unwrapped, "envs", ()))}
+    inner = env.unwrapped
+    copies = inner.envs if isinstance(inner, gymnasium.vector.SyncVectorEnv) else []
+    return {id(inner), *(id(each.unwrapped) for each in copies)}
 
 
 @contextlib.contextmanager

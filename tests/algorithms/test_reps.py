@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -131,3 +132,17 @@ def test_the_weighted_fit_and_its_gradient(name, eager):
     gradient = support.gradient_of(WeightedLikelihood(model), ruined, flat, 0.3)
     assert gradient.loss == pytest.approx(expected(flat), rel=1e-5)
     np.testing.assert_allclose(gradient.vector, reference.gradient(expected, flat), atol=2e-5)
+
+
+def test_the_dual_is_solved_on_one_blas_thread(monkeypatch):
+    solve, counts = Dual.solve, set()
+
+    def counting(dual, iterations):
+        solution = solve(dual, iterations)
+        counts.update(each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas")
+        return solution
+
+    monkeypatch.setattr(Dual, "solve", counting)
+    with threadpoolctl.threadpool_limits(2):
+        fastrl.REPS("CartPole-v1", min_steps=200, hidden=(4,)).learn(1)
+    assert counts == {1}

@@ -83,10 +83,12 @@ def test_the_gradient_reaches_the_encoder_through_the_latent_and_its_entropy(nam
     gradient = support.gradient_of(objective, table, flat, TENPOScalars(0.3, 0.0, 0.0)).vector
     np.testing.assert_allclose(gradient, reference.gradient(loss, flat), atol=2e-5)
 
-    # The trust region covers both networks.
+    # The trust region bounds the actions' KL, which the encoder's weights move too.
     product, _ = table.scan(support.RUNNER, AddFisherProduct(model), 0 * flat, table.whole, (flat, vector))
-    pairs = zip(distributions(flat.astype(float)), distributions(flat + 1e-4 * vector.astype(float)), strict=True)
-    assert vector @ product == pytest.approx(2e8 * sum(support.mean(a.kl(b), table) for a, b in pairs), rel=2e-3)
+    before, _ = distributions(flat.astype(float))
+    after, _ = distributions(flat + 1e-4 * vector.astype(float))
+    assert vector @ product == pytest.approx(2e8 * support.mean(before.kl(after), table), rel=2e-3)
+    assert np.abs(product[plain.size :]).max() > 0
 
 
 def test_the_inference_loss_and_its_gradient(eager):

@@ -19,7 +19,7 @@ TOLERANCE = 0.01
 THREADS = "threads"
 EXPECTED_WARNINGS = ("ignore:.*not bit-exact", "ignore:.*goes on with new episodes", "ignore:episodes vary in length")
 # Whose update was wrong in that release. All that does not follow from the weights must still go on as it did.
-CORRECTED = ("reps", "reps-gru", "td3-lstm")
+CORRECTED = ("reps", "reps-gru", "td3-lstm", "tenpo-trust-region")
 LEARNED = ("policy/weights", "learner/", "metrics/")
 # tests/training/test_windows.py checks what becomes of these.
 MIGRATED = ("parts/replay/finished/", "parts/replay/open/")

@@ -79,6 +79,12 @@ def test_evaluation_never_steps_the_training_instance(tmp_path):
     assert row["eval_length"] == 9 != row["episode_length"]
 
 
+def test_an_environment_may_have_an_attribute_named_envs():
+    env = Counter()
+    env.envs = 3
+    assert small_es(env, num_envs=1, eval_every=1).learn(1, eval_env=Counter(length=9)).history[-1]["eval_length"] == 9
+
+
 def test_a_failing_evaluation_loses_no_training(tmp_path):
     broken = Counter()
     broken.step = lambda _: 1 / 0
