@@ -84,7 +84,7 @@ class ParameterNoise:
         every = self._run.settings_of(ParameterNoiseSettings).param_noise_adapt_every
         gaps = []
         for i in np.flatnonzero(minibatches.numbers[: minibatches.count] % every == 0):
-            gaps.append(self._measure(sample, i))
+            gaps.append(self._measure(sample, int(i)))
             sigma = self._explorer.sigma * ADAPTATION if gaps[-1] < target else self._explorer.sigma / ADAPTATION
             self._explorer.sigma = min(max(sigma, MIN_SIGMA), MAX_SIGMA)
         return {"param_noise_gap": sum(gaps) / len(gaps)} if gaps else {}

@@ -155,8 +155,9 @@ class Builder:
             order = best_order(shape)
             result = allocate(shape, order)
             if order and order[-1] == 0:
-                turned = (view.picked([1, 0]) for view in (result, right, left))
-                self._multiply(*turned, row_axis=1 if sums_rows else 2)
+                swapped = [1, 0]
+                row_axis = 1 if sums_rows else 2
+                self._multiply(result.picked(swapped), right.picked(swapped), left.picked(swapped), row_axis)
             else:
                 self._multiply(result, left, right, row_axis=1 if sums_rows else 0)
             self._known[key] = result

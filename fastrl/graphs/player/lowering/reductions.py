@@ -128,7 +128,7 @@ def _matrix_product(builder: Builder, node: Node) -> View:
             for axis, index in enumerate(position):
                 factor = factor.sliced(axis, index, 1)
             matrices.append(factor.picked([-1, -2] if node.attribute(flag) else [-2, -1]))
-        products.append(builder.product(*matrices, sums_rows=node.attribute(flags[0])))
+        products.append(builder.product(matrices[0], matrices[1], sums_rows=node.attribute(flags[0])))
     return builder.reshape(builder.concatenate(products, 0), batch + products[0].shape)
 
 
