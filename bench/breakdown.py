@@ -21,6 +21,7 @@ from peers import load_workload
 
 import fastrl
 from fastrl.arrays import RunningStats, TransitionBuffer
+from fastrl.graphs.library import tf
 from fastrl.graphs.runner import Runner
 from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.policy import actor_of
@@ -81,8 +82,10 @@ def instrument():
 
 
 def matrix_product_rate():
-    matrix = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+    """Of the faster library, since NumPy's BLAS does not use the widest vectors of every CPU."""
+    matrices = np.ones((2048, 2048), np.float32), tf.ones((2048, 2048))
+    seconds = [min(timeit.repeat(lambda each=each: each @ each, number=1, repeat=16)) for each in matrices]
+    return 2 * 2048**3 / min(seconds)
 
 
 def copying_rate():
