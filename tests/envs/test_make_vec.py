@@ -155,7 +155,7 @@ def _count_on(state, action, obs, rng):
 
 
 def test_helper_threads_change_nothing_and_pass_on_faults(monkeypatch):
-    monkeypatch.setattr("fastrl.envs.lockstep.worthwhile_threads", lambda threads, *_: threads)
+    monkeypatch.setattr("fastrl.envs.lockstep.worthwhile_threads", lambda threads, *_, least: threads)
     box = gymnasium.spaces.Box(0, 2, (1,))
     env = fastrl.CompiledEnv(
         _count, _count_on, initial_state=[0], observation_space=box, action_space=box, max_episode_steps=9

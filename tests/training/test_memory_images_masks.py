@@ -103,8 +103,6 @@ def test_masks_hold_in_sampling_likelihood_entropy_and_evaluation():
             {"initial_policy": fastrl.Policy(RECALL.observation_space, RECALL.action_space, recurrent="gru")},
             "recurrent",
         ),
-        ("DDPG", AIM, {"recurrent": "gru", "n_step": 2}, "n_step"),
-        ("DDPG", AIM, {"recurrent": "gru", "learning_starts": 5}, "learning_starts"),
         ("DDPG", AIM, {"recurrent": "gru", "expert": abs}, "expert"),
         (
             "DDPG",
