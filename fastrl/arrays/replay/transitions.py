@@ -159,26 +159,29 @@ class TransitionBuffer(Ring):
         made = links.Links(self._schema, self._next, ring["_rows"], self._num_envs, ring["_added"], content)
         return {**ring, "_links": made}
 
+    @contextlib.contextmanager
+    def _drawn_ahead(self, n: int, unfinished: int, counts: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+        capacity = self.capacity or links.MAX_CAPACITY
+        before = self._rng.bit_generator.state
+        newest = (self._added - unfinished + counts - 1)[:, None]
+        indices = (self._rng.random((len(counts), n)) * np.minimum(newest + 1, capacity)).astype(np.int64)
+        # A row's age, which wraps around with the ring.
+        ages = newest % capacity - indices
+        ages += capacity * (ages < 0)
+        numbers = counts[:, None] - 1 - ages
+        try:
+            yield self.get(indices * (numbers < 0)), numbers
+        except BaseException:
+            self._rng.bit_generator.state = before
+            raise
 
-@contextlib.contextmanager
+
 def drawn_ahead(
     buffer: TransitionBuffer, n: int, unfinished: int, counts: np.ndarray
-) -> Iterator[tuple[Batch, np.ndarray]]:
+) -> contextlib.AbstractContextManager[tuple[Batch, np.ndarray]]:
     """The uniform minibatches of `n` that `sample` would give later. An error in the block undoes the draws.
 
     Number the steps from the buffer's `unfinished` newest ones on; minibatch i is drawn once there are counts[i] of
     them. Beside the transitions comes each one's number. Those with one from 0 up are placeholders.
     """
-    capacity = buffer.capacity or links.MAX_CAPACITY
-    before = buffer._rng.bit_generator.state
-    newest = (buffer._added - unfinished + counts - 1)[:, None]
-    indices = (buffer._rng.random((len(counts), n)) * np.minimum(newest + 1, capacity)).astype(np.int64)
-    # A row's age, which wraps around with the ring.
-    ages = newest % capacity - indices
-    ages += capacity * (ages < 0)
-    numbers = counts[:, None] - 1 - ages
-    try:
-        yield buffer.get(indices * (numbers < 0)), numbers
-    except BaseException:
-        buffer._rng.bit_generator.state = before
-        raise
+    return buffer._drawn_ahead(n, unfinished, counts)
