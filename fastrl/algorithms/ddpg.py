@@ -16,9 +16,9 @@ from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
 from fastrl.training.agent import Agent
-from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
+from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.replay import Replay, Sample, WindowSettings
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
@@ -167,18 +167,11 @@ class DDPG(Agent[DDPGSettings]):
         self.explorer = run.add(explorer, "exploration")
         self.parameter_noise = ParameterNoise.if_enabled(run, explorer, action_distance, self.networks.connections)
         self.replay = Replay(run, engine, explorer, self.networks.remembering if run.actor.spec.recurrent else None)
-        self.bursts = Bursts(run, self.replay, explorer, wanted=not self.parameter_noise)
+        adapt = self.parameter_noise.adapt if self.parameter_noise else None
+        self.loop = OffPolicyLoop(run, self.replay, self.learner.learn, after_learning=adapt)
 
     def iterate(self, run: Run[DDPGSettings]) -> dict[str, Numbers]:
-        cycle = self.bursts.play(self.learner.learn)  # Many of the following at once, where that is possible.
-        if cycle is None:
-            cycle = self.replay.fill()
-            for sample in self.replay.samples(cycle):
-                outputs = self.learner.learn(sample)
-                self.replay.prioritize(sample, outputs)
-                cycle.record(outputs)
-                if self.parameter_noise:
-                    cycle.record(self.parameter_noise.adapt(sample, run.settings.param_noise_target or 0.0))
+        cycle = self.loop.iterate()
         metrics = cycle.means("value_loss", "policy_loss", "q_mean")
         if self.parameter_noise:
             metrics |= self.parameter_noise.metrics(cycle)

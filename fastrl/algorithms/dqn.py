@@ -22,15 +22,16 @@ from fastrl.options.feedback import RESTORED_FEEDBACK, Feedback, FeedbackSetting
 from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, Query
+from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.agent import Agent
-from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
+from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.parts import Group
-from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
+from fastrl.training.replay import OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of
@@ -267,12 +268,19 @@ class DQN(Agent[DQNSettings]):
         self.explorer = run.add(Explorer(run, self._exploration, settings.param_noise_std), "exploration")
         self.parameter_noise = ParameterNoise.if_enabled(run, self.explorer, choice_distance)
         self.replay = Replay(run, engine, self.explorer)
-        self.bursts = Bursts(run, self.replay, self.explorer, wanted=not (self.parameter_noise or settings.dueling))
+        self.loop = OffPolicyLoop(
+            run,
+            self.replay,
+            self._learn,
+            watch=self.feedback.watch if self.feedback else None,
+            after_learning=self._adapt_noise if self.parameter_noise else None,
+            in_bursts=not settings.dueling,
+        )
         self._publish()
         run.after_loading.append(self._publish)
 
     def iterate(self, run: Run[DQNSettings]) -> dict[str, Numbers]:
-        cycle = self.bursts.play(self.learner.learn) or self._explore_and_learn()
+        cycle = self.loop.iterate()
         self._publish()
         metrics = cycle.means("value_loss", "q_mean", *(["feedback_loss"] if self.feedback else []))
         if self.parameter_noise:
@@ -286,19 +294,14 @@ class DQN(Agent[DQNSettings]):
             metrics["feedback_count"] = len(self.feedback.ratings)
         return metrics
 
-    def _explore_and_learn(self) -> Cycle:
-        """One iteration. A burst is many of these at once."""
-        cycle = self.replay.fill(self.feedback.watch if self.feedback else None)
-        for sample in self.replay.samples(cycle):
-            outputs = self.learner.learn(sample)
-            if self.feedback:
-                outputs |= self.feedback.learn(sample)
-            self.replay.prioritize(sample, outputs)
-            cycle.record(outputs)
-            if self.parameter_noise:
-                self._publish()
-                cycle.record(self.parameter_noise.adapt(sample, self._noise_target()))
-        return cycle
+    def _learn(self, sample: Sample) -> Outputs:
+        outputs = self.learner.learn(sample)
+        return outputs | self.feedback.learn(sample) if self.feedback else outputs
+
+    def _adapt_noise(self, sample: Sample) -> Metrics:
+        assert self.parameter_noise
+        self._publish()
+        return self.parameter_noise.adapt(sample, self._noise_target())
 
     @property
     def epsilon(self) -> float:

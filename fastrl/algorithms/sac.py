@@ -16,9 +16,9 @@ from fastrl.training import fields as f
 from fastrl.training import q_queries
 from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings, squashed_policy
 from fastrl.training.agent import Agent
-from fastrl.training.bursts import Bursts
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
+from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.replay import Replay, Sample
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
@@ -152,15 +152,9 @@ class SAC(Agent[SACSettings]):
         explorer = Explorer(run, lambda warming_up, _: Exploration(run.actor, warming_up))
         self.explorer = run.add(explorer, "exploration")
         self.replay = Replay(run, engine, explorer)
-        self.bursts = Bursts(run, self.replay, explorer)
+        self.loop = OffPolicyLoop(run, self.replay, self.learner.learn)
 
     def iterate(self, run: Run[SACSettings]) -> dict[str, Numbers]:
-        cycle = self.bursts.play(self.learner.learn)  # Many of the following at once, where that is possible.
-        if cycle is None:
-            cycle = self.replay.fill()
-            for sample in self.replay.samples(cycle):
-                outputs = self.learner.learn(sample)
-                self.replay.prioritize(sample, outputs)
-                cycle.record(outputs)
+        cycle = self.loop.iterate()
         metrics = cycle.means("value_loss", "policy_loss", "q_mean", "entropy", "entropy_coef")
         return metrics | {"learning_rate": cycle.learning_rate}

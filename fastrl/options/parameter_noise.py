@@ -78,10 +78,13 @@ class ParameterNoise:
         perturbed = perturbable_weights(run.actor.spec, settings.param_noise_layers) * connections
         return cls(run, explorer, distance, perturbed) if settings.param_noise else None
 
-    def adapt(self, sample: Sample, target: float) -> Metrics:
-        """Once for every param_noise_adapt_every updates, on that update's minibatch."""
+    def adapt(self, sample: Sample, target: float | None = None) -> Metrics:
+        """Once for every param_noise_adapt_every updates, on that update's minibatch. `target` replaces the setting."""
         minibatches = sample.minibatches
-        every = self._run.settings_of(ParameterNoiseSettings).param_noise_adapt_every
+        settings = self._run.settings_of(ParameterNoiseSettings)
+        every = settings.param_noise_adapt_every
+        if target is None:
+            target = settings.param_noise_target or 0.0
         gaps = []
         for i in np.flatnonzero(minibatches.numbers[: minibatches.count] % every == 0):
             gaps.append(self._measure(sample, int(i)))

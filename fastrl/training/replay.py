@@ -271,7 +271,7 @@ class Replay:
         settings = run.settings
         self._run = run
         self._engine = engine
-        self._explorer = explorer
+        self.explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
         self.buffer = run.add(_new_buffer(run, self._choices, remembering), "replay")
         self.warm_up = run.learned.add(WarmUp(run))
@@ -284,7 +284,7 @@ class Replay:
         cycle = Cycle(run, run.steps)
         end = (run.steps // run.settings.train_every + 1) * run.settings.train_every
         while run.steps < end:
-            behaviour = self._explorer.behaviour(self.warm_up.goes_on)._replace(watch=watch)
+            behaviour = self.explorer.behaviour(self.warm_up.goes_on)._replace(watch=watch)
             steps = math.ceil((end - run.steps) / run.settings.num_envs)
             try:
                 rollout = Rollout(*self._engine.collect(run.actor, steps, behaviour))

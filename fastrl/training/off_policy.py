@@ -1,0 +1,46 @@
+"""The one loop of the algorithms with a replay: explore and store, then learn from what is drawn."""
+
+from collections.abc import Callable, Mapping
+
+from fastrl._base.schedules import Numbers
+from fastrl.graphs.seam import Outputs
+from fastrl.training.bursts import Bursts
+from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
+from fastrl.training.run import Run
+
+
+class OffPolicyLoop:
+    """`learn(sample)` takes the updates, and returns their outputs.
+
+    `watch` sees each step as in a Behaviour. `after_learning(sample)` follows each call of `learn`, and returns further
+    metrics. Both need Python between iterations, so they rule out bursts, as `in_bursts=False` does.
+    """
+
+    def __init__(
+        self,
+        run: Run[OffPolicySettings],
+        replay: Replay,
+        learn: Callable[[Sample], Outputs],
+        *,
+        watch: Callable[..., None] | None = None,
+        after_learning: Callable[[Sample], Mapping[str, Numbers]] | None = None,
+        in_bursts: bool = True,
+    ) -> None:
+        self._replay = replay
+        self._learn = learn
+        self._watch = watch
+        self._after_learning = after_learning
+        self._bursts = Bursts(run, replay, replay.explorer, wanted=in_bursts and not (watch or after_learning))
+
+    def iterate(self) -> Cycle:
+        """One iteration or, where a burst is possible, many at once."""
+        if cycle := self._bursts.play(self._learn):
+            return cycle
+        cycle = self._replay.fill(self._watch)
+        for sample in self._replay.samples(cycle):
+            outputs = self._learn(sample)
+            self._replay.prioritize(sample, outputs)
+            cycle.record(outputs)
+            if self._after_learning:
+                cycle.record(self._after_learning(sample))
+        return cycle
