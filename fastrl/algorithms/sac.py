@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -69,12 +70,22 @@ class SACStep:
         log_slope = 2 * (math.log(2) - raw - tf.nn.softplus(-2 * raw))  # log(1 - tanh^2), without cancellation
         return tf.tanh(raw), -tf.reduce_sum(0.5 * noise**2 + log_std + 0.5 * math.log(math.tau) + log_slope, axis=1)
 
+    def value(self, critics: Tensor, inputs: Inputs, actions: Tensor) -> Tensor:
+        return self.model.least_q(critics, inputs, actions)
+
+    def targets(self, critics: Tensor, inputs: Inputs, actions: Tensor, bonus: Tensor, batch: Transitions) -> Tensor:
+        """The soft Bellman target (eqs. 3 and 5), from the successors' inputs, actions and entropy `bonus`."""
+        return batch.rewards + batch.discounts * (self.value(critics, inputs, actions) + bonus)
+
+    def value_loss(self, critics: Tensor, inputs: Inputs, batch: Transitions, targets: Tensor) -> Loss:
+        return self.model.bellman_error(critics, inputs, batch, targets)
+
     def policy_loss(
         self, actor: Tensor, critics: Tensor, alpha: Tensor, inputs: Inputs, batch: Transitions, scalars: SACScalars
     ) -> Loss:
         """mean(alpha log p - Q) (eq. 9)."""
         actions, log_prob = self.draw(actor, inputs, batch.noise)
-        q = self.model.least_q(critics, inputs, actions)
+        q = self.value(critics, inputs, actions)
         entropy = -tf.reduce_mean(log_prob)
         imitation = expert.imitation_loss(actions, q, batch, scalars.shared.imitation_coef)
         loss = imitation - tf.reduce_mean(q) - alpha * entropy
@@ -86,11 +97,9 @@ class SACStep:
         inputs, next_inputs = model.inputs(batch)
         alpha = tf.exp(state.log_entropy_coef.weights[0])
 
-        # The critics approach the soft Bellman target (eqs. 3 and 5).
         next_actions, next_log_prob = self.draw(state.actor.weights, next_inputs, batch.target_noise)
-        next_value = model.least_q(state.critics_target, next_inputs, next_actions) - alpha * next_log_prob
-        targets = batch.rewards + batch.discounts * next_value
-        gradient, value_loss = gradient_of(model.bellman_error, state.critics.weights, inputs, batch, targets)
+        targets = self.targets(state.critics_target, next_inputs, next_actions, -alpha * next_log_prob, batch)
+        gradient, value_loss = gradient_of(self.value_loss, state.critics.weights, inputs, batch, targets)
         critics = model.step_critics(state.critics, gradient, batch.number, shared)
 
         gradient, policy_loss = gradient_of(
@@ -108,10 +117,16 @@ class SACStep:
 
 
 class SACLearner:
-    def __init__(self, run: Run[SACSettings]) -> None:
+    def __init__(
+        self,
+        run: Run[SACSettings],
+        new_step: Callable[[ActorCritic], SACStep] = SACStep,
+        critic_count: int = 2,
+        quantiles: int | None = None,
+    ) -> None:
         self.run = run
-        self.networks = ActorAndCritics(run, 2, self._first_state)
-        self.step = SACStep(self.networks.model)
+        self.networks = ActorAndCritics(run, critic_count, self._first_state, quantiles)
+        self.step = new_step(self.networks.model)
 
     def _first_state(self, actor: np.ndarray, critics: np.ndarray) -> SACState:
         log_alpha = np.array([math.log(self.run.settings.entropy_coef)], np.float32)
@@ -140,12 +155,13 @@ class SAC(Agent[SACSettings]):
     step = q_queries.step
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
+    _new_learner = SACLearner
 
     def build(self, run: Run[SACSettings]) -> None:
         guided = expert.has_expert(run)
         engine = run.open_engine(stepped=guided)
         run.start(expert.with_any_expert(run, squashed_policy(run, type(self).__name__, "tanh_gaussian", guided)))
-        self.learner = SACLearner(run)
+        self.learner = self._new_learner(run)
         self.networks = self.learner.networks
         self.estimate_q = self.networks.q
         # After the warm-up, the policy's own randomness explores.

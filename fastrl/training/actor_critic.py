@@ -60,14 +60,20 @@ class ActorAndCritics(Generic[StateT]):
     """The networks, and their weights. The run's policy follows the actor.
 
     `first_state(actor, critics)` makes a step's state from the first weights. It has AdamStates of those names.
+    With `quantiles`, each critic has that many outputs.
     """
 
     def __init__(
-        self, run: Run[ActorCriticSettings], critic_count: int, first_state: Callable[[np.ndarray, np.ndarray], StateT]
+        self,
+        run: Run[ActorCriticSettings],
+        critic_count: int,
+        first_state: Callable[[np.ndarray, np.ndarray], StateT],
+        quantiles: int | None = None,
     ) -> None:
         settings = run.settings
         actor = run.actor
         critic = critic_spec(actor, settings.hidden if settings.value_hidden is None else settings.value_hidden)
+        critic = dataclasses.replace(critic, outputs=quantiles or 1)
         summary = summary_spec(actor)
         self._run = run
         self.model = ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary)

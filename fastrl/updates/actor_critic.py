@@ -76,17 +76,20 @@ class ActorCritic:
         """The actor's, without noise."""
         return tf.tanh(inputs.outputs(self.actor, weights)[:, : self.action_size])
 
-    def q(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> list[Tensor]:
-        """Each critic's estimates, of shape (rows,)."""
+    def outputs(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> list[Tensor]:
+        """Each critic's, of shape (rows, 1) or (rows, quantiles)."""
         estimates = []
         for i, own in enumerate(tf.split(weights, self.critic_count)):
             seen = [inputs.rows]
             if self.summary:
                 own, summary = tf.split(own, [self.critic.size, self.summary.size])
                 seen.append(inputs.outputs(self.summary, summary, 1 + i))
-            outputs = forward(self.critic, unflatten(self.critic, own), tf.concat([*seen, actions], axis=1))
-            estimates.append(outputs[:, 0])
+            estimates.append(forward(self.critic, unflatten(self.critic, own), tf.concat([*seen, actions], axis=1)))
         return estimates
+
+    def q(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> list[Tensor]:
+        """Each critic's estimates, of shape (rows,)."""
+        return [outputs[:, 0] for outputs in self.outputs(weights, inputs, actions)]
 
     def least_q(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> Tensor:
         return tf.minimum(*self.q(weights, inputs, actions))
