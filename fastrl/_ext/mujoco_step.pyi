@@ -8,13 +8,20 @@ COSINE: int
 HEALTHY: int
 POSITION: int
 COST: int
+DISTANCE: int
 CALL_ADDRESS: int
 
 def guard_errors(set_log_handler: int) -> None: ...
 
 class Simulator:
     def __init__(
-        self, addresses: dict[str, Any], numbers: dict[str, Any], terms: list[Any], shown: np.ndarray, owners: Any
+        self,
+        addresses: dict[str, Any],
+        numbers: dict[str, Any],
+        terms: list[Any],
+        start: tuple,
+        shown: np.ndarray,
+        owners: Any,
     ) -> None: ...
     @property
     def address(self) -> int: ...

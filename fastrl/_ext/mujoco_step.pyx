@@ -4,7 +4,8 @@ One function serves every task. What a task observes and pays is a table of term
 the simulator's mjData.
 """
 
-from libc.math cimport cos, fabs, fmax, fmin, log, sin, sqrt
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.math cimport cos, fabs, fmax, fmin, hypot, log, sin, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
@@ -23,15 +24,17 @@ cdef enum:  # As in env_calls.py.
     RESET_RAISED = 2
     STEP_RAISED = 3
 
-cdef enum:  # What a term does with each of its numbers x. `clipped` is x held within [low, high].
+# What a term does with each of its numbers x, which is a value less its origin. `clipped` is x held within [low, high].
+cdef enum:
     SHOWN_ = 0  # observe clipped
     SINE_ = 1  # observe sin(x)
     COSINE_ = 2  # observe cos(x)
     HEALTHY_ = 3  # require low < x < high
     POSITION_ = 4  # add weight * x to the position whose change is paid
     COST_ = 5  # charge weight * (clipped - center)^2, the term's sum being held within [least, most]
+    DISTANCE_ = 6  # charge weight * the length of all x
 
-SHOWN, SINE, COSINE, HEALTHY, POSITION, COST = range(6)
+SHOWN, SINE, COSINE, HEALTHY, POSITION, COST, DISTANCE = range(7)
 
 # Beyond this MuJoCo itself calls a simulation unstable.
 cdef double LARGEST = 1e10
@@ -39,11 +42,15 @@ cdef double LARGEST = 1e10
 cdef struct Term:
     int role
     const double* values
+    const double* origin  # or NULL
     Py_ssize_t count
     double low, high, weight, center, least, most
 
-cdef enum:
-    MAX_TERMS = 64
+cdef struct Placement:  # A point drawn in a rectangle, until its distance from zero is between nearest and farthest.
+    double* point  # or NULL
+    double low[2]
+    double high[2]
+    double nearest, farthest
 
 cdef struct Simulation:
     const void* model
@@ -56,8 +63,12 @@ cdef struct Simulation:
     double* ctrl
     Py_ssize_t nq, nv, nu, state_size, term_count
     const int* alarms[3]
-    Term terms[MAX_TERMS]
-    double healthy_reward, reset_noise
+    Term* terms
+    const double* qpos_start
+    const double* qpos_noise
+    const double* qvel_noise
+    Placement placement
+    double healthy_reward
     bint ends_when_unhealthy, gaussian_velocities
     double* shown
     # The call in progress.
@@ -82,14 +93,26 @@ cdef inline double gaussian(uint64_t* stream) noexcept nogil:
     return radius * cos(6.283185307179586 * unit(stream))
 
 
+cdef void place(Placement* placement, uint64_t* stream) noexcept nogil:
+    cdef double* point = placement.point
+    cdef Py_ssize_t axis
+    while True:
+        for axis in range(2):
+            point[axis] = placement.low[axis] + (placement.high[axis] - placement.low[axis]) * unit(stream)
+        if placement.nearest < hypot(point[0], point[1]) < placement.farthest:
+            return
+
+
 cdef void start(void* argument) noexcept nogil:
     cdef Simulation* s = <Simulation*>argument
     cdef Py_ssize_t i
     s.reset_data(s.model, s.data)
     for i in range(s.nq):
-        s.qpos[i] += s.reset_noise * (2 * unit(s.stream) - 1)
+        s.qpos[i] = s.qpos_start[i] + s.qpos_noise[i] * (2 * unit(s.stream) - 1)
     for i in range(s.nv):
-        s.qvel[i] += s.reset_noise * (gaussian(s.stream) if s.gaussian_velocities else 2 * unit(s.stream) - 1)
+        s.qvel[i] += s.qvel_noise[i] * (gaussian(s.stream) if s.gaussian_velocities else 2 * unit(s.stream) - 1)
+    if s.placement.point:
+        place(&s.placement, s.stream)
     s.forward(s.model, s.data)
 
 
@@ -117,7 +140,7 @@ cdef Reading read(Simulation* s) noexcept nogil:
     for k in range(s.term_count):
         term, cost = &s.terms[k], 0
         for i in range(term.count):
-            x = term.values[i]
+            x = term.values[i] - term.origin[i] if term.origin else term.values[i]
             clipped = term.low if x < term.low else term.high if x > term.high else x
             result.stable &= fabs(x) <= LARGEST
             if term.role <= COSINE_:
@@ -127,10 +150,14 @@ cdef Reading read(Simulation* s) noexcept nogil:
                 result.healthy &= term.low < x < term.high
             elif term.role == POSITION_:
                 result.position += term.weight * x
+            elif term.role == DISTANCE_:
+                cost += x * x
             else:
                 cost += term.weight * (clipped - term.center) * (clipped - term.center)
         if term.role == COST_:
             result.cost += fmin(fmax(cost, term.least), term.most)
+        elif term.role == DISTANCE_:
+            result.cost += term.weight * sqrt(cost)
     return result
 
 
@@ -168,18 +195,23 @@ def guard_errors(size_t set_log_handler):
     install_guard(set_log_handler)
 
 
+cdef double* address_of(array):
+    return NULL if array is None else <double*><size_t>array.ctypes.data
+
+
 cdef class Simulator:
     """One thread's mjData and the task's terms over it. `owners` keeps the memory behind the addresses alive."""
 
     cdef Simulation simulation
     cdef object owners
 
-    def __init__(self, dict addresses, dict numbers, list terms, double[::1] shown, owners):
+    def __init__(self, dict addresses, dict numbers, list terms, start, double[::1] shown, owners):
         cdef Simulation* s = &self.simulation
         cdef Py_ssize_t k
-        if len(terms) > MAX_TERMS:
-            raise ValueError(f"a task has at most {MAX_TERMS} terms, got {len(terms)}")
-        self.owners = owners, shown
+        s.terms = <Term*>PyMem_Calloc(len(terms), sizeof(Term))
+        if not s.terms:
+            raise MemoryError
+        self.owners = owners, start, shown
         s.shown = &shown[0]
         s.model, s.data = <void*><size_t>addresses["model"], <void*><size_t>addresses["data"]
         s.step, s.forward = <Advance><size_t>addresses["mj_step"], <Advance><size_t>addresses["mj_forward"]
@@ -193,13 +225,25 @@ cdef class Simulator:
             s.alarms[k] = <const int*><size_t>addresses["alarms"][k]
         s.nq, s.nv, s.nu, s.state_size = numbers["nq"], numbers["nv"], numbers["nu"], numbers["state_size"]
         s.signature, s.frame_skip = numbers["signature"], numbers["frame_skip"]
-        s.healthy_reward, s.reset_noise = numbers["healthy_reward"], numbers["reset_noise"]
+        s.healthy_reward = numbers["healthy_reward"]
         s.ends_when_unhealthy, s.gaussian_velocities = numbers["ends_when_unhealthy"], numbers["gaussian_velocities"]
         s.term_count = len(terms)
-        for k, (role, values, low, high, weight, center, least, most) in enumerate(terms):
+        for k, (role, values, low, high, weight, center, least, most, origin) in enumerate(terms):
             s.terms[k] = Term(
-                role, <const double*><size_t>values.ctypes.data, values.size, low, high, weight, center, least, most
+                role, address_of(values), address_of(origin), values.size, low, high, weight, center, least, most
             )
+        s.qpos_start = address_of(start.qpos)
+        s.qpos_noise = address_of(start.qpos_noise)
+        s.qvel_noise = address_of(start.qvel_noise)
+        if start.placement:
+            s.placement.point = address_of(start.placement.point)
+            s.placement.low = start.placement.low
+            s.placement.high = start.placement.high
+            s.placement.nearest = start.placement.nearest
+            s.placement.farthest = start.placement.farthest
+
+    def __dealloc__(self):
+        PyMem_Free(self.simulation.terms)
 
     @property
     def address(self):

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastrl._ext.mujoco_step import COSINE, COST, HEALTHY, POSITION, SHOWN, SINE
+from fastrl._ext.mujoco_step import COSINE, COST, DISTANCE, HEALTHY, POSITION, SHOWN, SINE
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
 
 
 class Term(NamedTuple):
-    """See `_ext/mujoco_step.pyx`. `values` is contiguous."""
+    """See `_ext/mujoco_step.pyx`. `values` and `origin` are contiguous, and of one size."""
 
     role: int
     values: np.ndarray
@@ -26,6 +26,30 @@ class Term(NamedTuple):
     center: float = 0.0
     least: float = -math.inf
     most: float = math.inf
+    origin: np.ndarray | None = None
+
+
+class Placement(NamedTuple):
+    """Two entries of qpos, drawn in a rectangle until their distance from zero is between nearest and farthest."""
+
+    point: np.ndarray
+    low: tuple[float, float]
+    high: tuple[float, float]
+    nearest: float = -math.inf
+    farthest: float = math.inf
+
+
+class Start(NamedTuple):
+    """A reset's pose, and the scale of the noise on each coordinate."""
+
+    qpos: np.ndarray
+    qpos_noise: np.ndarray
+    qvel_noise: np.ndarray
+    placement: Placement | None = None
+
+
+def noisy_start(model: MjModel, qpos_noise: float, qvel_noise: float) -> Start:
+    return Start(model.qpos0.copy(), np.full(model.nq, qpos_noise, float), np.full(model.nv, qvel_noise, float))
 
 
 class Rules(NamedTuple):
@@ -36,6 +60,7 @@ class Rules(NamedTuple):
     ends_when_unhealthy: bool = True
     gaussian_velocities: bool = False  # at a reset; else uniform
     reads_contact_forces: bool = False
+    start: Start | None = None  # None is reset_noise_scale on every coordinate
 
 
 Task = Callable[["MjModel", "MjData", SimpleNamespace], Rules]
@@ -142,6 +167,39 @@ def humanoid(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
     return Rules(terms, o.healthy_reward, o.terminate_when_unhealthy, reads_contact_forces=True)
 
 
+def reacher(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
+    tip = data.body("fingertip").xpos
+    target = data.body("target").xpos
+    terms = [
+        Term(COSINE, data.qpos[:2]),
+        Term(SINE, data.qpos[:2]),
+        Term(SHOWN, data.qpos[2:]),
+        Term(SHOWN, data.qvel[:2]),
+        Term(SHOWN, tip[:2], origin=target[:2]),
+        Term(DISTANCE, tip, origin=target, weight=o.reward_dist_weight),
+        Term(COST, data.ctrl, weight=o.reward_control_weight),
+    ]
+    start = noisy_start(model, 0.1, 0.005)
+    start.qvel_noise[-2:] = 0
+    goal = Placement(data.qpos[-2:], (-0.2, -0.2), (0.2, 0.2), farthest=0.2)
+    return Rules(terms, start=start._replace(placement=goal))
+
+
+def pusher(model: MjModel, data: MjData, o: SimpleNamespace) -> Rules:
+    tip, cylinder, goal = (data.body(name).xpos for name in ("tips_arm", "object", "goal"))
+    terms = [
+        *(Term(SHOWN, values) for values in (data.qpos[:7], data.qvel[:7], tip, cylinder, goal)),
+        Term(DISTANCE, cylinder, origin=goal, weight=o.reward_dist_weight),
+        Term(COST, data.ctrl, weight=o.reward_control_weight),
+        Term(DISTANCE, cylinder, origin=tip, weight=o.reward_near_weight),
+    ]
+    start = noisy_start(model, 0, 0.005)
+    start.qpos[-2:] = 0
+    start.qvel_noise[-4:] = 0
+    on_the_table = Placement(data.qpos[-4:-2], (-0.3, -0.2), (0, 0.2), nearest=0.17)
+    return Rules(terms, start=start._replace(placement=on_the_table))
+
+
 # By the entry point that each one matches.
 TASKS: dict[str, Task] = {
     f"gymnasium.envs.mujoco.{task.__name__}_v5:{original}": task
@@ -152,6 +210,8 @@ TASKS: dict[str, Task] = {
         humanoid: "HumanoidEnv",
         inverted_double_pendulum: "InvertedDoublePendulumEnv",
         inverted_pendulum: "InvertedPendulumEnv",
+        pusher: "PusherEnv",
+        reacher: "ReacherEnv",
         swimmer: "SwimmerEnv",
         walker2d: "Walker2dEnv",
     }.items()

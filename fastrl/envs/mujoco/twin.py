@@ -1,12 +1,12 @@
-"""A MuJoCo task of Gymnasium's, on its own model, as a compiled environment."""
+"""A MuJoCo task of Gymnasium's, on its own model or another, as a compiled environment."""
 
 import dataclasses
 import inspect
 import types
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
 import numpy as np
@@ -20,9 +20,11 @@ from fastrl._ext import mujoco_step
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.mujoco.library import NoTwinError, bind, import_mujoco
-from fastrl.envs.mujoco.tasks import TASKS, Task
+from fastrl.envs.mujoco.models import digest_of, sleeps, state_size, with_usable_xml_file
+from fastrl.envs.mujoco.tasks import TASKS, Task, noisy_start
 
 if TYPE_CHECKING:
+    from gymnasium.envs.mujoco import MujocoEnv as Original
     from mujoco import MjModel
 
 # The smallest tasks take about this many multiplications' time for each call of mj_step.
@@ -40,7 +42,7 @@ def _as_default(name: str, value: object, default: object) -> object:
         return pair.tolist()
     if name == "frame_skip":
         return checks.integer(name, value, 1, 10_000)
-    if name in ("main_body", "default_camera_config"):
+    if name in ("main_body", "default_camera_config", "xml_file"):
         return value
     return checks.real(name, float(value) if isinstance(value, bool) else value)
 
@@ -50,6 +52,7 @@ class MujocoTwin(EnvDefinition):
     model: "MjModel"
     task: Task
     options: types.SimpleNamespace
+    model_digest: str | None  # of a user's xml_file
 
     def _program(self) -> "MujocoProgram":
         return MujocoProgram(self)
@@ -63,17 +66,22 @@ def mujoco_twin(entry_point: str, kwargs: Mapping[str, object], max_episode_step
         raise ValueError(f"MuJoCo tasks need the mujoco extra: {how_to_install('mujoco')} ({error})") from None
     bind()
     parameters = inspect.signature(original).parameters
-    options = {name: each.default for name, each in parameters.items() if name not in ("xml_file", "kwargs")}
+    options = {name: each.default for name, each in parameters.items() if name != "kwargs"}
     for name in sorted(kwargs.keys() - options.keys()):
         raise NoTwinError(f"the compiled task does not take {name}")
     options |= {name: _as_default(name, value, options[name]) for name, value in kwargs.items()}
-    with original(**kwargs) as env:
+    kwargs = with_usable_xml_file(kwargs)
+    own_model = options["xml_file"] != parameters["xml_file"].default
+    with _made(original, kwargs) as env:
+        if own_model:
+            _require_fitting(env)
         twin = MujocoTwin(
             model=env.model,
             task=TASKS[entry_point],
             options=types.SimpleNamespace(**options),
-            initial_state=np.zeros(_state_size(env.model) + 1),
-            observation_space=env.observation_space,
+            model_digest=digest_of(env.model) if own_model else None,
+            initial_state=np.zeros(state_size(env.model) + 1),
+            observation_space=cast(gymnasium.spaces.Box, env.observation_space),
             action_space=env.action_space,
             max_episode_steps=max_episode_steps,
         )
@@ -81,15 +89,39 @@ def mujoco_twin(entry_point: str, kwargs: Mapping[str, object], max_episode_step
             terms = twin.task(env.model, env.data, twin.options).terms
         except LookupError as error:
             raise ValueError(f"env_kwargs name a body that the model lacks: {error}") from None
+    if any(term.role == mujoco_step.HEALTHY and not term.values.size for term in terms):
+        raise ValueError(f"the xml_file {env.fullpath} does not fit {original.__name__}: it has too few joints")
     shown = sum(term.values.size for term in terms if term.role <= mujoco_step.COSINE)
     if env.observation_space.shape != (shown,) or any(term.values.dtype != np.float64 for term in terms):
         raise NoTwinError("this version of Gymnasium or MuJoCo has other observations than the compiled task")
     return twin
 
 
-def _state_size(model: "MjModel") -> int:
-    mujoco = import_mujoco()
-    return mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
+def _made(original: Callable[..., "Original"], kwargs: Mapping[str, object]) -> "Original":
+    try:
+        return original(**kwargs)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the xml_file {kwargs.get('xml_file')}: {error}") from None
+
+
+def _require_fitting(env: "Original") -> None:
+    """The terms take the joints, sites and bodies that Gymnasium's code does. So where that runs, they exist."""
+    start = f"the xml_file {env.fullpath} does not fit {type(env).__name__}"
+    try:
+        env.reset(seed=0)
+        observation = env.step(np.zeros(env.model.nu))[0]
+    except (LookupError, ValueError) as error:
+        raise ValueError(f"{start}, which raised {type(error).__name__}: {error}") from error
+    if observation.shape != env.observation_space.shape:
+        raise ValueError(
+            f"{start}, whose observations must have the shape {env.observation_space.shape} and would have"
+            f" {observation.shape}; fastrl.MujocoEnv takes any model"
+        )
+    if sleeps(env.model):
+        raise NoTwinError("MuJoCo cannot store the state of a model whose bodies may sleep")
+    if not env.model.actuator_ctrlrange.any(axis=1).all():
+        message = f"an actuator in {env.fullpath} has no ctrlrange, so Gymnasium holds its action at 0"
+        warnings.warn(message, stacklevel=2)
 
 
 class MujocoProgram:
@@ -125,10 +157,10 @@ class MujocoProgram:
             "state_size": len(slot.state) - 1,
             "signature": int(mujoco.mjtState.mjSTATE_INTEGRATION),
             "frame_skip": twin.options.frame_skip,
-            "reset_noise": twin.options.reset_noise_scale,
         }
+        start = rules.start or noisy_start(model, twin.options.reset_noise_scale, twin.options.reset_noise_scale)
         shown = np.zeros(len(slot.observation))
-        simulator = mujoco_step.Simulator(addresses, numbers, rules.terms, shown, owners=(model, data))
+        simulator = mujoco_step.Simulator(addresses, numbers, rules.terms, start, shown, owners=(model, data))
         slot.scratch[1:2].view(np.uint64)[0] = simulator.address
         self._simulators[id(slot.scratch)] = simulator
         weakref.finalize(slot.scratch, self._simulators.pop, id(slot.scratch))

@@ -1,5 +1,7 @@
 """The compiled MuJoCo tasks against Gymnasium's."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ NAMES = [
     "Walker2d",
     "Ant",
     "Humanoid",
+    "Reacher",
+    "Pusher",
 ]
 SHARED = {"frame_skip": 3, "forward_reward_weight": 2.5, "ctrl_cost_weight": 0.3, "reset_noise_scale": 0.02}
 SHARED |= {"exclude_current_positions_from_observation": False}
@@ -35,7 +39,42 @@ VARIANTS = [
     ("Ant", {"main_body": "aux_1", "contact_force_range": (-5, 20), "healthy_z_range": (0.45, 0.9)}),
     ("Ant", HEALTH | {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0.1}),
     ("Humanoid", HEALTH | {"include_cvel_in_observation": False, "contact_cost_range": (0.001, 0.05)}),
+    ("Reacher", {"reward_dist_weight": 3, "reward_control_weight": 0.2, "frame_skip": 5}),
+    ("Pusher", {"reward_near_weight": 2, "reward_dist_weight": 3, "reward_control_weight": 0.7}),
 ]
+FOOT = '<body name="foot"'
+TOE = """<body pos="0.1 0 -0.2"><joint name="toe" axis="0 1 0" range="-30 30"/><geom size="0.04"/></body>"""
+TOE_MOTOR = '<actuator><motor joint="toe" gear="20" ctrlrange="-0.5 2"/>'
+BEADS = '<body pos="0 0 0.3"><geom size="0.01" contype="0" conaffinity="0"/></body>' * 70
+# Each is a task, replacements in its model file, and further arguments.
+CHANGED = {
+    "a longer leg": ("Hopper", {'size="0.04 0.25"': 'size="0.04 0.28"'}, {}),
+    "a further joint": ("Hopper", {FOOT: TOE + FOOT, "<actuator>": TOE_MOTOR}, {}),
+    "many bodies": ("Humanoid", {'<body name="lwaist"': BEADS + '<body name="lwaist"'}, {}),
+    "another main body": (
+        "Ant",
+        {'<body name="aux_1"': TOE + '<body name="aux_1"', "<actuator>": TOE_MOTOR, 'integrator="RK4"': ""},
+        {"main_body": "aux_2"},
+    ),
+    "a filtered motor": (
+        "Reacher",
+        {
+            '<motor ctrllimited="true" ctrlrange="-1.0 1.0" gear="200.0" joint="joint0"': (
+                '<general dyntype="filter" dynprm="0.05" ctrlrange="-1 1" gear="200" joint="joint0"'
+            )
+        },
+        {},
+    ),
+}
+
+
+def changed_file(name, replacements, path):
+    text = Path(gymnasium.make(f"{name}-v5").unwrapped.fullpath).read_text()
+    for old, new in replacements.items():
+        assert old in text
+        text = text.replace(old, new)
+    path.write_text(text)
+    return path
 
 
 def integration_state(env):
@@ -57,6 +96,16 @@ def start_like(original, twin, index):
 
 @pytest.mark.parametrize(("name", "kwargs"), [*((name, {}) for name in NAMES), *VARIANTS])
 def test_steps_match_gymnasium(name, kwargs):
+    assert_same_steps(name, kwargs)
+
+
+@pytest.mark.parametrize("change", CHANGED)
+def test_steps_match_gymnasium_on_a_changed_model(change, tmp_path):
+    name, replacements, kwargs = CHANGED[change]
+    assert_same_steps(name, kwargs | {"xml_file": str(changed_file(name, replacements, tmp_path / "own.xml"))})
+
+
+def assert_same_steps(name, kwargs):
     # Two environments take turns in one simulator, so nothing may linger there between steps.
     twin = fastrl.make_vec(f"{name}-v5", 2, env_kwargs=kwargs, engine="compiled", threads=1, autoreset_mode="same_step")
     original = gymnasium.make(f"{name}-v5", **kwargs)
@@ -90,6 +139,10 @@ def test_resets_have_gymnasiums_distribution(name):
     theirs = np.array([(original.reset(), original.unwrapped.state_vector())[1] for _ in range(300)])
     ours = twin._episodes.states[:, 1 : 1 + theirs.shape[1]]
     assert stats.ks_2samp(ours, theirs).pvalue.min() > 1e-4
+    if name in ("Reacher", "Pusher"):
+        point = slice(2, 4) if name == "Reacher" else slice(7, 9)
+        radii = [np.linalg.norm(each[:, point], axis=1) for each in (ours, theirs)]
+        assert stats.ks_2samp(*radii).pvalue > 1e-3
     velocities = slice(original.unwrapped.model.nq, None)
     assert stats.kurtosis(ours[:, velocities], None) == pytest.approx(
         stats.kurtosis(theirs[:, velocities], None), abs=0.6
@@ -164,11 +217,45 @@ def test_an_engine_error_is_an_exception_on_any_thread(run_python):
 
 
 def test_an_argument_that_the_twin_lacks_runs_gymnasiums_environment_and_says_so():
-    kwargs = {"xml_file": "walker2d.xml"}
-    with pytest.warns(UserWarning, match="Gymnasium's own environment.*xml_file"):
+    kwargs = {"max_geom": 10}
+    with pytest.warns(UserWarning, match="Gymnasium's own environment.*max_geom"):
         assert EnvSource("Walker2d-v5", kwargs).engine == "gymnasium"
-    with pytest.raises(ValueError, match="xml_file"):
+    with pytest.raises(ValueError, match="max_geom"):
         fastrl.make_vec("Walker2d-v5", env_kwargs=kwargs, engine="compiled")
+
+
+@pytest.mark.parametrize("engine", ["compiled"])
+@pytest.mark.parametrize("given", ["own.xml", "./own.xml", Path("own.xml"), "~/own.xml"])
+def test_every_way_to_name_a_file_finds_it(given, engine, tmp_path, monkeypatch):
+    changed_file(*CHANGED["a further joint"][:2], tmp_path / "own.xml")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert fastrl.make_vec("Hopper-v5", env_kwargs={"xml_file": given}, engine=engine).action_space.shape == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "message"),
+    [
+        ("Hopper", "nowhere.xml", "cannot load the xml_file .*nowhere.xml"),
+        ("Hopper", __file__, "cannot load the xml_file .*test_mujoco.py"),
+        ("Ant", "inverted_pendulum.xml", "does not fit AntEnv"),
+        ("Pusher", "hopper.xml", "does not fit PusherEnv"),
+        ("InvertedPendulum", "hopper.xml", r"shape \(4,\) and would have \(12,\)"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused(name, file, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        fastrl.make_vec(f"{name}-v5", env_kwargs={"xml_file": file})
+
+
+def test_what_a_changed_model_cannot_do_is_said(tmp_path):
+    sleepy = {'<option integrator="RK4" timestep="0.002"/>': '<option><flag sleep="enable"/></option>'}
+    with pytest.warns(UserWarning, match="Gymnasium's own environment.*sleep"):
+        EnvSource("Hopper-v5", {"xml_file": changed_file("Hopper", sleepy, tmp_path / "a.xml")})
+    unlimited = {"<actuator>": '<actuator><general joint="foot_joint" ctrllimited="false" ctrlrange="0 0"/>'}
+    with pytest.warns(UserWarning, match="no ctrlrange"):
+        EnvSource("Hopper-v5", {"xml_file": changed_file("Hopper", unlimited, tmp_path / "a.xml")})
 
 
 def test_a_mujoco_that_cannot_be_bound_runs_gymnasiums_environment_and_says_so(monkeypatch):

@@ -1,0 +1,63 @@
+"""Finding a user's MuJoCo model, and telling it from another."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gymnasium
+import numpy as np
+
+from fastrl._base.paths import full_path
+from fastrl.envs.mujoco.library import import_mujoco
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
+
+_ASSETS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
+# The arrays of an mjModel that only name or show things.
+_COSMETIC = re.compile(r"(cam|light|mat|name|skin|tex|text)_|.*(rgba|matid|pathadr|group)$|names")
+
+
+def xml_path(xml_file: object) -> Path:
+    """Gymnasium looks for a bare name among its own models. Failing that, it is in the working folder."""
+    if not isinstance(xml_file, str | os.PathLike):
+        raise TypeError(f"xml_file must be the path of an MJCF file, got {xml_file!r:.80}")
+    is_asset = isinstance(xml_file, str) and not xml_file.startswith(".") and os.path.isfile(_ASSETS / xml_file)
+    return _ASSETS / xml_file if is_asset else full_path(xml_file)
+
+
+def with_usable_xml_file(kwargs: Mapping[str, object]) -> dict[str, object]:
+    """Gymnasium takes no Path, and a relative path only if it starts with a dot. What it does take stays as it is."""
+    if "xml_file" not in kwargs:
+        return dict(kwargs)
+    given = kwargs["xml_file"]
+    path = xml_path(given)
+    is_taken = isinstance(given, str) and (given.startswith((".", "~")) or path == _ASSETS / given)
+    return {**kwargs, "xml_file": given if is_taken else str(path)}
+
+
+def state_size(model: "MjModel") -> int:
+    mujoco = import_mujoco()
+    return mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
+
+
+def sleeps(model: "MjModel") -> bool:
+    """Which bodies are asleep is no part of the state that MuJoCo hands out."""
+    return bool(model.opt.enableflags & import_mujoco().mjtEnableBit.mjENBL_SLEEP)
+
+
+def arrays_of(struct: object) -> dict[str, np.ndarray]:
+    values = {name: getattr(struct, name) for name in dir(struct) if not name.startswith("_")}
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def digest_of(model: "MjModel") -> str:
+    """Of all that bears on the physics, wherever the files are. It covers included files and meshes."""
+    digest = hashlib.sha256(repr(model.opt).encode())
+    for name, array in arrays_of(model).items():
+        if not _COSMETIC.match(name):
+            digest.update(array.tobytes())
+    return digest.hexdigest()
