@@ -8,6 +8,7 @@ import re
 import typing
 from pathlib import Path
 
+from fastrl._base.overridable import overridable_property
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.training.agent import Agent
 from fastrl.training.fields import fields_of
@@ -57,7 +58,7 @@ def _members(kind, skipped=()):
             continue
         if issubclass(kind, Agent) and name in _HOOKS:
             continue
-        if isinstance(member, property | functools.cached_property):
+        if isinstance(member, property | functools.cached_property | overridable_property):
             yield Entry(name, "", _about(member))
         elif inspect.isfunction(member):
             yield Entry(name, _signature(member), _about(member))

@@ -47,6 +47,7 @@ from .rollouts.single import rollout as rollout
 from .storage.checkpoints import load_policy as load_policy
 from .storage.demonstrations.loading import load_demonstrations as load_demonstrations
 from .storage.demonstrations.steps import Demonstrations as Demonstrations
+from .storage.episodes import load_episodes as load_episodes
 from .storage.hgail_parameters import load_hgail_parameters as load_hgail_parameters
 
 __version__: str

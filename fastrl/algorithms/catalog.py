@@ -28,9 +28,10 @@ from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
 from fastrl.policies.policy import check_fits
 from fastrl.policies.serialization import policy_from_tree
-from fastrl.storage.checkpoints import checkpoint_file, interpreting
-from fastrl.storage.environments import describe_env, env_arguments, is_same_task
-from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent
+from fastrl.storage.changes import Changes
+from fastrl.storage.checkpoints import checkpoint_file, folder_of, interpreting
+from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task
+from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
 from fastrl.training.fields import Change, as_data
 from fastrl.training.resizing import with_new_environments
@@ -106,12 +107,14 @@ def load(
         policy = policy_from_tree(tree["policy"])
         steps = checks.integer("steps", tree["counters"]["steps"])
         stored_env = tree["environment"]
+        facts = env_facts(stored_env) if stored_env else {}
+        recorded = Changes.from_array(tree.get("changes"))
         preset = tree["preset"] and str(tree["preset"])
     named = {"total_steps": total_steps, "threads": threads, "runner": runner}
     changes |= {name: value for name, value in named.items() if value is not None}
     settings = _changed(algorithm, stored, changes)
     if settings.total_steps < min(steps, stored.total_steps):
-        raise ValueError(f"total_steps is {total_steps:,}, but the run has already taken {steps:,} steps")
+        raise ValueError(f"total_steps is {settings.total_steps:,}, but the run has already taken {steps:,} steps")
 
     arguments = env_arguments(path, stored_env, env, env_kwargs, engine, workers)
     arguments |= as_data(settings) | {"preset": False, "cluster": cluster, "initial_policy": None}
@@ -144,6 +147,11 @@ def load(
     shown = {name: value for name, value in vars(settings).items() if name not in restored}
     run.change_settings(**shown | {"num_envs": num_envs})
     run.preset = preset
+    run.episodes.folder = folder_of(path)
+    run.changes = recorded
+    recorded.note(steps, vars(stored), {name: getattr(run.settings, name) for name in [*changes, "num_envs"]})
+    if facts and (described := description_of(agent)["environment"]):
+        recorded.note(steps, facts, env_facts(described))
     if run.best and not is_same_task(stored_env, describe_env(run.source)):
         run.best = None  # Its score belongs to another task.
     run.horizon_is_open &= total_steps is None

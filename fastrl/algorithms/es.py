@@ -17,6 +17,7 @@ from fastrl.policies.policy import Policy
 from fastrl.rollouts.episodes import play_pairs
 from fastrl.rollouts.low_rank import LowRank
 from fastrl.rollouts.populations import require_float_actions, unperturbed
+from fastrl.storage.episodes import Ended
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.agent import Agent
@@ -263,7 +264,7 @@ class ES(Agent[ESSettings]):
             counts = outcomes.lengths[members.observed]
             run.observation_stats.merge_moments(counts, outcomes.means, outcomes.squared_deviations)
             run.adopt_observation_stats()
-        run.recent.add(outcomes.returns, outcomes.lengths, info)
+        run.count_episodes(Ended.in_turn(outcomes.returns, outcomes.lengths, info))
         run.steps += int(outcomes.lengths.sum())
         return metrics
 

@@ -44,23 +44,40 @@ class CsvLog:
         with replacing(self.file) as stream:
             if history:
                 stream.write(_header(self._names))
-                self._write_new_rows(stream, history)
-        self._rows = len(history)
+                self._write_rows(stream, history, 0)
+        self._note_written(history)
 
-    def _write_new_rows(self, stream: BinaryIO, history: History) -> None:
-        for start in range(self._rows, len(history), _ROWS_AT_ONCE):
-            rows = history.table(start, start + _ROWS_AT_ONCE).tolist()
-            text = "".join([self._line % tuple(row) for row in rows])
-            stream.write(text.replace("nan", "").encode())
+    def _text(self, table: np.ndarray) -> bytes:
+        return "".join([self._line % tuple(row) for row in table.tolist()]).replace("nan", "").encode()
+
+    def _write_rows(self, stream: BinaryIO, history: History, first: int) -> None:
+        for start in range(first, len(history), _ROWS_AT_ONCE):
+            stream.write(self._text(history.table(start, start + _ROWS_AT_ONCE)))
+
+    def _note_written(self, history: History) -> None:
+        self._rows = len(history)
+        self._last_row = history.table(-1)
+
+    def _drop_last_row(self) -> bool:
+        """False if the file no longer ends with it."""
+        line = self._text(self._last_row)
+        with open(self.file, "a+b") as stream:
+            start = stream.seek(max(stream.tell() - len(line), 0))
+            if stream.read() != line:
+                return False
+            stream.truncate(start)
+        return True
 
     def catch_up(self, history: History) -> None:
-        """Log the rows that the history has gained."""
-        if not self._rows or history.names != self._names:
+        """Log the rows that the history has gained, and whatever was added to the last one that is logged."""
+        is_current = self._rows and history.names == self._names
+        is_amended = is_current and history.table(self._rows - 1, self._rows).tobytes() != self._last_row.tobytes()
+        if not is_current or (is_amended and not self._drop_last_row()):
             self._rewrite(history)
-            return
-        with open(self.file, "ab") as stream:
-            self._write_new_rows(stream, history)
-        self._rows = len(history)
+        elif is_amended or len(history) > self._rows:
+            with open(self.file, "ab") as stream:
+                self._write_rows(stream, history, self._rows - 1 if is_amended else self._rows)
+            self._note_written(history)
 
 
 def read_metrics(file: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:

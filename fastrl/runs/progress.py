@@ -32,10 +32,10 @@ def _score(value: float) -> str:
 class Progress:
     def __init__(self, title: str, start: int, target: int) -> None:
         self._title = title
-        self._target = target
+        self.target = target
         self._first: tuple[float, float] | None = None
         self._began = self._shown_at = time.monotonic()
-        self._unshown = self._evaluation = ""
+        self._unshown = self._evaluation = self._latest = ""
         self._bar = None
         self._cell = _notebook_display()
         if self._cell:
@@ -52,20 +52,22 @@ class Progress:
     def update(self, metrics: Metrics) -> None:
         if not math.isnan(metrics.get("eval_return", math.nan)):
             self._evaluation = f", eval {_score(metrics['eval_return'])}"
+        if not math.isnan(metrics.get("latest_return", math.nan)):
+            self._latest = f" (latest {_score(metrics['latest_return'])})"
         steps = metrics["steps"]
         speed = metrics["steps_per_second"]
-        figures = f"return {_score(metrics['episode_return'])}{self._evaluation}, {speed:,.0f} steps/s"
+        figures = f"return {_score(metrics['episode_return'])}{self._latest}{self._evaluation}, {speed:,.0f} steps/s"
         if self._bar is not None:
-            self._bar.total = max(self._target, steps)
+            self._bar.total = max(self.target, steps)
             self._bar.set_postfix_str(figures, refresh=False)
             self._bar.update(steps - self._bar.n)
             return
         now = time.monotonic()
         elapsed = now - self._began
         since, start = self._first = self._first or (now, steps)  # The first iteration compiles, and would mislead.
-        left = (now - since) * max(self._target - steps, 0) / max(steps - start, 1)
+        left = (now - since) * max(self.target - steps, 0) / max(steps - start, 1)
         times = f"{tqdm.format_interval(elapsed)} so far" + (f", {tqdm.format_interval(left)} left" if left else "")
-        self._unshown = f"{steps:,}/{self._target:,} steps, {figures}, {times}"
+        self._unshown = f"{steps:,}/{self.target:,} steps, {figures}, {times}"
         # Lines come ever more rarely, so that a day's log still fits on a few screens.
         shortest, longest = _SECONDS_BETWEEN_LINES
         pause = _SECONDS_BETWEEN_REDRAWS if self._cell else min(max(shortest, elapsed / 10), longest)

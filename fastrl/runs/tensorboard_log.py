@@ -32,7 +32,7 @@ class TensorBoardLog:
 
     def __init__(self, folder: Path, history: History) -> None:
         self._messages, self._record_writer = require_tensorboard()
-        self._rows = len(history)
+        self._note_written(history)
         now = time.time()
         earlier = {int(match[1]): path for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))}
         # A running TensorBoard moves on to a later name, and forgets what it had read at the session's start.
@@ -60,9 +60,23 @@ class TensorBoardLog:
             writer.write(event.SerializeToString())
         return buffer.getvalue()
 
-    def catch_up(self, history: History) -> None:
-        """Log the rows that the history has gained."""
-        began = time.time() - history[-1]["seconds"]
-        with open(self.file, "ab") as stream:
-            stream.write(self._framed(self._scalars(row, began + row["seconds"]) for row in history[self._rows :]))
+    def _note_written(self, history: History) -> None:
         self._rows = len(history)
+        self._last_row = history[-1] if history else {}
+
+    def _amendment(self, history: History) -> list[Metrics]:
+        """What was added to the last row that is logged, as a row of its own."""
+        row = history[self._rows - 1] if self._rows else {}
+        added = {name: x for name, x in row.items() if not math.isnan(x) and x != self._last_row.get(name)}
+        return [added | {"steps": row["steps"]}] if added else []
+
+    def catch_up(self, history: History) -> None:
+        """Log what the history has gained."""
+        now = time.time()
+        events = [self._scalars(row, now) for row in self._amendment(history)]
+        rows = history[self._rows :]
+        events += [self._scalars(row, now - rows[-1]["seconds"] + row["seconds"]) for row in rows]
+        if events:
+            with open(self.file, "ab") as stream:
+                stream.write(self._framed(events))
+        self._note_written(history)

@@ -34,6 +34,12 @@ def checkpoint_file(path: FilePath) -> Path:
     return folder / CHECKPOINT_NAME
 
 
+def folder_of(path: FilePath) -> Path:
+    """The run folder that a checkpoint, perhaps a numbered one, would belong to."""
+    parent = checkpoint_file(path).parent
+    return parent if (parent / CHECKPOINT_NAME).exists() else parent.parent
+
+
 @contextlib.contextmanager
 def interpreting(path: FilePath) -> Iterator[None]:
     """Blames the file for content that does not make sense."""

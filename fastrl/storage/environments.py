@@ -62,6 +62,12 @@ def stored_env_kwargs(stored: Tree) -> Options | None:
     return _untagged(stored["kwargs"])
 
 
+def env_facts(stored: Tree) -> Tree:
+    """By the names of the arguments that give them."""
+    named = {"env": stored["id"], "env_kwargs": stored_env_kwargs(stored)}
+    return named | {"engine": stored["engine"], "workers": stored["workers"]}
+
+
 def merged(stored: Options | None, given: Mapping[str, object] | None) -> Mapping[str, object] | None:
     """Arguments that are given join the stored ones, so that a video's size does not change the task."""
     if stored and isinstance(given, Mapping):

@@ -11,6 +11,8 @@ from fastrl._base.treefile import Tree
 
 Metrics = dict[str, float]
 COUNTS = frozenset(("iteration", "steps", "updates", "episodes"))
+# What tells one run's rows from another's. A user may add to the other metrics later.
+_IDENTITY = COUNTS | {"seconds"}
 
 
 class History(Sequence[Metrics]):
@@ -43,7 +45,7 @@ class History(Sequence[Metrics]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, History):
-            return len(self) == len(other) and self.continues(other)
+            return self._names == other._names and np.array_equal(self.table(), other.table(), equal_nan=True)
         return list(self) == other
 
     def __repr__(self) -> str:
@@ -70,17 +72,30 @@ class History(Sequence[Metrics]):
             rows[:, place] = columns.get(name, math.nan)
         self._values.frombytes(rows.tobytes())
 
+    def amend(self, metrics: Mapping[str, float]) -> None:
+        """Put those into the last row."""
+        self._add_columns(metrics)
+        for name, value in metrics.items():
+            self._values[self._names.index(name) - len(self._names)] = value
+
     def _add_columns(self, names: Iterable[str]) -> None:
         if added := [name for name in names if name not in self._names]:
             table = np.pad(self.table(), ((0, 0), (0, len(added))), constant_values=np.nan)
             self._names = self._names + added
             self._values = array.array("d", table.tobytes())
 
+    def shared_rows(self, other: "History") -> int:
+        """How many rows both began with. Timings make those unique to one run."""
+        count = min(len(self), len(other))
+        if not count:
+            return 0
+        names = [name for name in self._names if name in _IDENTITY and name in other._names]
+        ours, theirs = (each.table(0, count)[:, [each._names.index(name) for name in names]] for each in (self, other))
+        return int(np.logical_and.accumulate((ours == theirs).all(axis=1)).sum()) if names else 0
+
     def continues(self, earlier: "History") -> bool:
-        """Whether `earlier` is how this history began. Timings make that unique to one run."""
-        width = len(earlier._names)
-        start = self.table(0, len(earlier))[:, :width]
-        return self._names[:width] == earlier._names and np.array_equal(start, earlier.table(), equal_nan=True)
+        """Whether `earlier` is how this history began."""
+        return self.shared_rows(earlier) == len(earlier)
 
     def table(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """A copy of those rows, with a column for each of `names`."""
@@ -102,3 +117,11 @@ class History(Sequence[Metrics]):
         history._names = names
         history._values = array.array("d", table.tobytes())
         return history
+
+
+def shared_steps(first: History, first_steps: int, second: History, second_steps: int) -> int:
+    """The steps that two runs have in common. A failed iteration may have counted steps that no row shows."""
+    rows = first.shared_rows(second)
+    if rows == len(first) == len(second) or (rows and rows == min(len(first), len(second))):
+        return min(first_steps, second_steps)
+    return int(first[rows - 1]["steps"]) if rows else 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.interrupts import DeferredSignals
+from fastrl._base.overridable import overridable_property
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.schedules import Numbers
 from fastrl._base.treefile import Tree, write_tree
@@ -21,12 +22,14 @@ from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.progress import Progress
+from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
 from fastrl.training import arguments, fields, warm_start
 from fastrl.training.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task
 from fastrl.training.run import Run
 from fastrl.training.settings import RunSettings, paths_among
+from fastrl.training.user_metrics import UserMetrics
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 # From a checkpoint, its policy, and what was passed to `load` under the argument's name, to the agent's arguments.
@@ -77,6 +80,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         resolved: Any = self.settings_class(**usual | settings)
         self._wishes = arguments.wishes_among(resolved, settings, usual)
         self.run: Run[SettingsT] = Run(resolved, env, source, cluster, initial_policy)
+        self._user_metrics = UserMetrics()
         self.run.paths = paths
         self.run.preset = preset_name
         self.run.horizon_is_open = "total_steps" not in settings
@@ -112,15 +116,22 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return self.run.settings
 
     def set(self, **changes: object) -> Self:
-        """Change settings from the next iteration on. Checkpoints store the new values.
+        """Change settings from the next iteration on. Checkpoints store the new values, and `changes` lists them.
 
-        Rates, weights and limits of the update can change. `fastrl.load` can change more, such as `num_envs`.
+        `fastrl.load` can change more, such as `num_envs`. On an error nothing changes.
         """
         arguments.require_known(type(self).__name__, self.settings_class, changes)
         arguments.require_changeable(self.settings, changes, fields.ANY_TIME)
-        self.run.change_settings(**changes)
+        if changes.get("tensorboard"):
+            require_tensorboard()
+        self.run.set(**changes)
         self.run.horizon_is_open &= "total_steps" not in changes
         arguments.warn_of_idle(self.settings, changes, stacklevel=2)
+        return self
+
+    def log(self, metrics: Mapping[str, float]) -> Self:
+        """Add numbers of your own to the latest iteration's metrics, and so to `history` and a run folder's logs."""
+        self._user_metrics.add(self.run.history, metrics)
         return self
 
     if not TYPE_CHECKING:  # These would make every name pass a type check.
@@ -183,6 +194,16 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """The metrics of every iteration, as a sequence of dicts."""
         return self.run.history
 
+    @overridable_property
+    def episodes(self) -> np.ndarray:
+        """The latest 100,000 training episodes since the agent was made or loaded, as `load_episodes` gives them."""
+        return self.run.episodes.latest()
+
+    @overridable_property
+    def changes(self) -> list[Tree]:
+        """What `set` and `load` have changed: each time the `steps`, the `name`, and the `old` and `new` value."""
+        return self.run.changes.entries()
+
     @property
     def engine(self) -> str:
         """Either "compiled" or "gymnasium"."""
@@ -218,17 +239,17 @@ class Agent(abc.ABC, Generic[SettingsT]):
     ) -> Self:
         """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations.
 
-        `callback(agent, metrics)` runs after each iteration and stops the run by returning False. `out` is a run
-        folder, with a checkpoint at intervals, at the end, and on Ctrl-C or SIGTERM. `eval_env` is what the
-        setting `eval_every` evaluates on, in place of new copies of the agent's environment.
+        `callback(agent, metrics)` runs after each iteration and stops the run by returning False. Numbers that it
+        adds to `metrics` are logged. `out` is a run folder, with a checkpoint at intervals, at the end, and on Ctrl-C
+        or SIGTERM. `eval_env` is what the setting `eval_every` evaluates on, in place of new copies of the agent's
+        environment.
         """
         run = self.run
         out = None if out is None else full_path(out, "out")
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of (agent, metrics), got {callback!r}")
         target = run.settings.total_steps if steps is None else run.steps + checks.integer("steps", steps)
-        evaluation = PeriodicEvaluation(run.settings, run.source, eval_env)
-        evaluation.check(self._playable, self._training_instance)
+        evaluation = self._evaluation(eval_env)
         if run.best and run.best["on_eval_env"] and eval_env is None:
             raise ValueError("the best policy so far was scored on an eval_env; pass learn(eval_env=...) again")
         with contextlib.ExitStack() as stack:
@@ -240,6 +261,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
             try:
                 while run.steps < target and signals.pending is None:
                     self._check_horizon(run.steps)
+                    if folder is None or folder.has_all_episodes:
+                        run.episodes.trim()
                     steps_before = run.steps
                     run.undisturbed_until = run.steps if callback else self._last_quiet_step(target)
                     metrics = self._timed_iteration()
@@ -249,17 +272,47 @@ class Agent(abc.ABC, Generic[SettingsT]):
                             self._keep_if_best(metrics["eval_return"], eval_env is not None)
                     finally:  # A failed evaluation costs no training.
                         run.history.append(metrics)
+                        self._user_metrics.own = dict(metrics)
                         if folder:
-                            folder.record_iteration(run.best)
+                            folder.record_iteration()
+                    # A resume does not repeat the call, so the checkpoint waits for a callback that leaves its mark.
+                    if folder and not (callback and (run.changes.lines or len(run.history.names) > len(metrics))):
+                        folder.save_if_due()
                     if display:
+                        display.target = target
                         display.update(metrics)
-                    if callback and is_false(callback(self, metrics)):
+                    settings = run.settings
+                    if callback and not self._goes_on_after(callback, metrics):
                         break
+                    if folder and callback:
+                        folder.record_callback()
+                    if run.settings is not settings:
+                        target = run.settings.total_steps if steps is None else target
+                        evaluation = self._changed_evaluation(evaluation, settings, eval_env)
             finally:
                 if folder and not signals.insisted:  # That may have struck in the middle of anything.
                     folder.save()
         run.recent.warn_of_absent_keys()
         return self
+
+    def _goes_on_after(self, callback: Callable[[Self, Metrics], bool | None], metrics: Metrics) -> bool:
+        history = self.run.history
+        result: object = callback(self, metrics)
+        self._user_metrics.add_from_callback(history, {**metrics, **result} if isinstance(result, Mapping) else metrics)
+        return not is_false(result)
+
+    def _evaluation(self, eval_env: EnvLike | Sequence[EnvLike] | None) -> PeriodicEvaluation:
+        evaluation = PeriodicEvaluation(self.settings, self.run.source, eval_env)
+        evaluation.check(self._playable, self._training_instance)
+        return evaluation
+
+    def _changed_evaluation(
+        self, evaluation: PeriodicEvaluation, before: RunSettings, eval_env: EnvLike | Sequence[EnvLike] | None
+    ) -> PeriodicEvaluation:
+        now = self.settings
+        if now.eval_every == before.eval_every and now.eval_episodes == before.eval_episodes:
+            return evaluation
+        return self._evaluation(eval_env if now.eval_every else None)
 
     def _last_quiet_step(self, target: int) -> int:
         """The most steps that the run can have before an evaluation or a numbered checkpoint is due."""
@@ -293,7 +346,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
                 self._check_horizon(run.steps + (target - run.steps - 1) // size * size)
                 self._warn_of_unreached(max(target, run.settings.total_steps))
             if out is not None:
-                return RunFolder(out, self._checkpoint, run.history)
+                return RunFolder(out, self._checkpoint, run)
             for name in ("tensorboard", "checkpoint_every", "keep_checkpoints"):
                 if getattr(run.settings, name):
                     warnings.warn(f"{name} does nothing without a run folder; pass learn(out=...)", stacklevel=3)
@@ -329,6 +382,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """Where `iterate` takes several at once, the others go straight into the history."""
         run = self.run
         steps_before = run.steps
+        run.recent.begin_iteration()
         started = time.perf_counter()
         with run.undone_on_failure():
             own = self.iterate(run)
@@ -366,7 +420,9 @@ class Agent(abc.ABC, Generic[SettingsT]):
         write_tree(path, "agent", self._checkpoint())
 
     def _checkpoint(self) -> Tree:
-        attachments = {name: make() for name, make in self.run.attachments.items()}
+        attachments: Tree = {name: make() for name, make in self.run.attachments.items()}
+        if self.run.changes.lines:
+            attachments["changes"] = self.run.changes.to_array()
         return {**description_of(self), "tasks": self._task_trees(), **self.state_dict(), **attachments}
 
     def close(self) -> None:

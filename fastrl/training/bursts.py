@@ -19,6 +19,7 @@ from fastrl.graphs.runner import Runner, State
 from fastrl.graphs.seam import Outputs, Step
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.compiled_engine import CompiledEngine
+from fastrl.storage.episodes import Ended
 from fastrl.training.exploration import Explorer
 from fastrl.training.replay import COLUMNS, Cycle, OffPolicySettings, Replay, Sample, observation_field
 from fastrl.training.run import Run
@@ -217,6 +218,7 @@ class Bursts:
             self._paused_until = int(positions[-1])
             return None
         self._replay.store(burst.batch)
+        run.episodes.add(Ended.in_batch(burst.batch, np.zeros((0, 0))), run.recent.count, run.steps)
         run.steps = int(positions[-1])
         cycle.end = cycle.start + self._steps
         cycle.counters = {"steps": cycle.end, "updates": updates_before + self._updates}
@@ -243,6 +245,7 @@ class Bursts:
         may_change = has_endings | np.append(True, has_endings[:-1])
         stages = []
         for i in np.flatnonzero(may_change):
+            recent.begin_iteration()
             recent.add(returns[i, ended[i]], lengths[i, ended[i]], np.zeros((0, 0)))
             stages.append(recent.metrics())
         latest = may_change.cumsum() - 1

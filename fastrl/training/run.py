@@ -27,7 +27,9 @@ from fastrl.policies.images import image_parts
 from fastrl.policies.policy import Policy, actor_of, check_fits
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.rollouts.engines import Engine, open_engine
-from fastrl.storage.history import History
+from fastrl.storage.changes import Changes
+from fastrl.storage.episodes import Ended, EpisodeLog
+from fastrl.storage.history import History, shared_steps
 from fastrl.training import fields, warm_start
 from fastrl.training.parts import Checked, Group, PartT
 from fastrl.training.periodic_evaluation import checked_best
@@ -80,6 +82,7 @@ class Run(Generic[SettingsT]):
         self.steps = 0
         self.updates = 0
         self.history = History()
+        self.changes = Changes()
         self.best: Tree | None = None
         # Whether total_steps was left out, so that the first call of `learn` settles it.
         self.horizon_is_open = False
@@ -91,6 +94,8 @@ class Run(Generic[SettingsT]):
         self.horizon_checks: list[Callable[[], None]] = []
         # Each brings what follows from the parts up to date, once those have been loaded.
         self.after_loading: list[Callable[[], None]] = []
+        # Each brings what follows from the settings up to date after a change, or raises an error if it cannot.
+        self.after_changes: list[Callable[[], None]] = []
         # Further entries of a checkpoint, which are not state.
         self.attachments: dict[str, Callable[[], Tree | None]] = {}
         # Arguments that no file can hold, besides those among the settings.
@@ -100,6 +105,7 @@ class Run(Generic[SettingsT]):
         self._parts = Group()
         self._standardize: Callable[[Policy], Policy] = self.standardized
         self.recent = self.add(RecentEpisodes(settings.log_info), "recent")
+        self.episodes = EpisodeLog(self.recent.logged)
         self.runner = Runner(self.settings_of(GradientSettings).runner, settings.threads)
         if isinstance(settings, GradientSettings):
             self.add(self.runner, "graph")
@@ -110,6 +116,22 @@ class Run(Generic[SettingsT]):
 
     def change_settings(self, **changes: object) -> None:
         self._settings = dataclasses.replace(self._settings, **changes)  # type: ignore[arg-type]
+
+    def set(self, **changes: object) -> None:
+        """As `change_settings`, but the parts follow and it is recorded. On an error nothing changes."""
+        before = self._settings
+        self.change_settings(**changes)
+        try:
+            self._follow_settings()
+        except BaseException:
+            self._settings = before
+            self._follow_settings()
+            raise
+        self.changes.note(self.steps, vars(before), {name: getattr(self._settings, name) for name in changes})
+
+    def _follow_settings(self) -> None:
+        for follow in self.after_changes:
+            follow()
 
     def settings_of(self, group: type[GroupT]) -> GroupT:
         """That group of the settings. An algorithm that lacks it has its defaults."""
@@ -235,12 +257,19 @@ class Run(Generic[SettingsT]):
 
         On-policy algorithms call this last, so that the update sees the observations scaled as the rollout did.
         """
+        first_env = 0
         for batch, info in rollouts:
             if self._settings.normalize_observations:
                 self.observation_stats.update(batch.observations, valid=None if batch.valid.all() else batch.valid)
-            self.recent.add_ended(batch, info)
+            self.count_episodes(Ended.in_batch(batch, info, first_env))
             self.steps += int(np.count_nonzero(batch.valid))
+            first_env += batch.valid.shape[1]
         self.adopt_observation_stats()
+
+    def count_episodes(self, ended: Ended) -> None:
+        """Call it before their batch's steps are added to `steps`."""
+        self.episodes.add(ended, self.recent.count, self.steps)
+        self.recent.add(ended.returns, ended.lengths, ended.info)
 
     def end_episodes(self) -> None:
         """Drops whatever belongs to episodes that will not go on."""
@@ -274,7 +303,7 @@ class Run(Generic[SettingsT]):
             "learner": Checked(self.learned, "state").state_dict(),
             "parts": self._parts.state_dict(),
             "envs": self.envs.state_dict(),
-            **({"best": copy.deepcopy(self.best)} if self._settings.eval_every else {}),
+            **({"best": copy.deepcopy(self.best)} if self._settings.eval_every or self.best else {}),
         }
 
     def load_state_dict(self, state: Tree) -> None:
@@ -287,7 +316,7 @@ class Run(Generic[SettingsT]):
                 history = History.from_tree(state["history"])
                 counters = checked_like(self._counters(), state["counters"], "counters")
                 total_steps = checks.integer("total_steps", counters["total_steps"], 1)
-                best = checked_best(state.get("best")) if self._settings.eval_every else None
+                best = checked_best(state.get("best"))
                 objects = fields.names("not_stored", state.get("not_stored", ()))
                 Checked(self.learned, "state").load_state_dict(state["learner"])
                 self.policy = policy
@@ -298,6 +327,7 @@ class Run(Generic[SettingsT]):
             if isinstance(error, KeyError):
                 raise ValueError(f"state lacks the entry {error}") from None
             raise
+        self.episodes.forget_after(shared_steps(self.history, self.steps, history, counters["steps"]))
         self.history = history
         self.best = best
         self.objects_given.update(objects)

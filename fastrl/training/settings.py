@@ -81,25 +81,29 @@ class RunSettings:
     initial_policy: Policy | str | None = setting(None, f.optional(policy_or_path), "A saved policy to start from.")
     log_info: tuple[str, ...] = setting((), f.names, "Keys of the info at an episode's end to log, as info/KEY.")
     checkpoint_seconds: float = setting(
-        60.0, f.non_negative, "Time between checkpoints in a run folder.", change=f.ON_LOAD
+        60.0, f.non_negative, "Time between checkpoints in a run folder.", change=f.ANY_TIME
     )
     checkpoint_every: int | None = setting(
-        None, f.optional(f.count), "Steps between numbered checkpoints, which are kept.", change=f.ON_LOAD, is_step=True
+        None,
+        f.optional(f.count),
+        "Steps between numbered checkpoints, which are kept.",
+        change=f.ANY_TIME,
+        is_step=True,
     )
     keep_checkpoints: int | None = setting(
-        None, f.optional(f.count), "Keep only this many numbered ones, the latest.", change=f.ON_LOAD
+        None, f.optional(f.count), "Keep only this many numbered ones, the latest.", change=f.ANY_TIME
     )
     eval_every: int | None = setting(
         None,
         f.optional(f.count),
         "Steps between evaluations, which keep the best policy.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
         is_step=True,
     )
     eval_episodes: int = setting(
-        20, f.repeats_or_0, "Episodes in each evaluation, and in the one that ends a command.", change=f.ON_LOAD
+        20, f.repeats_or_0, "Episodes in each evaluation, and in the one that ends a command.", change=f.ANY_TIME
     )
-    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.", change=f.ON_LOAD)
+    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.", change=f.ANY_TIME)
 
     def __post_init__(self) -> None:
         f.validate(self)

@@ -20,7 +20,7 @@ def test_train_eval_and_resume(cli):
     status, out, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200 --seed 5 --out run")
     assert status == 0
     assert "compiled engine" in err
-    assert re.search(r"3,200/3,200 steps, return -\d+\.\d, [\d,]+ steps/s", err)
+    assert re.search(r"3,200/3,200 steps, return -\d+\.\d \(latest -\d+\.\d\), [\d,]+ steps/s", err)
     assert re.fullmatch(r"saved run.checkpoint.h5 after 3,200 steps\nreturn -.* over 20 episodes .*\n", out)
 
     result = json.loads(cli("eval run --episodes 3 --seed 2 --json --engine gymnasium")[1])
@@ -144,7 +144,7 @@ def test_the_command_offered_after_ctrl_c_names_what_loading_cannot(cli, monkeyp
 def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
     err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200")[2]
-    assert re.search(r"\r100%\|.*return -\d+\.\d, [\d,]+ steps/s", err)
+    assert re.search(r"\r100%\|.*return -\d+\.\d \(latest -\d+\.\d\), [\d,]+ steps/s", err)
 
 
 @pytest.mark.parametrize(("flag", "notices"), [("", 1), ("--quiet", 0)])

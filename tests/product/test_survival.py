@@ -42,6 +42,7 @@ def contents(folder):
     with open(folder / "metrics.csv", newline="") as stream:
         logged = without_timings(csv.DictReader(stream))
     files = sorted(path.relative_to(folder) for path in folder.rglob("*"))
+    tree["episodes"] = (folder / "episodes.npy").read_bytes()
     return tree | {"history": without_timings(History.from_tree(tree["history"])), "logged": logged, "files": files}
 
 
@@ -64,6 +65,8 @@ def test_a_run_that_is_killed_and_runs_out_of_disk_ends_as_an_unbroken_one(name,
     run_apart(mishaps.fill_the_disk_and_go_on, name, folder, tmp_path / "unbroken")
     survivor = contents(folder)
     assert [int(row["iteration"]) for row in survivor["logged"]] == list(range(1, len(survivor["history"]) + 1))
+    count = survivor["history"][-1]["episodes"]
+    assert fastrl.load_episodes(folder)["episode"].tolist() == list(range(1, count + 1))
     assert survivor["counters"]["updates"] >= 4
     np.testing.assert_equal(survivor, contents(tmp_path / "unbroken"))
 

@@ -53,6 +53,7 @@ def test_the_bits_are_those_of_single_iterations(case, lengths, monkeypatch):
     agent = new_agent(case).learn()
     assert sum(lengths) > 0.9 * len(agent.history)
     assert_same_run(agent, expected)
+    assert agent.episodes.tolist() == expected.episodes.tolist() != []
 
 
 def test_a_resumed_run_and_policies_handed_out_before_are_unaffected(tmp_path, lengths):
