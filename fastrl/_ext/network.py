@@ -17,6 +17,7 @@ from fastrl._ext.intrinsics import (
     Vector,
     at_least,
     at_most,
+    call_address,
     divide,
     load,
     multiply,
@@ -36,16 +37,18 @@ NORM_EPSILON = 1e-5
 # The columns of Network.layers.
 INPUTS, OUTPUTS, ACTIVATION, NORMALISED, FLAT_START, PACKED_START = range(6)
 NO_CELL, GRU, LSTM = range(3)
-# The rows of `work` after the first two. Only networks with Extras have them.
-MEMORY, SPARE, GATES = range(2, 5)
+# The rows of `work` after the first two. Only networks with Extras have them. A program's arena takes all the rest.
+MEMORY, SPARE, GATES, ARENA = range(2, 6)
 
 
 class Extras(NamedTuple):
     """What a network has besides a chain of dense layers."""
 
-    pixels: int  # the leading inputs, which are an image of (height, width, channels)
+    columns: np.ndarray  # the entries of an observation that are its inputs; empty where all are
+    leading: int  # the first that many inputs are an image of (height, width, channels), or go to a user's network
+    program: np.ndarray  # of a user's network, if not empty: the address of a function, and the table that it reads
     convolutions: np.ndarray  # for each leading layer: input width, channels, size, stride, output height and width
-    join: int  # the layer whose inputs end with the inputs that are not pixels
+    join: int  # the layer whose inputs end with the inputs that are not leading
     cell: int  # with one, the two layers before the last are its maps of the input and of the state
 
 
@@ -66,11 +69,12 @@ def padded(size: int) -> int:
 in_lanes = inlined(padded)
 
 
-def layer_table(layers: list[tuple[int, int, int, bool]]) -> np.ndarray:
-    """Network.layers, from each layer's inputs, outputs, activation and whether it is normalised."""
+def layer_table(layers: list[tuple[int, int, int, bool]], flat: int = 0, packed: int = 0) -> np.ndarray:
+    """Network.layers, from each layer's inputs, outputs, activation and whether it is normalised.
+
+    They start at `flat` and `packed`. Any weights before them are a program's, which reads them as they are.
+    """
     rows = []
-    flat = 0
-    packed = 0
     for inputs, outputs, activation, normalised in layers:
         rows.append((inputs, outputs, activation, normalised, flat, packed))
         flat += (inputs + 1 + 2 * normalised) * outputs
@@ -94,6 +98,7 @@ def _blend(
 @inlined
 def pack(layers: np.ndarray, flat: np.ndarray, noise: np.ndarray, sigma: float, packed: np.ndarray) -> None:
     """Write flat + sigma * noise into `packed`, whose padding is left at zero."""
+    _blend(packed, 0, 1, flat, noise, sigma, layers[0, FLAT_START])
     for k in range(len(layers) - 1):
         layer = layers[k]
         inputs = layer[INPUTS]
@@ -303,19 +308,33 @@ def _remember(
     copy_floats(spare, 0, memory, size, size if cell == LSTM else 0)
 
 
+@inlined
+def _scale_chosen(
+    network: Network, columns: np.ndarray, observation: np.ndarray, first: int, count: int, x: np.ndarray
+) -> None:
+    if len(columns) == 0:
+        scale_inputs(network, observation, first, count, x)
+        return
+    for i in range(count):
+        scale_inputs(network, observation, columns[first + i], 1, x[i:])
+
+
 @kernel
 def forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
     extras: Any = network.extras
     layers = network.layers
     last = len(network.layers) - 2
-    others = len(observation) - extras.pixels
+    others = (len(extras.columns) or len(observation)) - extras.leading
     chain = last - 2 if extras.cell else last
     x = work[1 - chain % 2]
     y = work[chain % 2]
-    scale_inputs(network, observation, 0, extras.pixels, x)
+    _scale_chosen(network, extras.columns, observation, 0, extras.leading, x)
+    if len(extras.program):
+        addresses = extras.program.ctypes.data, packed.ctypes.data, work[ARENA].ctypes.data, x.ctypes.data
+        call_address(extras.program[0], addresses)
     for k in range(chain + 1):
         if k == extras.join:
-            scale_inputs(network, observation, extras.pixels, others, x[layers[k, INPUTS] - others :])
+            _scale_chosen(network, extras.columns, observation, extras.leading, others, x[layers[k, INPUTS] - others :])
         if k == chain:
             break
         if k < len(extras.convolutions):

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def numeric(name: str, value: object) -> np.ndarray:
     return array
 
 
-class _Leaf:
+class Leaf:
     """One array within an observation, and its columns in the flat row."""
 
     def __init__(self, space: Space, keys: tuple[Hashable, ...], start: int) -> None:
@@ -95,7 +95,7 @@ class ObservationCodec:
     """Flattens observations. Discrete parts become one-hot; all-uint8 observations stay uint8."""
 
     def __init__(self, space: Space) -> None:
-        self.leaves: list[_Leaf] = []
+        self.leaves: list[Leaf] = []
         self.size = 0
         self._add(space, ())
         if self.size == 0:
@@ -108,10 +108,11 @@ class ObservationCodec:
             for key, part in parts:
                 self._add(part, (*keys, key))
         elif isinstance(space, _LEAVES):
-            self.leaves.append(_Leaf(space, keys, self.size))
+            self.leaves.append(Leaf(space, keys, self.size))
             self.size = self.leaves[-1].columns.stop
         else:
-            raise TypeError(f"observations must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}")
+            remedy = f"; policy_keys can leave out the part {keys[0]!r}" if keys and isinstance(keys[0], str) else ""
+            raise TypeError(f"observations must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}{remedy}")
 
     def batch_shape(self, observation: Observation) -> tuple[int, ...]:
         """() for one observation, and the leading axes for a batch."""
@@ -211,6 +212,16 @@ def rebuild_space(data: Tree) -> Space:
             dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
             return spaces.Discrete(data["n"], start=data["start"], **dtype)
     raise ValueError(f"unknown kind of space {reprlib.repr(data['type'])}")
+
+
+def only_parts(space: Space, keys: Sequence[str] | None, name: str = "keys") -> Space:
+    """A Dict of those parts, in that order. None means the whole space."""
+    if keys is None:
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise ValueError(f"{name} names parts of a Dict observation, but the environment has {space}")
+    names = [key for key in space if isinstance(key, str)]
+    return spaces.Dict([(key, space[checks.choice(f"part in {name}", key, names)]) for key in keys])
 
 
 def ordered_like(space: Space, model: Space) -> Space:

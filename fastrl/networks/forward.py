@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastrl._ext.network import LEAK, NORM_EPSILON
+from fastrl._ext.network import LEAK
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.loops import recur
 from fastrl.networks.encoder import Encoder
+from fastrl.networks.layers import NUDGE, standardised
 from fastrl.networks.pairs import PairNetwork
 from fastrl.networks.spec import InputScaling, NetworkSpec
 
@@ -19,8 +20,6 @@ _ACTIVATIONS = {
     "elu": lambda x: tf.nn.elu(x),
     "lrelu": lambda x: tf.nn.leaky_relu(x, LEAK),
 }
-# ReLU has no slope at 0, so without this, zero inputs and zero biases would leave every unit dead for good.
-_NUDGE = 1e-30
 
 
 def unflatten(spec: NetworkSpec, flat: Tensor) -> Weights:
@@ -47,15 +46,13 @@ def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
 
 def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
     """In the form that oneDNN fuses with the product before it."""
-    return _ACTIVATIONS[spec.activation](tf.nn.bias_add(x, bias + _NUDGE if spec.activation == "relu" else bias))
+    return _ACTIVATIONS[spec.activation](tf.nn.bias_add(x, bias + NUDGE if spec.activation == "relu" else bias))
 
 
 def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
     if not spec.layer_norm:
         return _activate(spec, tf.matmul(x, weights[f"{name}/w"]), weights[f"{name}/b"])
-    x = _affine(weights, name, x)
-    x -= tf.reduce_mean(x, axis=-1, keepdims=True)
-    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), axis=-1, keepdims=True) + NORM_EPSILON)
+    x = standardised(_affine(weights, name, x))
     return _activate(spec, x * weights[f"{name}/gain"], weights[f"{name}/shift"])
 
 
@@ -97,10 +94,19 @@ def _recur(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past) -> Tensor
     return recur(advance, first, inputs, (starts, stored))[:, : spec.recurrent_size]
 
 
-def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
-    """The outputs for rows of scaled inputs. A recurrent network needs their `past`."""
+def features(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
+    """What the output layer reads, for rows of scaled inputs. A recurrent network needs their `past`."""
+    if spec.spans:
+        x = tf.concat([x[:, start:stop] for start, stop in spec.spans], axis=1)
     join_after = others = None
-    if encoder := spec.encoder:
+    if torso := spec.torso:
+        assert torso.source, "an agent asks for the function of a stored network"
+        if torso.inputs < spec.seen:
+            join_after = 0
+            others = x[:, torso.inputs :]
+            x = x[:, : torso.inputs]
+        x = torso.source.graph(weights, x)
+    elif encoder := spec.encoder:
         join_after = encoder.join_after
         others = x[:, encoder.pixels :]
         x = _encode(spec, encoder, weights, x[:, : encoder.pixels])
@@ -108,11 +114,16 @@ def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = 
         if depth == join_after:
             x = tf.concat([x, others], axis=1)
         if depth < len(spec.hidden):
-            x = _dense(spec, weights, f"l{depth}", x)
+            x = _dense(spec, weights, spec.hidden_name(depth), x)
     if spec.recurrent:
         assert past is not None
         x = _recur(spec, weights, x, past)
-    return _affine(weights, "out", x)
+    return x
+
+
+def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
+    """The outputs for such rows."""
+    return _affine(weights, "out", features(spec, weights, x, past))
 
 
 def pair_scores(network: PairNetwork, weights: Tensor, x: Tensor, dropout: Callable[[Tensor], Tensor]) -> Tensor:

@@ -14,12 +14,16 @@ from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._ext import groups
 from fastrl._ext import network as kernels
 from fastrl._ext.network import Trace
+from fastrl.graphs.player.rows import WEIGHTS_OVERHANG
 from fastrl.networks.encoder import Encoder
+from fastrl.networks.torso import ACTIVATIONS as ACTIVATIONS
+from fastrl.networks.torso import Torso
 
-ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU, "elu": kernels.ELU, "lrelu": kernels.LEAKY_RELU}
 CELLS = {"gru": kernels.GRU, "lstm": kernels.LSTM}
 _GATES = {"gru": 3, "lstm": 4}
 MAX_LAYERS = 64
+# The start and the stop of each of several runs of columns.
+Spans = tuple[tuple[int, int], ...]
 _SEATS = np.arange(groups.SEATS, dtype=np.uint32)
 
 
@@ -55,7 +59,8 @@ class Layer(NamedTuple):
 class NetworkSpec:
     """Layers f(x W + b), or f(gain * standardised(x W + b) + shift) with layer_norm.
 
-    In order: any convolutions of an `encoder`, the hidden layers, any recurrent cell, and the output layer.
+    In order: a user's `torso` or any convolutions of an `encoder`, the hidden layers, any recurrent cell, and the
+    output layer. The inputs that a torso does not take join its features.
     The flat vector holds W (row-major), b and any gain and shift, layer by layer, then any log_std.
     """
 
@@ -69,12 +74,36 @@ class NetworkSpec:
     recurrent: str | None = None
     recurrent_size: int = 0
     value_head: bool = False  # whether the last of the outputs is a value
+    torso: Torso | None = None
+    spans: Spans | None = None  # of the inputs that it sees, in that order; None means all
 
     def __post_init__(self) -> None:
         if self.encoder and self.encoder.join_after > len(self.hidden):
             raise ValueError(f"join_after={self.encoder.join_after} is more than the layers of {self.hidden}")
-        size = max(self.size, self._widest)
+        if self.torso and self.encoder and (self.encoder.convolutions or self.encoder.join_after):
+            raise ValueError("network replaces convolutions and join_after; use layers.conv inside it")
+        if self.torso and self.torso.inputs > self.seen:
+            raise ValueError(f"the network takes {self.torso.inputs} inputs, but an observation has {self.seen}")
+        size = max(self.size, math.prod(self._work_shape))
         checks.fits_in_memory(f"a network with hidden={self.hidden} and {self.inputs} inputs", 32 * size)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without what is cached, which may hold addresses in this process."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def seen(self) -> int:
+        """How many of the inputs it sees."""
+        return self.inputs if self.spans is None else sum(stop - start for start, stop in self.spans)
+
+    @property
+    def columns(self) -> np.ndarray:
+        """The inputs that it sees."""
+        return np.concatenate([np.arange(*span) for span in self.spans or [(0, self.inputs)]])
+
+    @property
+    def _leading(self) -> int:
+        return self.torso.inputs if self.torso else self.encoder.pixels if self.encoder else 0
 
     @property
     def memory_size(self) -> int:
@@ -83,22 +112,26 @@ class NetworkSpec:
 
     @property
     def convolutional(self) -> bool:
-        return bool(self.encoder and self.encoder.convolutions)
+        return self.torso.convolutional if self.torso else bool(self.encoder and self.encoder.convolutions)
 
     @functools.cached_property
     def layers(self) -> list[Layer]:
+        """Those after any torso."""
         layers = []
         encoder = self.encoder
         width = 0
         join_after = 0
-        if encoder:
+        if self.torso:
+            width = self.torso.features
+        elif encoder:
             for i, ((filters, size, _), shape) in enumerate(zip(encoder.convolutions, encoder.shapes, strict=False)):
                 layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True))
             width = math.prod(encoder.shapes[-1])
             join_after = encoder.join_after
         widths = [width, *self.hidden]
-        widths[join_after] += self.inputs - (encoder.pixels if encoder else 0)
-        layers += [Layer(f"l{i}", (widths[i], size), True, self.layer_norm) for i, size in enumerate(self.hidden)]
+        widths[join_after] += self.seen - self._leading
+        for i, size in enumerate(self.hidden):
+            layers.append(Layer(self.hidden_name(i), (widths[i], size), True, self.layer_norm))
         width = widths[-1]
         if cell := self.recurrent:
             gates = _GATES[cell] * self.recurrent_size
@@ -107,13 +140,17 @@ class NetworkSpec:
             layers += [Layer(f"{cell}_input", (inputs, gates)), Layer(f"{cell}_state", (width, gates))]
         return [*layers, Layer("out", (width, self.outputs))]
 
+    def hidden_name(self, index: int) -> str:
+        return f"joint{index}" if self.torso else f"l{index}"
+
     @property
     def layer_names(self) -> list[str]:
-        return [layer.name for layer in self.layers]
+        """With those of any torso."""
+        return [*(self.torso.layer_names if self.torso else ()), *(layer.name for layer in self.layers)]
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
+        shapes = dict(self.torso.shapes if self.torso else ())
         for name, shape, _, normalised in self.layers:
             shapes |= {f"{name}/w": shape, f"{name}/b": shape[-1:]}
             if normalised:
@@ -127,6 +164,8 @@ class NetworkSpec:
     @functools.cached_property
     def multiplications(self) -> int:
         """Roughly, in one forward pass."""
+        if self.torso and self.torso.program:
+            return self.size - self.torso.size + self.torso.program.operations
         maps = self.encoder.shapes[1:] if self.encoder else []
         return self.size + sum(
             h * w * math.prod(layer.shape) for (h, w, _), layer in zip(maps, self.layers, strict=False)
@@ -135,25 +174,42 @@ class NetworkSpec:
     @functools.cached_property
     def _widest(self) -> int:
         maps = map(math.prod, self.encoder.shapes if self.encoder else [])
-        return max(*maps, *(size for _, shape, *_ in self.layers for size in (math.prod(shape[:-1]), shape[-1])))
+        return max(*maps, self._leading, *(size for layer in self._kernel_layers for size in layer[:2]))
+
+    @property
+    def _kernel_layers(self) -> list[tuple[int, int, int, bool]]:
+        function = {True: ACTIVATIONS[self.activation], False: kernels.LINEAR}
+        own = [(math.prod(shape[:-1]), shape[-1], function[active], norm) for _, shape, active, norm in self.layers]
+        return [*(self.torso.kernel_layers if self.torso else ()), *own]
 
     @functools.cached_property
     def _layers(self) -> np.ndarray:
-        function = {True: ACTIVATIONS[self.activation], False: kernels.LINEAR}
-        return kernels.layer_table(
-            [(math.prod(shape[:-1]), shape[-1], function[activated], norm) for _, shape, activated, norm in self.layers]
-        )
+        if self.torso and self.torso.program:
+            size = self.torso.size
+            return kernels.layer_table(self._kernel_layers, size, kernels.padded(size + WEIGHTS_OVERHANG))
+        return kernels.layer_table(self._kernel_layers)
+
+    @property
+    def _has_extras(self) -> bool:
+        torso = self.torso
+        is_more_than_a_chain = torso and (torso.program or torso.inputs < self.seen)
+        return bool(self.encoder or self.recurrent or self.spans or is_more_than_a_chain)
 
     @functools.cached_property
     def _extras(self) -> kernels.Extras | None:
+        if not self._has_extras:
+            return None
         encoder = self.encoder
-        cell = CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL
-        if encoder is None:
-            return kernels.Extras(0, np.zeros((0, 6), np.int64), 0, cell) if cell else None
-        stages = zip(encoder.convolutions, encoder.shapes, encoder.shapes[1:], strict=False)
+        torso = self.torso
+        stages = zip(encoder.convolutions, encoder.shapes, encoder.shapes[1:], strict=False) if encoder else ()
         rows = [(*before[1:], size, stride, *after[:2]) for (_, size, stride), before, after in stages]
         return kernels.Extras(
-            encoder.pixels, np.array(rows, np.int64).reshape(-1, 6), len(rows) + encoder.join_after, cell
+            columns=self.columns if self.spans else np.zeros(0, np.int64),
+            leading=self._leading,
+            program=torso.program.table() if torso and torso.program else np.zeros(0, np.int64),
+            convolutions=np.array(rows, np.int64).reshape(-1, 6),
+            join=len(torso.chain or ()) if torso else len(rows) + (encoder.join_after if encoder else 0),
+            cell=CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL,
         )
 
     def named(self, flat: np.ndarray) -> dict[str, np.ndarray]:
@@ -171,6 +227,14 @@ class NetworkSpec:
         """
         flat = np.zeros(self.size, np.float32)
         parts = self.named(flat)
+        if self.torso and self.torso.source:
+            for (name, shape), (value, std, factor) in zip(self.torso.shapes, self.torso.source.starts, strict=True):
+                if factor is None:
+                    parts[name][...] = value + std * rng.standard_normal(shape) if std else value
+                else:
+                    size = math.prod(shape[:-1]), shape[-1]
+                    gain = factor * (math.sqrt(2) if orthogonal else 1.0)
+                    parts[name][:] = _random_matrix(rng, size, gain, orthogonal).reshape(shape)
         for name, shape, activated, normalised in self.layers:
             matrix = parts[f"{name}/w"].reshape(-1, shape[-1])
             if name == "out" and self.value_head:
@@ -192,10 +256,12 @@ class NetworkSpec:
 
     @functools.cached_property
     def _work_shape(self) -> tuple[int, int]:
-        if self._extras is None:
+        if not self._has_extras:
             return 2, kernels.padded(self._widest)
         # Pixels and gates start anywhere, so their vectors can reach beyond the padded end.
-        return kernels.GATES + 1, kernels.padded(self._widest) + kernels.LANES
+        width = kernels.padded(self._widest) + kernels.LANES
+        arena_size = self.torso.program.arena_size if self.torso and self.torso.program else 0
+        return kernels.ARENA + math.ceil(arena_size / width), width
 
     def new_work(self) -> np.ndarray:
         return aligned_zeros(self._work_shape, np.float32)
@@ -253,6 +319,22 @@ class NetworkSpec:
 
         run_on_threads(run, parts)
         return trace
+
+
+def act_alike(first: Torso | None, second: Torso | None) -> bool:
+    """Whether they are one function of the same weights. Programs may differ between versions, so both are tried."""
+    if first is None or second is None:
+        return first is second
+    if (first.inputs, first.features, first.shapes) != (second.inputs, second.features, second.shapes):
+        return False
+    specs = [NetworkSpec(torso.inputs, (), 1, "tanh", torso=torso) for torso in (first, second)]
+    rng = np.random.default_rng(0)
+    spreads = [np.full(shape, math.prod(shape[:-1]) ** -0.5) for shape in specs[0].shapes.values()]
+    weights = rng.standard_normal(specs[0].size) * np.concatenate(spreads, axis=None)
+    rows = rng.standard_normal((16, first.inputs), np.float32)
+    scaling = InputScaling.identity(first.inputs)
+    ours, theirs = (spec.trace(weights, scaling, rows, 1, hidden=True).hidden for spec in specs)
+    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 def _random_matrix(rng: np.random.Generator, shape: tuple[int, ...], gain: float, orthogonal: bool) -> np.ndarray:

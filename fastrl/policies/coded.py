@@ -184,10 +184,10 @@ class CodedPolicy(Policy):
         shift, scale, clip = self._actor.scaling
         inputs = ObservationCodec(self.code_space).encode(self._checked(code, ()))[0]
         parts = lowest.named_weights
-        first = self._actor.spec.layer_names[0]
+        first = self._actor.spec.layers[0].name
         seen = np.clip((inputs - shift[size:]) * scale[size:], -clip, clip)
-        parts[f"{first}/b"] = parts[f"{first}/b"] + seen @ parts[f"{first}/w"][size:]
-        parts[f"{first}/w"] = parts[f"{first}/w"][:size]
+        parts[f"{first}/b"] = parts[f"{first}/b"] + seen @ parts[f"{first}/w"][-len(seen) :]
+        parts[f"{first}/w"] = parts[f"{first}/w"][: -len(seen)]
         policy = Policy(self._observation_space, self._action_space, **architecture_of(lowest))
         policy = policy.with_weights(np.concatenate([part.ravel() for part in parts.values()]))
         mean = lowest.observation_mean[:size]

@@ -19,8 +19,8 @@ def require_room(smaller: Policy, larger: Policy) -> None:
     """Refuse a policy whose arrays would not keep their meaning in the leading corners of the larger one's."""
     old = actor_of(smaller)
     new = actor_of(larger)
-    if new.spec.recurrent or new.spec.encoder or new.extend:
-        raise ValueError("grow_policy needs a policy without memory, images or an expert")
+    if new.spec.recurrent or new.spec.encoder or new.spec.torso or new.extend:
+        raise ValueError("grow_policy needs a policy without memory, images, an expert or a network of your own")
     if len(old.spec.hidden) != len(new.spec.hidden):
         raise ValueError(
             f"grow_policy keeps the number of layers, but hidden={old.spec.hidden} becomes {new.spec.hidden}"

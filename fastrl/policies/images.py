@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
-from fastrl.envs.spaces import ObservationCodec
+from fastrl.envs.spaces import Leaf, ObservationCodec
 from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 
 WHITE = 255.0
@@ -27,6 +27,15 @@ def _overlaps(new: int, old: int) -> np.ndarray:
     return shared.clip(0).astype(np.float64)
 
 
+def image_leaves(codec: ObservationCodec) -> list[Leaf]:
+    boxes = (leaf for leaf in codec.leaves if isinstance(leaf.space, spaces.Box))
+    return [leaf for leaf in boxes if leaf.space.dtype == np.uint8 and len(leaf.shape) in (2, 3)]
+
+
+def has_one_image(space: Space) -> bool:
+    return len(image_leaves(ObservationCodec(space))) == 1
+
+
 class Frames:
     """From flat observations to rows of (height, width, frames * channels) pixels, followed by the other inputs.
 
@@ -36,11 +45,7 @@ class Frames:
 
     def __init__(self, space: Space, size: tuple[int, int] | None, count: int) -> None:
         codec = ObservationCodec(space)
-        images = [
-            leaf
-            for leaf in codec.leaves
-            if isinstance(leaf.space, spaces.Box) and leaf.space.dtype == np.uint8 and len(leaf.shape) in (2, 3)
-        ]
+        images = image_leaves(codec)
         if len(images) != 1:
             raise ValueError(
                 "convolutions, image_size, frame_stack and join_after need observations with one image"

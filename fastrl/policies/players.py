@@ -39,6 +39,8 @@ def players_of(policy: Policy, count: int) -> Players | None:
         )
     if actor.spec.encoder or actor.spec.recurrent:
         raise ValueError("players cannot be combined with a recurrent or an image policy")
+    if actor.spec.torso or actor.spec.spans:
+        raise ValueError("players cannot be combined with network, or with parts that only the critic sees")
     if min(actor.spec.hidden, default=count) < count:
         raise ValueError(f"each layer in hidden is shared out among {count} players, got {actor.spec.hidden}")
     if (policy.action_space.shape or (0,))[0] != count:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import importlib
 import math
+import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,19 +25,24 @@ from fastrl.envs.spaces import (
     is_bounded,
     layout,
     numeric,
+    only_parts,
     ordered_like,
     rebuild_space,
 )
 from fastrl.networks.encoder import Convolutions
+from fastrl.networks.own import NetworkFunction, check_network, torso_of
 from fastrl.networks.spec import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
+from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
 from fastrl.policies.critic import Critic
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, is_binned, output_count
-from fastrl.policies.images import WHITE, image_parts
+from fastrl.policies.images import WHITE, Frames, has_one_image, image_parts
+from fastrl.policies.inputs import parts_of, spans_of
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
 
 OUTPUT_GAIN = 0.01
+DEFAULT_HIDDEN = (64, 64)
 DEFAULT_RECURRENT_SIZE = 64
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -50,6 +56,18 @@ def _vector(name: str, values: ArrayLike, size: int) -> np.ndarray:
     if not np.isfinite(vector).all():
         raise ValueError(f"{name} must be finite in float32, got {array[~np.isfinite(vector)][0]}")
     return vector
+
+
+def check_keys(name: str, value: object) -> tuple[str, ...]:
+    listed = (value,) if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple) or not listed or not all(isinstance(key, str) for key in listed):
+        raise TypeError(f"{name} must name one or more parts of a Dict observation, got {reprlib.repr(value)}")
+    return tuple(dict.fromkeys(listed))
+
+
+def joint_layers(hidden: tuple[int, ...]) -> tuple[int, ...]:
+    """Inputs that a user's network does not take, such as a code, join its features in one layer of ours."""
+    return (hidden or DEFAULT_HIDDEN)[-1:]
 
 
 def _streams(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -68,6 +86,9 @@ class Policy:
     `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
     `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
     join after `join_after` hidden layers. `value_head` adds a value to the outputs.
+
+    `network`, a function of (layers, observation), takes the place of the hidden layers and convolutions. With `keys`,
+    the policy has only those parts of a Dict observation, and ignores any others that it is given.
     """
 
     def __init__(
@@ -75,7 +96,7 @@ class Policy:
         observation_space: Space,
         action_space: Space,
         *,
-        hidden: tuple[int, ...] = (64, 64),
+        hidden: tuple[int, ...] = DEFAULT_HIDDEN,
         activation: str = "tanh",
         layer_norm: bool = False,
         action_head: str = "continuous",
@@ -91,11 +112,12 @@ class Policy:
         value_head: bool = False,
         orthogonal_init: bool = False,
         seed: int = 0,
+        network: NetworkFunction | Torso | None = None,
+        keys: Sequence[str] | None = None,
     ) -> None:
-        self._observation_space, self._action_space = copy.deepcopy((observation_space, action_space))
-        self._observations = ObservationCodec(self._observation_space)
-        is_box = isinstance(observation_space, spaces.Box) and self._observations.dtype == np.float32
-        self._box_shape = observation_space.shape if is_box else None
+        self._keys = None if keys is None else check_keys("keys", keys)
+        self._observe(copy.deepcopy(only_parts(observation_space, self._keys)))
+        self._action_space = copy.deepcopy(action_space)
         self._actions = ActionCodec(self._action_space)
         self._action_head = action_head
         self._clip_actions = checks.boolean("clip_actions", clip_actions)
@@ -105,15 +127,24 @@ class Policy:
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
+        if network is not None and convolutions is None and has_one_image(self._observation_space):
+            convolutions = ()
         frames, encoder = image_parts(self._observation_space, convolutions, image_size, frame_stack, join_after)
         if guided and (encoder or recurrent):
             raise ValueError("an expert cannot be combined with a recurrent or an image policy")
         inputs = frames.inputs if frames else self._observations.size + guided * (self._actions.size + 1)
         units = checks.integer("recurrent_size", recurrent_size, 1)
         self._masks = MaskCodec(self._action_space)
+        sizes = check_hidden("hidden", hidden)
+        torso = None if network is None else check_network("network", network)
+        if torso is not None and not isinstance(torso, Torso):
+            torso = torso_of("network", torso, parts_of(self._observation_space, encoder.image if encoder else None))
+            if sizes not in ((), DEFAULT_HIDDEN) and not guided:
+                warnings.warn("hidden does nothing beside network", stacklevel=2)
+            sizes = joint_layers(sizes) if guided else ()
         spec = NetworkSpec(
             inputs,
-            check_hidden("hidden", hidden),
+            sizes,
             output_count(head) + checks.boolean("value_head", value_head),
             checks.choice("activation", activation, ACTIVATIONS),
             self._actions.size if gaussian else 0,
@@ -122,6 +153,7 @@ class Policy:
             None if recurrent is None else checks.choice("recurrent", recurrent, CELLS),
             0 if recurrent is None else units,
             bool(value_head),
+            torso,
         )
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
@@ -131,6 +163,12 @@ class Policy:
         self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
         if encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
+
+    def _observe(self, space: Space) -> None:
+        self._observation_space = space
+        self._observations = ObservationCodec(space)
+        is_box = isinstance(space, spaces.Box) and self._observations.dtype == np.float32
+        self._box_shape = space.shape if is_box else None
 
     def _check_bins(self, space: Space, action_head: str) -> None:
         if isinstance(space, spaces.Box) and is_binned(action_head) and not is_bounded(space).all():
@@ -160,7 +198,10 @@ class Policy:
 
     @property
     def named_weights(self) -> dict[str, np.ndarray]:
-        """Views of `weights`: "l0/w", "l0/b", ..., "out/w", "out/b" and any "log_std"."""
+        """Views of `weights`: "l0/w", "l0/b", ..., "out/w", "out/b" and any "log_std".
+
+        Those of a `network` come first, under the names that it gave them.
+        """
         return self._actor.spec.named(self.weights)
 
     @property
@@ -280,7 +321,8 @@ class Policy:
 
     def __repr__(self) -> str:
         spec = self._actor.spec
-        return f"Policy({self._observation_space}, {self._action_space}, hidden={spec.hidden}, {spec.size:,} weights)"
+        layers = f"network={spec.torso}" if spec.torso else f"hidden={spec.hidden}"
+        return f"Policy({self._observation_space}, {self._action_space}, {layers}, {spec.size:,} weights)"
 
     def __reduce__(self) -> tuple[Callable[..., "Policy"], tuple[object, ...]]:
         return plain_policy_from_tree, (self._to_tree(),)
@@ -289,11 +331,14 @@ class Policy:
         return self
 
     def _to_tree(self) -> Tree:
+        if (own := narrowed(self)) is not self:
+            return own._to_tree()
         actor = self._actor
+        architecture = architecture_of(self) | {"network": actor.spec.torso and actor.spec.torso.to_tree()}
         return {
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
-            "architecture": architecture_of(self),
+            "architecture": architecture,
             "weights": actor.weights,
             "expert": _advisor_to_tree(actor.extend),
             "observation_mean": self.observation_mean,
@@ -313,7 +358,7 @@ class _StoredPolicy(Policy):
     def __init__(self, tree: Tree) -> None:
         self._stored_weights = tree["weights"]
         spaces = rebuild_space(tree["observation_space"]), rebuild_space(tree["action_space"])
-        super().__init__(*spaces, **tree["architecture"])
+        super().__init__(*spaces, **stored_architecture(tree))
 
     def _check_bins(self, space: Space, action_head: str) -> None:
         """A policy that was stored with bins between huge bounds still opens."""
@@ -322,6 +367,63 @@ class _StoredPolicy(Policy):
         self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
     ) -> np.ndarray:
         return _vector("weights", vars(self).pop("_stored_weights"), spec.size)
+
+
+def stored_architecture(tree: Tree) -> Tree:
+    """From a policy's tree, the arguments that build one like it."""
+    architecture = dict(tree["architecture"])
+    network = architecture.get("network")
+    return architecture | {"network": None if network is None else Torso.from_tree(network)}
+
+
+def _on_rows_of(policy: Policy, space: Space) -> Policy:
+    """The policy on observations of another space that has its parts. It sees no others, and does not scale them."""
+    actor = policy._actor
+    if actor.extend:
+        raise ValueError("an expert cannot be combined with parts of the observation that the policy does not see")
+    frames = None
+    image = None
+    if encoder := actor.spec.encoder:
+        image = encoder.image
+        frames = Frames(space, image[:2], actor.frames.count if actor.frames else 1)
+    parts = parts_of(space, image)
+    spans = spans_of(parts_of(only_parts(space, policy._keys), image), parts)
+    spec = dataclasses.replace(actor.spec, inputs=parts[-1].stop, spans=spans)
+    mean = np.zeros(spec.inputs)
+    std = np.ones(spec.inputs)
+    mean[spec.columns] = policy.observation_mean[actor.spec.columns]
+    std[spec.columns] = policy.observation_std[actor.spec.columns]
+    moved = policy._changed(spec=spec, frames=frames if frames and frames.changes_rows else None)
+    moved._observe(space)
+    return moved.with_observation_stats(mean, std, clip=None if math.isinf(actor.scaling.clip) else actor.scaling.clip)
+
+
+def narrowed(policy: Policy) -> Policy:
+    """The policy as users get it, which asks for no part of an observation that only a critic sees."""
+    own = only_parts(policy.observation_space, policy._keys)
+    return policy if policy._keys is None or _is_alike(own, policy.observation_space) else _on_rows_of(policy, own)
+
+
+def widened(policy: Policy, space: Space) -> Policy:
+    """A policy with `keys` as it acts on the flat rows of a space with further parts. Any other stays as it is."""
+    keys = policy._keys
+    if keys is None or not isinstance(space, spaces.Dict) or not space.keys() >= set(keys):
+        return policy
+    fits = _is_alike(only_parts(space, keys), only_parts(policy.observation_space, keys))
+    return _on_rows_of(policy, space) if fits and not _is_alike(space, policy.observation_space) else policy
+
+
+def _is_alike(first: Space, second: Space) -> bool:
+    return layout(first) == layout(second)
+
+
+def keys_of(policy: Policy) -> tuple[str, ...] | None:
+    return policy._keys
+
+
+def with_torso(policy: Policy, torso: Torso | None) -> Policy:
+    """The same policy, given a torso that acts as its own does."""
+    return policy._changed(spec=dataclasses.replace(policy._actor.spec, torso=torso)) if torso else policy
 
 
 def read_query(
@@ -404,6 +506,8 @@ def architecture_of(policy: Policy) -> Tree:
         "frame_stack": frames.count if frames else 1,
         "join_after": encoder.join_after if encoder else 0,
         "value_head": spec.value_head,
+        "network": spec.torso,
+        "keys": policy._keys,
     }
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastrl._base.buffers import frozen
 from fastrl._ext import low_rank as kernels
+from fastrl._ext.network import NORMALISED
 from fastrl.policies.actor import Actor
 
 
@@ -12,12 +13,15 @@ class LowRank:
 
     def __init__(self, actor: Actor, rank: int) -> None:
         spec = actor.spec
-        if not actor.is_plain or spec.layer_norm or spec.log_stds:
-            raise ValueError("low-rank noise needs a deterministic policy of dense layers without layer_norm")
+        if not actor.is_plain or actor.network.layers[:, NORMALISED].any() or spec.log_stds:
+            raise ValueError(
+                "low-rank noise needs a deterministic policy that is a plain chain of dense layers without layer_norm,"
+                " and sees the whole observation"
+            )
         self.rank = rank
         self._layers = actor.network.layers
         self._weight_count = spec.size
-        self.slice_size = sum(rank * sum(layer.shape) + layer.shape[1] for layer in spec.layers)
+        self.slice_size = int(kernels.noise_before(self._layers, len(self._layers) - 1, rank))
 
     def weighted_sum(self, noise: np.ndarray, offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The sum of weights[i] times the perturbation whose slice starts at offsets[i], as a read-only flat vector."""

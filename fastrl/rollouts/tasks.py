@@ -22,10 +22,10 @@ from fastrl.rollouts.states import NAME
 def with_latent(actor: Actor, latent: np.ndarray) -> Actor:
     """The actor on observations alone: at a fixed latent, its last inputs are part of the first layer's bias."""
     size = actor.spec.inputs - len(latent)
-    first = actor.spec.layer_names[0]
+    first = actor.spec.layers[0].name
     parts = actor.spec.named(actor.weights)
-    parts[f"{first}/b"] = parts[f"{first}/b"] + latent @ parts[f"{first}/w"][size:]
-    parts[f"{first}/w"] = parts[f"{first}/w"][:size]
+    parts[f"{first}/b"] = parts[f"{first}/b"] + latent @ parts[f"{first}/w"][-len(latent) :]
+    parts[f"{first}/w"] = parts[f"{first}/w"][: -len(latent)]
     weights = frozen(np.concatenate([part.ravel() for part in parts.values()]), np.float32)
     scaling = InputScaling(actor.scaling.shift[:size], actor.scaling.scale[:size], actor.scaling.clip)
     return Actor(dataclasses.replace(actor.spec, inputs=size), actor.head, weights, scaling)

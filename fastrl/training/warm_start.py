@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
 from fastrl.envs.spaces import layout
+from fastrl.networks.spec import act_alike
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.growth import grown_weights, require_room
 from fastrl.policies.guidance import Guide
-from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
+from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, widened, with_torso
 from fastrl.storage.checkpoints import load_policy
 from fastrl.training.settings import policy_or_path
 
@@ -41,26 +43,37 @@ def settings_of(policy: Policy | None, names: Collection[str]) -> Tree:
     return {name: value for name, value in {**_shape_of(policy), **scaling}.items() if name in names}
 
 
+def _are_same(name: str, first: Any, second: Any) -> bool:
+    return act_alike(first, second) if name == "network" else first == second
+
+
 def require_same_architecture(given: Policy, own: Policy, ignored: Collection[str] = ()) -> None:
     theirs = architecture_of(given)
     for name, value in architecture_of(own).items():
-        if name not in ignored and theirs[name] != value:
+        if name == "network" and value and theirs[name] and not act_alike(theirs[name], value):
+            raise ValueError(f"the given policy has another network, {theirs[name]}, than this agent's {value}")
+        if name not in ignored and not _are_same(name, theirs[name], value):
             raise ValueError(f"the given policy has {name}={theirs[name]!r}, but this agent has {value!r}")
 
 
 def has_same_shape(given: Policy, own: Policy) -> bool:
     same_observations = layout(given.observation_space) == layout(own.observation_space)
     same_actions = layout(given.action_space) == layout(own.action_space)
-    return same_observations and same_actions and architecture_of(given) == architecture_of(own)
+    theirs = architecture_of(given)
+    same_parts = all(_are_same(name, theirs[name], value) for name, value in architecture_of(own).items())
+    return same_observations and same_actions and same_parts
 
 
 def in_place_of(own: Policy, given: Policy) -> Policy:
-    """A stored policy, provided that it is like an agent's own. It consults the same expert."""
+    """A stored policy, provided that it is like an agent's own. It gets the code that that one has."""
     if isinstance(own, CodedPolicy):
         same_levels = isinstance(given, CodedPolicy) and given.intervals == own.intervals
         if not (same_levels and all(map(has_same_shape, given.levels, own.levels))):  # type: ignore[attr-defined]
             raise ValueError(f"the given policy's levels are not like this agent's: {given}, against {own}")
+        lowest, *above = given.levels  # type: ignore[attr-defined]
+        return CodedPolicy([with_torso(lowest, actor_of(own).spec.torso), *above], own.intervals)
     require_same_architecture(given, own)
+    given = widened(with_torso(given, actor_of(own).spec.torso), own.observation_space)
     guide = actor_of(own).extend
     return given.with_expert(guide.expert) if isinstance(guide, Guide) else given
 

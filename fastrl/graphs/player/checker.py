@@ -43,17 +43,28 @@ def _check_instructions(bytecode: Bytecode) -> None:
     _require(is_in_turn and counts.sum() == len(bytecode.operands), "the operands do not match the instructions")
 
 
+def _owners(bytecode: Bytecode) -> np.ndarray:
+    """The instruction of each operand."""
+    return np.repeat(bytecode.instructions, bytecode.instructions[:, codes.OPERAND_COUNT], axis=0)
+
+
+def reach_of(bytecode: Bytecode) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest address of each operand."""
+    operands = bytecode.operands
+    reaches = operands[:, codes.STRIDE_I :] * (_owners(bytecode)[:, codes.EXTENT_I :] - 1)
+    lowest = operands[:, codes.BASE] + np.minimum(reaches, 0).sum(axis=1)
+    return lowest, operands[:, codes.BASE] + np.maximum(reaches, 0).sum(axis=1)
+
+
 def _check_operands(bytecode: Bytecode) -> None:
     operands = bytecode.operands
-    owners = np.repeat(bytecode.instructions, bytecode.instructions[:, codes.OPERAND_COUNT], axis=0)
+    owners = _owners(bytecode)
     for routine, count in _CODE_COUNTS.items():
         _require(_within(operands[owners[:, codes.ROUTINE] == routine, codes.CODE], 0, count), "a code is unknown")
     is_factor = np.arange(len(operands)) > owners[:, codes.FIRST_OPERAND]
     factors_of_dots = operands[is_factor & (owners[:, codes.ROUTINE] == Routine.DOT)]
     _require(factors_of_dots[:, codes.STRIDE_J] == 1, "a dot product's factor is not contiguous")
-    reaches = operands[:, codes.STRIDE_I :] * (owners[:, codes.EXTENT_I :] - 1)
-    lowest = operands[:, codes.BASE] + np.minimum(reaches, 0).sum(axis=1)
-    highest = operands[:, codes.BASE] + np.maximum(reaches, 0).sum(axis=1)
+    lowest, highest = reach_of(bytecode)
     _require((lowest >= 0) & (highest + codes.OVERHANG < bytecode.arena_size), "an operand is out of bounds")
 
 
@@ -74,8 +85,8 @@ def _check_place(place: Place, arena_size: int) -> None:
     _require(place.offset + place.size <= arena_size, "a place is out of bounds")
 
 
-def check(bytecode: Bytecode, signature: Signature) -> None:
-    """Raises FileFormatError unless it is safe to play the bytecode on arguments of that signature."""
+def check_alone(bytecode: Bytecode) -> None:
+    """Raises FileFormatError unless it is safe to play the bytecode on arguments that fit its places."""
     constants = bytecode.constants
     _require(constants.dtype == np.float32 and constants.ndim == 1, "the constants have the wrong type or shape")
     _require(type(bytecode.arena_size) is int and len(constants) <= bytecode.arena_size < LIMIT, "a bad arena size")
@@ -89,6 +100,12 @@ def check(bytecode: Bytecode, signature: Signature) -> None:
     places = bytecode.places
     for place in (*places.state, *places.batch, *places.scalars, *places.outputs.values()):
         _check_place(place, bytecode.arena_size)
+
+
+def check(bytecode: Bytecode, signature: Signature) -> None:
+    """As `check_alone`, for arguments of that signature."""
+    check_alone(bytecode)
+    places = bytecode.places
     shapes = [[place.shape for place in group] for group in (places.state, places.batch, places.scalars)]
     expected = [
         [slot.shape for slot in signature.state],

@@ -8,6 +8,8 @@ class NotLowered(ValueError):
         super().__init__(operation, detail)
         self.operation = operation
         self.detail = detail
+        self.node: str | None = None  # its name in the outermost graph
+        self.place = ""  # the line of a user's own code that made it
 
     def __str__(self) -> str:
-        return f"the kernel cannot play TensorFlow's operation {self.operation} {self.detail}".rstrip()
+        return f"the kernel cannot play TensorFlow's operation {self.operation} {self.detail}".rstrip() + self.place

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl.graphs import user_graphs
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.loops import unrolled_loops
 from fastrl.graphs.player.errors import NotLowered
@@ -72,7 +73,11 @@ def trace(signature: Signature) -> Traced:
     builder = Builder()
     definition = graph.as_graph_def()
     translator = Translator(builder, definition.library.function)
-    results = translator.translate(definition.node, arguments, [tensor.name for tensor in graph.outputs])
+    try:
+        results = translator.translate(definition.node, arguments, [tensor.name for tensor in graph.outputs])
+    except NotLowered as error:
+        error.place = user_graphs.place_of(graph.get_operation_by_name(error.node))
+        raise
 
     outputs = {}
     for name, result in zip(names, results[len(state) :], strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from fastrl.graphs.library import tf
 from fastrl.graphs.player.errors import NotLowered
 from fastrl.graphs.player.kernel.codes import Code
-from fastrl.graphs.player.lowering import arithmetic, arrangement, reductions
+from fastrl.graphs.player.lowering import arithmetic, arrangement, reductions, windows
 from fastrl.graphs.player.lowering.builder import Builder
 from fastrl.graphs.player.lowering.nodes import Array, Node, Rule, definition_of, evaluate
 from fastrl.graphs.player.lowering.views import View, allocate, long_axes
@@ -35,6 +35,7 @@ _RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **reductions.RULES,
     **arrangement.RULES,
+    **windows.RULES,
     # The seeds stand for the key and the counter, which the kernel derives itself.
     "StatelessRandomGetKeyCounter": lambda _, node: [node.inputs[0], node.inputs[0]],
     "StatelessRandomUniformV2": _uniform,
@@ -97,7 +98,11 @@ class Translator:
         for node in _needed(nodes, results):
             if node.name not in values:
                 inputs = [look_up(name) for name in node.input if not name.startswith("^")]
-                values[node.name] = self._outputs(Node(node, inputs))
+                try:
+                    values[node.name] = self._outputs(Node(node, inputs))
+                except NotLowered as error:
+                    error.node = node.name
+                    raise
         return list(map(look_up, results))
 
     def _outputs(self, node: Node) -> list[Array]:
