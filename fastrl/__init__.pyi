@@ -36,6 +36,7 @@ from .arrays import split_paths as split_paths
 from .envs.compiled import CompiledEnv as CompiledEnv
 from .envs.registry import register as register
 from .envs.source import make_vec as make_vec
+from .networks.layers import Layers as Layers
 from .policies.coded import CodedPolicy as CodedPolicy
 from .policies.policy import Policy as Policy
 from .rollouts.evaluation import Evaluation as Evaluation

@@ -12,7 +12,7 @@ from fastrl._base.errors import FileFormatError
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.treefile import Tree, opened, read_tree
 from fastrl.envs.spaces import describe_space, rebuild_space
-from fastrl.policies.policy import Policy, actor_of
+from fastrl.policies.policy import Policy, actor_of, stored_architecture
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
@@ -65,7 +65,7 @@ def _overridden(stored: Policy, overrides: Tree) -> Policy:
     tree = policy_to_tree(stored)
     if "levels" in tree:
         raise ValueError(f"a policy with codes takes no {min(overrides)}; save policy.with_code(code) and load that")
-    architecture = tree["architecture"]
+    architecture = stored_architecture(tree)
     for name, value in overrides.items():
         checks.choice("argument of the policy", name, [*_SPACES, "observation_clip", *architecture])
         if name in _SPACES:
@@ -88,6 +88,7 @@ def _overridden(stored: Policy, overrides: Tree) -> Policy:
             f"with that {' and '.join(overrides)}, the policy needs weights of other shapes than the stored ones;"
             " an agent's grow_policy takes a policy into a larger one"
         )
+    tree |= {name: policy_to_tree(fresh)[name] for name in ("architecture", "observation_space")}
     return policy_from_tree(tree | {"weights": np.concatenate([part.ravel() for part in weights.values()])})
 
 
