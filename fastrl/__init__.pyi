@@ -23,6 +23,7 @@ from .algorithms.sac import SAC as SAC
 from .algorithms.td3 import TD3 as TD3
 from .algorithms.tenpo import TENPO as TENPO
 from .algorithms.tnpg import TNPG as TNPG
+from .algorithms.tqc import TQC as TQC
 from .algorithms.trpo import TRPO as TRPO
 from .algorithms.vpg import VPG as VPG
 from .arrays import ActionBins as ActionBins

@@ -23,6 +23,7 @@ from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.td3 import TD3
 from fastrl.algorithms.tenpo import TENPO
 from fastrl.algorithms.tnpg import TNPG
+from fastrl.algorithms.tqc import TQC
 from fastrl.algorithms.trpo import TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
@@ -39,7 +40,7 @@ from fastrl.training.settings import GradientSettings, RunSettings
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
-    *(DQN, DDPG, TD3, SAC),
+    *(DQN, DDPG, TD3, SAC, TQC),
     *(GAIL, InfoGAIL, HGAIL),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}

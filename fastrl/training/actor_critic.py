@@ -8,6 +8,7 @@ from typing import Generic
 import numpy as np
 from gymnasium import spaces
 
+from fastrl._base import checks
 from fastrl._base.schedules import Numbers, Schedule
 from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.seam import Outputs, Step
@@ -76,8 +77,10 @@ class ActorAndCritics(Generic[StateT]):
         critic = dataclasses.replace(critic, outputs=quantiles or 1)
         summary = summary_spec(actor)
         self._run = run
+        self._quantiles = quantiles
         self.model = ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary)
 
+        checks.fits_in_memory(f"{critic_count} critics of {critic.size:,} weights", 32 * critic_count * critic.size)
         rng = run.rng("value weights")
         gains = [(critic, 0.1), *([(summary, 1.0)] if summary else [])] * critic_count
         critics = np.concatenate([spec.initial_weights(rng, gain) for spec, gain in gains])
@@ -121,7 +124,7 @@ class ActorAndCritics(Generic[StateT]):
 
     def critic(self) -> Critic:
         weights = self.nets.state.critics.weights.reshape(self.model.critic_count, -1)  # type: ignore[attr-defined]
-        return Critic(self.model.critic, weights, self._run.actor.scaling)
+        return Critic(self.model.critic, weights, self._run.actor.scaling, self._quantiles)
 
     def remembering(self) -> Remembering:
         """A recurrent actor, and each critic's summary."""

@@ -20,20 +20,20 @@ FILES = Path(__file__).parents[1] / "promises" / "format_1"
 
 
 @dataclasses.dataclass(frozen=True)
-class Sort:
+class Products:
     def __call__(self, state, scalars):
-        return tf.sort(state), {}
+        return tf.math.cumprod(state), {}
 
 
 def test_what_does_not_lower_runs_in_tensorflow_and_is_named_once():
     runner = Runner()
     assert runner.in_use == "kernel"
-    with pytest.warns(UserWarning, match="TensorFlow, since .*TopK") as caught:
-        results = [runner.call(Sort(), np.arange(size)[::-1], None)[0].tolist() for size in (3, 3, 2)]
-    assert results == [[0, 1, 2], [0, 1, 2], [0, 1]]
+    with pytest.warns(UserWarning, match="TensorFlow, since .*Cumprod") as caught:
+        results = [runner.call(Products(), np.arange(size) + 2, None)[0].tolist() for size in (3, 3, 2)]
+    assert results == [[2, 6, 24], [2, 6, 24], [2, 6]]
     assert (len(caught), runner.in_use) == (1, "tensorflow")
-    with pytest.raises(ValueError, match=r"runner='kernel', but .*TopK"):
-        Runner("kernel").call(Sort(), np.zeros(3), None)
+    with pytest.raises(ValueError, match=r"runner='kernel', but .*Cumprod"):
+        Runner("kernel").call(Products(), np.zeros(3), None)
 
 
 def test_convolutions_stay_in_tensorflow_and_the_agent_says_so():

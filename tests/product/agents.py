@@ -27,6 +27,7 @@ RUNS = {
     "ddpg": ("Pendulum-v1", {**REPLAY, "action_noise": "ou", "param_noise": True}),
     "td3": ("Pendulum-v1", REPLAY),
     "sac": ("Pendulum-v1", REPLAY),
+    "tqc": ("Pendulum-v1", {**REPLAY, "quantiles": 3, "dropped_quantiles": 1, "prioritized_replay": True}),
     "gail": ("CartPole-v1", {**IMITATION, "critic_buffer_size": 40}),
     "infogail": ("CartPole-v1", CODED),
     "hgail": ("CartPole-v1", CODED),

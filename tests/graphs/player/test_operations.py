@@ -124,6 +124,15 @@ def test_the_first_of_equals_is_chosen(shape):
     assert_agrees(*applied(choices, np.random.default_rng(3).integers(-2, 2, shape)))
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (2,), (70, 3), (64, 50), (3, 2, 16), (5, 65)])
+def test_sorting_keeps_equals_in_order(shape):
+    def sorts(x):
+        return tf.sort(x), tf.sort(x, axis=0), tf.argsort(x, direction="DESCENDING"), *tf.math.top_k(x, shape[-1] // 2)
+
+    values = np.random.default_rng(9).choice([-np.inf, np.inf, *np.linspace(-2, 2, 30)], shape)
+    assert_agrees(*applied(sorts, values), threads=2, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ARRANGEMENTS)
 def test_arrangements_and_their_gradients(name):
     assert_agrees(*applied(with_gradients(ARRANGEMENTS[name]), normal(np.random.default_rng(4), 7, 3, 5)), atol=1e-4)

@@ -8,7 +8,7 @@ import numpy as np
 from fastrl.graphs.library import tf
 from fastrl.graphs.player.errors import NotLowered
 from fastrl.graphs.player.kernel.codes import Code
-from fastrl.graphs.player.lowering import arithmetic, arrangement, reductions, windows
+from fastrl.graphs.player.lowering import arithmetic, arrangement, reductions, sorting, windows
 from fastrl.graphs.player.lowering.builder import Builder
 from fastrl.graphs.player.lowering.nodes import Array, Node, Rule, definition_of, evaluate
 from fastrl.graphs.player.lowering.views import View, allocate, long_axes
@@ -35,6 +35,7 @@ _RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **reductions.RULES,
     **arrangement.RULES,
+    **sorting.RULES,
     **windows.RULES,
     # The seeds stand for the key and the counter, which the kernel derives itself.
     "StatelessRandomGetKeyCounter": lambda _, node: [node.inputs[0], node.inputs[0]],
