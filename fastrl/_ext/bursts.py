@@ -232,6 +232,7 @@ def collect_and_update(
     policy_streams: np.ndarray,
     running_returns: np.ndarray,
     batch: Batch,
+    logged: np.ndarray,
     counter: np.ndarray,
     slot: Slot,
     workspace: Workspace,
@@ -246,9 +247,10 @@ def collect_and_update(
     for iteration in range(iterations):
         explorer = _with_noise(burst.explorer, burst.random_shares[iteration], burst.spreads[iteration])
         steps = _steps_of(batch, iteration * length, (iteration + 1) * length)
+        endings = logged[iteration * length :]
         counter[0] = 0
         status, env = collect_explored(
-            task, head, explorer, episodes, policy_streams, running_returns, steps, counter, slot, workspace
+            task, head, explorer, episodes, policy_streams, running_returns, steps, endings, counter, slot, workspace
         )
         if status != RUNNING:
             return status, env

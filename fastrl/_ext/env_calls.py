@@ -5,7 +5,8 @@ An environment reaches kernels as the address of one C function, so they compile
     int64 call(int64 operation, int64 *sizes, double *state, double *action, float *observation,
                uint64 *stream, double *scratch)
 
-`sizes` holds the lengths of state, action and observation. The reward goes to scratch[0].
+`sizes` holds the lengths of state, action and observation. The reward goes to scratch[0]. The state ends with any
+logged values and action masks, as `envs/layout.py` describes. Every operation but RESET is a step.
 """
 
 import math
@@ -21,7 +22,8 @@ from fastrl._ext.intrinsics import array_at, call_address, stay_scalar
 from fastrl._ext.jit import Compiled, callback, inlined
 from fastrl._ext.streams import Random
 
-RESET, STEP = range(2)
+# Nothing is chosen after a LAST_STEP, so its mask may forbid everything.
+RESET, STEP, LAST_STEP = range(3)
 # What a call comes to. Everything from RESET_RAISED on is a fault, which ends the kernel.
 RUNNING, TERMINATED, RESET_RAISED, STEP_RAISED, BAD_OBSERVATION, BAD_REWARD, BAD_OUTPUT = range(7)
 
@@ -41,7 +43,10 @@ class Task(NamedTuple):
     address: int
     sizes: np.ndarray
     initial_state: np.ndarray
+    blank_observation: np.ndarray
     max_episode_steps: int
+    logged_start: int  # in the state
+    mask_size: int
 
 
 class Slot(NamedTuple):
@@ -52,6 +57,7 @@ class Slot(NamedTuple):
     observation: np.ndarray
     stream: np.ndarray
     scratch: np.ndarray
+    allowed: np.ndarray  # the end of the state: a flag for each choice of the action, or none without masks
 
 
 class Episodes(NamedTuple):
@@ -70,8 +76,13 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
         target[i] = source[i]
 
 
-def build_call(reset: Compiled, step: Compiled, cache_as: Callable[..., object] | None) -> CFunc:
-    """Wrap two Numba functions as the C function above."""
+@inlined
+def without_masks(state: np.ndarray, observation: np.ndarray, ended: bool) -> bool:
+    return True
+
+
+def build_call(reset: Compiled, step: Compiled, settle: Compiled, cache_as: Callable[..., object] | None) -> CFunc:
+    """Wrap two Numba functions as the C function above. `settle` is `without_masks`, or from masks.py."""
 
     def call(
         operation: int,
@@ -92,8 +103,10 @@ def build_call(reset: Compiled, step: Compiled, cache_as: Callable[..., object] 
         try:
             if operation == RESET:
                 reset(state, observation, rng)
-                return RUNNING
+                return RUNNING if settle(state, observation, False) else RESET_RAISED
             scratch[0], terminated = step(state, carray(action_at, sizes[1]), observation, rng)
+            if not settle(state, observation, bool(terminated) or operation == LAST_STEP):
+                return STEP_RAISED
             return TERMINATED if terminated else RUNNING
         except Exception:
             copy(scratch[1:], state)
@@ -124,15 +137,22 @@ def _call(task: Task, operation: int, slot: Slot) -> int:
 def reset_slot(task: Task, slot: Slot) -> int:
     copy(task.initial_state, slot.state)
     for i in range(len(slot.observation)):
-        slot.observation[i] = 0.0
+        slot.observation[i] = task.blank_observation[i]
     return _call(task, RESET, slot)
 
 
 @inlined
-def step_slot(task: Task, slot: Slot) -> tuple[int, float]:
-    status = _call(task, STEP, slot)
+def step_slot(task: Task, slot: Slot, is_last: bool) -> tuple[int, float]:
+    status = _call(task, LAST_STEP if is_last else STEP, slot)
     reward = slot.scratch[0]
     return (BAD_REWARD if status <= TERMINATED and not math.isfinite(reward) else status), reward
+
+
+@inlined
+def copy_logged(task: Task, slot: Slot, row: np.ndarray) -> None:
+    for i in range(len(row)):
+        stay_scalar()
+        row[i] = slot.state[task.logged_start + i]
 
 
 @inlined
@@ -158,4 +178,5 @@ def slot_at(task: Task, addresses: np.ndarray) -> Slot:
         array_at(addresses[2], task.sizes[2], np.float32),
         array_at(addresses[3], 1, np.uint64),
         array_at(addresses[4], task.sizes[0] + 1, np.float64),
+        array_at(addresses[5], task.mask_size, np.float64),
     )

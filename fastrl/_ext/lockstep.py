@@ -38,6 +38,7 @@ class Turn(NamedTuple):
     truncated: np.ndarray
     board: np.ndarray
     yield_address: int  # of the C function that offers this thread's core
+    any_may_be_last: bool  # whether someone else may cut an episode at any step
 
 
 @inlined
@@ -53,10 +54,10 @@ def _advance(task: Task, episodes: Episodes, turn: Turn, env: int, slot: Slot) -
         episodes.steps[env] = 0
     else:
         copy(turn.actions[env], slot.action)
-        status, turn.rewards[env] = step_slot(task, slot)
         episodes.steps[env] += 1
-        turn.terminated[env] = status == TERMINATED
         turn.truncated[env] = episodes.steps[env] >= task.max_episode_steps
+        status, turn.rewards[env] = step_slot(task, slot, turn.truncated[env] or turn.any_may_be_last)
+        turn.terminated[env] = status == TERMINATED
     if status <= TERMINATED:
         store_slot(slot, episodes, env)
     return status

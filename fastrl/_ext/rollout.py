@@ -17,6 +17,7 @@ from fastrl._ext.env_calls import (
     Slot,
     Task,
     copy,
+    copy_logged,
     load_slot,
     reset_slot,
     step_slot,
@@ -99,6 +100,8 @@ def forget(work: np.ndarray) -> None:
 @inlined
 def record_start(batch: Batch, t: int, env: int, slot: Slot, work: np.ndarray) -> None:
     copy(slot.observation, batch.observations[t, env])
+    if len(slot.allowed):
+        copy(slot.allowed, batch.masks[t, env])
     if len(work) > MEMORY:
         retain(work, batch.memories[t, env])
 
@@ -110,6 +113,8 @@ def record_result(
     log_prob, reward, terminated, truncated, age, earned = numbers
     copy(sample, batch.samples[t, env])
     copy(slot.observation, batch.next_observations[t, env])
+    if len(slot.allowed):
+        copy(slot.allowed, batch.next_masks[t, env])
     if len(work) > MEMORY:
         retain(work, batch.next_memories[t, env])
     batch.log_probs[t, env] = log_prob
@@ -124,7 +129,7 @@ def collect_with(behave: Compiled) -> Compiled:
     """The batch loop around a way of behaving, to be compiled into a kernel.
 
     `behave(behaviour, env, age, observation, mask, workspace)` fills workspace.sample and returns its log-probability.
-    The first row of batch.memories comes filled.
+    The first row of batch.memories comes filled. Where an episode ends, its logged values go to logged[t, env].
     """
 
     @inlined
@@ -136,6 +141,7 @@ def collect_with(behave: Compiled) -> Compiled:
         policy_streams: np.ndarray,
         running_returns: np.ndarray,
         batch: Batch,
+        logged: np.ndarray,
         counter: np.ndarray,
         slot: Slot,
         workspace: Workspace,
@@ -151,18 +157,19 @@ def collect_with(behave: Compiled) -> Compiled:
             recall(batch.memories[0, env], workspace.work)
             for t in range(len(batch.rewards)):
                 record_start(batch, t, env, slot, workspace.work)
-                log_prob = behave(behaviour, env, age, slot.observation, workspace.no_mask, workspace)
+                log_prob = behave(behaviour, env, age, slot.observation, slot.allowed, workspace)
                 if math.isnan(log_prob):
                     return fail(counter, BAD_OUTPUT, env)
                 to_action(head, workspace.sample, slot.action)
-                status, reward = step_slot(task, slot)
+                truncated = age + 1 >= task.max_episode_steps
+                status, reward = step_slot(task, slot, truncated)
                 earned += reward
                 terminated = status == TERMINATED
-                truncated = age + 1 >= task.max_episode_steps
                 numbers = (log_prob, reward, terminated, truncated, age, earned)
                 record_result(batch, t, env, slot, workspace.work, workspace.sample, numbers)
                 age += 1
                 if status <= TERMINATED and (terminated or truncated):
+                    copy_logged(task, slot, logged[t, env])
                     status = reset_slot(task, slot)
                     age = 0
                     earned = 0.0

@@ -16,6 +16,7 @@ from fastrl._ext.env_calls import (
     Episodes,
     Slot,
     Task,
+    copy_logged,
     load_slot,
     reset_slot,
     slot_at,
@@ -50,7 +51,6 @@ class Group(NamedTuple):
     returns: np.ndarray
     signs: np.ndarray
     sums: np.ndarray  # (seats, 3, observation size): an origin, and the sum and sum of squares about it
-    no_mask: np.ndarray
 
 
 @inlined
@@ -58,11 +58,12 @@ def _act(task: Task, network: Network, head: Head, packed: np.ndarray, explore: 
     """From a seat's outputs to its slot's action. False if the network overflowed."""
     sample = group.samples[seat]
     stream = group.streams[seat]
-    log_prob = draw_from_outputs(network, head, packed, group.no_mask, explore, stream, group.work[seat], sample)
+    slot = slot_at(task, group.slots[seat])
+    log_prob = draw_from_outputs(network, head, packed, slot.allowed, explore, stream, group.work[seat], sample)
     if math.isnan(log_prob):
         return False
     group.log_probs[seat] = log_prob
-    to_action(head, sample, slot_at(task, group.slots[seat]).action)
+    to_action(head, sample, slot.action)
     return True
 
 
@@ -76,15 +77,16 @@ def _record(
 
 
 @inlined
-def _advance(task: Task, batch: Batch, t: int, group: Group, seat: int) -> int:
+def _advance(task: Task, batch: Batch, logged: np.ndarray, t: int, group: Group, seat: int) -> int:
     """Take and record a seat's step, and start its next episode if that ends this one."""
     slot = slot_at(task, group.slots[seat])
-    status, reward = step_slot(task, slot)
-    group.returns[seat] += reward
     truncated = group.ages[seat] + 1 >= task.max_episode_steps
+    status, reward = step_slot(task, slot, truncated)
+    group.returns[seat] += reward
     _record(batch, t, group, seat, slot, reward, status == TERMINATED, truncated)
     group.ages[seat] += 1
     if status == TERMINATED or (status == RUNNING and truncated):
+        copy_logged(task, slot, logged[t, group.jobs[seat]])
         status = reset_slot(task, slot)
         group.ages[seat] = 0
         group.returns[seat] = 0.0
@@ -94,7 +96,14 @@ def _advance(task: Task, batch: Batch, t: int, group: Group, seat: int) -> int:
 
 @inlined
 def _sample_step(
-    task: Task, head: Head, policy: tuple[Network, np.ndarray], batch: Batch, t: int, group: Group, count: int
+    task: Task,
+    head: Head,
+    policy: tuple[Network, np.ndarray],
+    batch: Batch,
+    logged: np.ndarray,
+    t: int,
+    group: Group,
+    count: int,
 ) -> tuple[int, int]:
     """Step t of the first `count` seats. Returns (status, seat)."""
     network, packed = policy
@@ -107,7 +116,7 @@ def _sample_step(
         if not _act(task, network, head, packed[0], True, group, seat):
             return BAD_OUTPUT, seat
     for seat in range(count):
-        status = _advance(task, batch, t, group, seat)
+        status = _advance(task, batch, logged, t, group, seat)
         if status > TERMINATED:
             return status, seat
     return RUNNING, 0
@@ -122,6 +131,7 @@ def collect_sampled(
     policy_streams: np.ndarray,
     running_returns: np.ndarray,
     batch: Batch,
+    logged: np.ndarray,
     share: int,
     counter: np.ndarray,
     group: Group,
@@ -129,7 +139,8 @@ def collect_sampled(
 ) -> tuple[int, int]:
     """Fill a batch with one sampling policy, `size` environments at a time. Returns (status, env).
 
-    A thread claims `share` neighbours at once. The first row of batch.memories comes filled.
+    A thread claims `share` neighbours at once. The first row of batch.memories comes filled. Where an episode
+    ends, its logged values go to logged[t, env].
     """
     group.jobs[:] = -1  # A fault's seat is found by its job.
     while True:
@@ -149,7 +160,7 @@ def collect_sampled(
                 group.returns[seat] = running_returns[env]
                 recall(batch.memories[0, env], group.work[seat])
             for t in range(len(batch.rewards)):
-                status, seat = _sample_step(task, head, policy, batch, t, group, count)
+                status, seat = _sample_step(task, head, policy, batch, logged, t, group, count)
                 if status > TERMINATED:
                     return fail(counter, status, first + seat)
             for seat in range(count):
@@ -229,6 +240,7 @@ def play(
     threads: int,
     outcomes: Outcomes,
     batch: Batch,
+    logged: np.ndarray,
     counter: np.ndarray,
     group: Group,
     size: int,
@@ -237,6 +249,7 @@ def play(
 
     Each has weights of its own, unless all have the center `shared`, which comes packed in group.packed[0].
     Unless `batch` has no steps, each episode is recorded in a column of it, and cut where that ends.
+    `logged` gets a row for each episode.
     """
     records = len(batch.rewards) > 0
     limit = min(task.max_episode_steps, len(batch.rewards) if records else population.max_steps)
@@ -280,16 +293,17 @@ def play(
         for i in range(len(seats)):
             seat = seats[i]
             slot = slot_at(task, group.slots[seat])
-            status, reward = step_slot(task, slot)
+            age = group.ages[seat]
+            status, reward = step_slot(task, slot, age + 1 >= limit)
             if status > TERMINATED:
                 return fail(counter, status, group.jobs[seat])
             group.returns[seat] += reward
             group.signs[seat] += (reward > population.survival_bonus) - (reward < population.survival_bonus)
-            age = group.ages[seat]
             if records:
                 _record(batch, age, group, seat, slot, reward, status == TERMINATED, age + 1 == limit)
             group.ages[seat] = age + 1
             if status == TERMINATED or age + 1 >= limit:
+                copy_logged(task, slot, logged[group.jobs[seat]])
                 _end_episode(population, group, seat, outcomes)
             else:
                 taken[count], taken[i] = seat, taken[count]

@@ -3,7 +3,7 @@
 import abc
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,12 +13,16 @@ from fastrl._base import checks
 from fastrl._base.buffers import frozen
 from fastrl._base.errors import EnvError
 from fastrl._ext.env_calls import Slot
+from fastrl.envs.layout import Layout, layout_of
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
 from fastrl.envs.user_code import NumbaProgram
 
 
 class Program(Protocol):
-    """An environment's machine code, as `_ext/env_calls.py` describes it."""
+    """An environment's machine code, as `_ext/env_calls.py` describes it.
+
+    The environment's `Layout` says where named parts lie, and `parts.viewer` gives them to a user's functions.
+    """
 
     address: int
     step_cost: int  # roughly, in multiplications
@@ -38,9 +42,10 @@ class EnvDefinition(abc.ABC):
     """Any environment that kernels can run."""
 
     initial_state: Any
-    observation_space: spaces.Box
+    observation_space: Space
     action_space: Space
     max_episode_steps: int
+    info_keys: Sequence[str] = ()
 
     @abc.abstractmethod
     def _program(self) -> Program: ...
@@ -49,9 +54,10 @@ class EnvDefinition(abc.ABC):
         state = numeric("initial_state", self.initial_state)
         if state.ndim != 1 or not np.isfinite(state).all():
             raise ValueError(f"initial_state must be a flat list of finite numbers, got {self.initial_state!r}")
-        if not isinstance(self.observation_space, spaces.Box):
+        if not isinstance(self.observation_space, spaces.Box | spaces.Dict | spaces.Tuple):
             raise TypeError(
-                f"observation_space must be a Box (write discrete values one-hot), got {self.observation_space}"
+                "observation_space must be a Box, a Dict or a Tuple (a discrete value can be a part of a Dict),"
+                f" got {self.observation_space}"
             )
         ObservationCodec(self.observation_space)
         ActionCodec(self.action_space)
@@ -61,6 +67,22 @@ class EnvDefinition(abc.ABC):
         object.__setattr__(self, "initial_state", frozen(state, np.float64))
         for name in ("observation_space", "action_space"):
             object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
+        object.__setattr__(self, "info_keys", _checked_keys(self.info_keys))
+        layout_for(self)
+
+
+def _checked_keys(keys: object) -> tuple[str, ...]:
+    listed = (keys,) if isinstance(keys, str) else keys
+    if not isinstance(listed, list | tuple) or not all(isinstance(key, str) for key in listed):
+        raise TypeError(f"info_keys must be a list of names, such as ['is_success'], got {keys!r}")
+    for key in listed:
+        if key.startswith("_") or key in ("final_obs", "final_info"):
+            raise ValueError(f"info_keys cannot have {key!r}, since vector environments use such names themselves")
+    return tuple(dict.fromkeys(listed))
+
+
+def layout_for(env: EnvDefinition) -> Layout:
+    return layout_of(len(env.initial_state), env.observation_space, env.action_space, env.info_keys)
 
 
 def program_of(env: EnvDefinition) -> Program:
@@ -77,6 +99,10 @@ class CompiledEnv(EnvDefinition):
     `action` is a flat float64 array. `rng` has `uniform(low, high)`, `normal(mean, std)` and
     `integers(low, high)`. Before each reset the state is set to `initial_state`, so the entries that the
     functions only read are the task's parameters.
+
+    With a Dict space, `obs` has its parts by name, as in `obs["goal"][0] = x`. With `info_keys`, both functions
+    take a last argument `info`, which has a number for each key, as in `info["is_success"] = True`. The key
+    "action_mask", in `info` or in `obs`, has a flag for each choice of a discrete action.
     """
 
     reset: Callable[..., None]
@@ -90,4 +116,4 @@ class CompiledEnv(EnvDefinition):
         super().__post_init__()
 
     def _program(self) -> Program:
-        return NumbaProgram(self.reset, self.step)
+        return NumbaProgram(self.reset, self.step, layout_for(self))

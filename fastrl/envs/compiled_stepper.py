@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastrl._base import seeds
-from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.lockstep import Lockstep
@@ -14,9 +13,9 @@ from fastrl.envs.steppers import Step, Stepper
 
 
 class CompiledStepper(Stepper):
-    def __init__(self, env: EnvDefinition, num_envs: int) -> None:
-        super().__init__(num_envs, (env.observation_space, env.action_space), (), env.max_episode_steps)
-        runtime = Runtime(env)
+    def __init__(self, env: EnvDefinition, num_envs: int, info_keys: Sequence[str] = ()) -> None:
+        super().__init__(num_envs, (env.observation_space, env.action_space), info_keys, env.max_episode_steps)
+        self._runtime = runtime = Runtime(env)
         self._episodes = runtime.new_episodes(np.zeros(num_envs, np.uint64))
         self._lockstep = Lockstep(runtime, self._episodes)
 
@@ -27,21 +26,35 @@ class CompiledStepper(Stepper):
         for env, seed in enumerate(reset_seeds):
             self._episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
         self._lockstep.advance(np.ones(self.num_envs, bool))
-        return self._episodes.observations.copy(), self._open_masks()
+        return self._episodes.observations.copy(), self.allowed()
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
         valid = np.ones(self.num_envs, bool) if active is None else active.copy()
         rewards, terminated, truncated = self._lockstep.advance(~valid, actions)
         successors = self._episodes.observations.copy()
+        successor_masks = self.allowed()
+        info = self._runtime.info(self._episodes.states[:, self._runtime.layout.logged_columns], self.info_keys)
         if (ended := terminated | truncated).any():
             self._lockstep.advance(ended)
         observations = self._episodes.observations.copy()
-        masks = self._open_masks()
-        return Step(successors, rewards, terminated, truncated, valid, observations, self._blank_info(), masks, masks)
+        masks = self.allowed()
+        return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks)
+
+    def allowed(self) -> np.ndarray:
+        """The present masks. An environment that is yet to be reset allows everything."""
+        layout = self._runtime.layout
+        if not layout.mask_size:
+            return self._open_masks()
+        masks = self._episodes.states[:, layout.allowed_columns] != 0
+        masks[~masks.any(axis=1)] = True
+        return masks
 
     def state_dict(self) -> Tree:
         return {name: array.copy() for name, array in self._episodes._asdict().items()}
 
+    def checked(self, state: Tree) -> Tree:
+        return self._runtime.checked_episodes(self.state_dict(), state, "the environments' state")
+
     def load_state_dict(self, state: Tree) -> None:
-        for name, stored in checked_like(self.state_dict(), state, "the environments' state").items():
+        for name, stored in self.checked(state).items():
             getattr(self._episodes, name)[:] = stored

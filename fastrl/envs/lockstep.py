@@ -22,7 +22,7 @@ def _yield_address() -> int:
 
 
 class Lockstep:
-    def __init__(self, runtime: Runtime, episodes: Episodes, threads: int = 1) -> None:
+    def __init__(self, runtime: Runtime, episodes: Episodes, threads: int = 1, any_may_be_last: bool = False) -> None:
         self._runtime = runtime
         self._episodes = episodes
         self._threads = threads
@@ -31,7 +31,10 @@ class Lockstep:
         board = aligned_zeros((FAILED + 1,), np.int64)
         actions = np.zeros((count, runtime.action_size))
         board[NEXT] = count
-        self._turn = Turn(resets, steps, actions, np.zeros(count), terminated, truncated, board, _yield_address())
+        rewards = np.zeros(count)
+        self._turn = Turn(
+            resets, steps, actions, rewards, terminated, truncated, board, _yield_address(), any_may_be_last
+        )
         # Threads that spin between steps are worth less work than those that must be woken.
         threads = worthwhile_threads(threads, count, count * runtime.step_cost, least=2_000_000)
         self._slots = [runtime.new_slot() for _ in range(threads)]
@@ -39,7 +42,7 @@ class Lockstep:
         self._process = os.getpid()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Lockstep, (self._runtime, self._episodes, self._threads)
+        return Lockstep, (self._runtime, self._episodes, self._threads, self._turn.any_may_be_last)
 
     def advance(self, resets: np.ndarray, actions: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Reset the marked environments and, given actions, step the others: (rewards, both end flags)."""

@@ -1,15 +1,19 @@
 """Gives an environment its code and memory, and turns its faults into exceptions."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.errors import NonFiniteError
+from fastrl._base.states import checked_like
+from fastrl._base.treefile import Tree
 from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
-from fastrl.envs.compiled import EnvDefinition, program_of
+from fastrl.envs.compiled import EnvDefinition, layout_for, program_of
+from fastrl.envs.layout import blank_observation
 
 
 class Runtime:
@@ -19,26 +23,34 @@ class Runtime:
         self.env = env
         self._program = program_of(env)
         self.step_cost = self._program.step_cost
-        self.state_size = len(env.initial_state)
+        self.layout = layout_for(env)
+        initial_state = self.layout.whole_state(env.initial_state)
+        observation = blank_observation(env.observation_space)
+        self.state_size = len(initial_state)
         self.action_size = math.prod(env.action_space.shape or ())
-        self.observation_size = math.prod(env.observation_space.shape)
+        self.observation_size = len(observation)
         self.task = Task(
             self._program.address,
             frozen([self.state_size, self.action_size, self.observation_size], np.int64),
-            frozen(env.initial_state, np.float64),
+            frozen(initial_state, np.float64),
+            frozen(observation, np.float32),
             int(min(env.max_episode_steps, max_episode_steps or env.max_episode_steps)),
+            self.layout.logged_columns.start,
+            self.layout.mask_size,
         )
 
     def __reduce__(self) -> tuple[object, ...]:
         return Runtime, (self.env, self.task.max_episode_steps)  # An address means nothing elsewhere.
 
     def new_slot(self) -> Slot:
+        state = aligned_zeros((self.state_size,), np.float64)
         slot = Slot(
-            aligned_zeros((self.state_size,), np.float64),
+            state,
             aligned_zeros((self.action_size,), np.float64),
             aligned_zeros((self.observation_size,), np.float32),
             aligned_zeros((1,), np.uint64),
             aligned_zeros((self.state_size + 1,), np.float64),
+            state[self.layout.allowed_columns],
         )
         self._program.equip(slot)
         return slot
@@ -50,6 +62,26 @@ class Runtime:
         states = np.zeros((count, self.state_size))
         observations = np.zeros((count, self.observation_size), "f")
         return Episodes(states, observations, streams, np.zeros(count, np.int64))
+
+    def checked_episodes(self, live: Tree, stored: object, name: str) -> Tree:
+        """As `checked_like`, for a tree with the arrays of Episodes. Logged values may be NaN."""
+        states = stored.get("states") if isinstance(stored, dict) else None
+        if not (isinstance(stored, dict) and isinstance(states, np.ndarray) and states.shape == live["states"].shape):
+            return checked_like(live, stored, name)
+        logged = self.layout.logged_columns
+        others = states.copy()
+        others[:, logged] = 0
+        checked = checked_like(live, stored | {"states": others}, name)
+        checked["states"][:, logged] = states[:, logged]
+        return checked
+
+    def info(self, logged: np.ndarray, keys: Sequence[str]) -> np.ndarray:
+        """From rows of logged values, a column for each key. It is NaN for those that the environment lacks."""
+        info = np.full((len(logged), len(keys)), np.nan)
+        for column, key in enumerate(keys):
+            if key in self.layout.logged:
+                info[:, column] = logged[:, self.layout.logged.index(key)]
+        return info
 
     def report(self, slot: Slot) -> None:
         self._program.report(slot)

@@ -19,7 +19,7 @@ from fastrl.envs.compiled import CompiledEnv, EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
-from fastrl.envs.spaces import Options
+from fastrl.envs.spaces import Options, ordered_like
 from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
 from fastrl.envs.time_limits import declared_limit
 from fastrl.envs.vector_stepper import VectorStepper
@@ -79,8 +79,7 @@ class EnvSource:
         self._factory: Callable[[], gymnasium.Env] | None = None
         self._instance: Any = None  # the user's object, or the first one that their factory made
         self._owned = False
-        # A space, such as a trained policy's, in whose order the parts of Dict observations are flattened.
-        self.part_order: gymnasium.Space | None = None
+        self._part_order: gymnasium.Space | None = None
         if isinstance(env, str):
             self._from_id(env, engine)
         elif isinstance(env, _EnvObject):
@@ -99,6 +98,22 @@ class EnvSource:
         if self.compiled and self.workers:
             warnings.warn("workers does nothing for a compiled environment, which runs on threads", stacklevel=3)
         self.engine = "gymnasium" if self.compiled is None else "compiled"
+
+    @property
+    def part_order(self) -> gymnasium.Space | None:
+        """A space, such as a trained policy's, in whose order the parts of Dict observations are flattened."""
+        return self._part_order
+
+    @part_order.setter
+    def part_order(self, space: gymnasium.Space | None) -> None:
+        self._part_order = space
+        if (
+            space is not None
+            and self.compiled
+            and not isinstance(self.compiled.observation_space, gymnasium.spaces.Box)
+        ):
+            ordered = ordered_like(self.compiled.observation_space, space)
+            self.compiled = dataclasses.replace(self.compiled, observation_space=ordered)
 
     def _given_limit(self) -> int | None:
         """What is known without making an environment."""

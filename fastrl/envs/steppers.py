@@ -24,7 +24,7 @@ class Step(NamedTuple):
     truncated: np.ndarray
     valid: np.ndarray  # False where no step was taken
     observations: np.ndarray  # what to act on next
-    info: np.ndarray  # a column for each of info_keys; NaN unless an episode ended with that key
+    info: np.ndarray  # a column for each of info_keys; to be read where an episode ends, and NaN if it lacks the key
     successor_masks: np.ndarray
     masks: np.ndarray
 

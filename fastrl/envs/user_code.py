@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import inspect
 import linecache
+import os
 import re
 import types
 import warnings
@@ -20,16 +22,22 @@ from numba.core.typing import Signature
 from numba.extending import overload
 
 from fastrl._base.errors import EnvError
-from fastrl._ext import env_calls
+from fastrl._ext import env_calls, parts
 from fastrl._ext.constants import globals_used, is_own_function, names_used
 from fastrl._ext.jit import jit_enabled
+from fastrl._ext.masks import mask_settler
 from fastrl._ext.streams import Random
+from fastrl.envs.layout import Layout
+from fastrl.envs.masks import MASK_KEY
 
-_CONTRACT = "reset(state, obs, rng) and step(state, action, obs, rng) -> (reward, terminated)"
+_CONTRACT = "reset(state, obs, rng{0}) and step(state, action, obs, rng{0}) -> (reward, terminated)"
+_ARGUMENTS = {"reset": ("state", "obs", "rng"), "step": ("state", "action", "obs", "rng")}
 _RNG = "rng has only uniform(low, high), normal(mean, std) and integers(low, high), which give one number each"
 _OPTIONS = {"boundscheck": True, "error_model": "numpy", "forceinline": True}
+_UNWRAPPED = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # Those options of a user's own @njit that change what a function computes.
 _MEANINGFUL = ("fastmath", "error_model")
+_OUR_FILES = ("env_calls.py", os.path.join("_ext", "parts.py"), os.path.join("envs", "user_code.py"))
 # How Numba's machine code reaches the generators behind np.random and random.
 _GLOBAL_GENERATORS = re.compile(r"numba_get_(np|py)_random_state")
 
@@ -107,7 +115,7 @@ class _Twins:
             for choose in declared.overloads:
                 overload(copy, jit_options=_OPTIONS, strict=False)(self._choosing_copies(choose))
             return copy
-        options = _OPTIONS | dict(declared.options) | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        options = _OPTIONS | dict(declared.options) | _UNWRAPPED
         self._made[given] = twin = numba.njit(copy, locals=dict(declared.local_types), **options)
         _fill(copy, function, self.of)
         if declared.signatures and self._keeps_signatures:
@@ -176,32 +184,97 @@ def _compiled_for(fingerprint: Hashable) -> list[_Call]:
     return []
 
 
-def compile_call(reset: Callable[..., object], step: Callable[..., object]) -> CFunc:
+def _unchanged(values: np.ndarray) -> np.ndarray:
+    return values
+
+
+def _with_parts(
+    reset: Callable[..., object],
+    step: Callable[..., object],
+    layout: Layout,
+    made: Callable[..., Callable[..., object]],
+) -> tuple[Callable[..., object], Callable[..., object]]:
+    """The two as functions of the kernel's flat state and observation. `made` compiles a function, or leaves it."""
+    if not (layout.observation or layout.info):
+        return reset, step
+    own = layout.own_size
+    obs_in = parts.viewer(layout.observation, np.float32) if layout.observation else made(_unchanged)
+    if layout.info is None:
+        return (
+            made(lambda state, obs, rng: reset(state[:own], obs_in(obs), rng)),
+            made(lambda state, action, obs, rng: step(state[:own], action, obs_in(obs), rng)),
+        )
+    info_in = parts.viewer(layout.info, np.float64)
+    return (
+        made(lambda state, obs, rng: reset(state[:own], obs_in(obs), rng, info_in(state))),
+        made(lambda state, action, obs, rng: step(state[:own], action, obs_in(obs), rng, info_in(state))),
+    )
+
+
+def _defined_at(function: Callable[..., object]) -> str:
+    code = python_function(function).__code__
+    return f"({code.co_filename}, line {code.co_firstlineno})"
+
+
+def _check_arguments(name: str, function: Callable[..., object], layout: Layout) -> None:
+    arguments = (*_ARGUMENTS[name], *(("info",) if layout.info else ()))
+    signature = inspect.signature(python_function(function), follow_wrapped=False)
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        hint = (
+            "; to be given info, name its keys in info_keys"
+            if "info" in signature.parameters.keys() - arguments
+            else ""
+        )
+        raise TypeError(
+            f"cannot compile the environment: {name} {_defined_at(function)} takes {signature}."
+            f" It needs {_contract(layout)}{hint}"
+        ) from None
+
+
+def _contract(layout: Layout) -> str:
+    return _CONTRACT.format(", info" if layout.info else "")
+
+
+def compile_call(reset: Callable[..., object], step: Callable[..., object], layout: Layout) -> CFunc:
     """The C function of `env_calls`. It is compiled anew whenever a helper or a value that it reads has changed."""
     with jit_enabled():
-        compiled = _compiled_for(_fingerprint((reset, step), set()))
+        named = layout if layout.observation or layout.info else None  # Plain functions serve every size.
+        compiled = _compiled_for((_fingerprint((reset, step), set()), named))
         if not compiled:
-            compiled.append(_compile(reset, step, keeps_signatures=True))
+            _check_arguments("reset", reset, layout)
+            _check_arguments("step", step, layout)
+            compiled.append(_compile(reset, step, layout, keeps_signatures=True))
     for caution in compiled[0].cautions:
         warnings.warn(caution, stacklevel=2)
     return compiled[0].function
 
 
-def _compile(reset: Callable[..., object], step: Callable[..., object], keeps_signatures: bool) -> _Call:
+def _compile(
+    reset: Callable[..., object], step: Callable[..., object], layout: Layout, keeps_signatures: bool
+) -> _Call:
     # Users' functions can read any file's globals, which no disk cache could watch.
     built_in = reset.__module__ == step.__module__ and str(step.__module__).startswith("fastrl.envs.")
+    # The disk cache cannot tell one layout from another.
+    cache_as = step if built_in and not (layout.observation or layout.info) else None
     twins = _Twins(keeps_signatures)
+    settle = env_calls.without_masks
+    if layout.mask_size:
+        settle = mask_settler(layout.mask_edges, layout.given_mask_columns, slice(*layout.observed_mask))
     try:
-        call = env_calls.build_call(twins.of(reset), twins.of(step), step if built_in else None)
+        flat = _with_parts(twins.of(reset), twins.of(step), layout, numba.njit(**_OPTIONS, **_UNWRAPPED))
+        call = env_calls.build_call(*flat, settle, cache_as)
     except (NumbaError, TypeError) as error:
         if not twins.met_signatures:
-            raise _explained(error) from None
-        call, cautions = _compile(reset, step, keeps_signatures=False)
+            raise _explained(error, layout) from None
+        call, cautions = _compile(reset, step, layout, keeps_signatures=False)
         caution = f"the environment is compiled without its @njit signatures, since one does not fit{_place(error)}"
         return _Call(call, [*cautions, caution])
     # Gymnasium's habit of returning the observation would leave `obs` at zero without a word.
     if any(signature.return_type != numba.none for signature in getattr(twins.of(reset), "nopython_signatures", ())):
-        raise TypeError("reset must fill obs in place, as in obs[0] = ..., and return nothing")
+        example = layout.observation.parts[0][1].name if layout.observation else "obs[0]"
+        raise TypeError(f"reset must fill obs in place, as in {example} = ..., and return nothing {_defined_at(reset)}")
     if built_in or not _GLOBAL_GENERATORS.search(call.inspect_llvm()):
         return _Call(call, [])
     caution = "the compiled environment draws from np.random or random, which no seed reaches, so runs will not repeat"
@@ -210,21 +283,29 @@ def _compile(reset: Callable[..., object], step: Callable[..., object], keeps_si
 
 def _place(error: Exception) -> str:
     """The innermost line that Numba blames, unless that is our own."""
-    found = re.search(r'File "(.+)", line (\d+)', str(error))
-    if found is None or found[1].endswith("env_calls.py"):
+    places = re.finditer(r'File "(.+)", line (\d+)', str(error))
+    found = next((place for place in places if not place[1].endswith(_OUR_FILES)), None)
+    if found is None:
         return ""
     source = linecache.getline(found[1], int(found[2])).strip()
     return f" ({found[1]}, line {found[2]}{source and f': {source}'})"
 
 
-def _explained(error: Exception) -> TypeError:
+def _explained(error: Exception, layout: Layout) -> TypeError:
     """Numba repeats its complaint for every candidate and every caller."""
     text = re.sub(r"Failed in nopython mode pipeline.*\n", "", re.sub(r"\x1b\[[0-9;]*m", "", str(error)))
     reason = re.split(r'\n\s*(?:File "|During: )', text)[0].strip()
     start = f"cannot compile the environment{_place(error)}"
+    if refusals := re.findall(f"{parts.MARK}(.+?){parts.MARK}", text):
+        # Numba tries again as if each constant were a variable.
+        return TypeError(f"{start}: {min(refusals, key=lambda refusal: 'by a constant' in refusal)}")
     if re.search(r"(select\(|of type )Random\(", reason):
         return TypeError(f"{start}: {_RNG}")
-    return TypeError(f"{start}. It needs {_CONTRACT}, in Python that Numba supports. Numba says: {reason}")
+    return TypeError(f"{start}. It needs {_contract(layout)}, in Python that Numba supports. Numba says: {reason}")
+
+
+class _MaskError(EnvError, ValueError):
+    """A ValueError too, as it is from a Gymnasium environment."""
 
 
 class NumbaProgram:
@@ -232,9 +313,10 @@ class NumbaProgram:
 
     step_cost = 2000
 
-    def __init__(self, reset: Callable[..., object], step: Callable[..., object]) -> None:
+    def __init__(self, reset: Callable[..., object], step: Callable[..., object], layout: Layout) -> None:
         self._functions = {"reset": reset, "step": step}
-        self._call = compile_call(reset, step)
+        self._layout = layout
+        self._call = compile_call(reset, step, layout)
         self.address: int = self._call.address
 
     def equip(self, slot: env_calls.Slot) -> None:
@@ -245,11 +327,30 @@ class NumbaProgram:
 
     def failure(self, operation: str, where: str, slot: env_calls.Slot) -> EnvError:
         """Repeats the call in plain Python, for its traceback."""
+        layout = self._layout
+        if slot.allowed.size and not slot.allowed.any():
+            return self._mask_failure(operation, where, slot)
         action = (slot.action,) if operation == "step" else ()
+        reset, step = (_uncompiled(function, {}) for function in self._functions.values())
+        functions = dict(zip(self._functions, _with_parts(reset, step, layout, lambda function: function), strict=True))
         try:
-            _uncompiled(self._functions[operation], {})(slot.state, *action, slot.observation, Random(slot.stream))
+            functions[operation](slot.state, *action, slot.observation, Random(slot.stream))
         except Exception as cause:
             error = EnvError(f"{operation} raised {type(cause).__name__} in {where}: {cause}")
             error.__cause__ = cause
             return error
         return EnvError(f"{operation} raised an exception in {where}, but not when repeated in plain Python")
+
+    def _mask_failure(self, operation: str, where: str, slot: env_calls.Slot) -> EnvError:
+        layout = self._layout
+        masks = {"info": slot.state[layout.given_mask_columns], "obs": slot.observation[slice(*layout.observed_mask)]}
+        shown = " and ".join(f"{name}[{MASK_KEY!r}] = {mask}" for name, mask in masks.items() if mask.size)
+        problem = "forbids every action while the episode goes on; allow at least one, or end the episode"
+        if len(layout.mask_edges) > 2:
+            problem = "forbids every action, by leaving one of its entries no choice; allow one, or end the episode"
+        if not all(np.isin(mask, (0, 1)).all() for mask in masks.values()):
+            problem = "must hold only 0 and 1"
+        return _MaskError(
+            f"{operation} {_defined_at(self._functions[operation])} left {shown} in {where}, which {problem}."
+            f" The state was then {slot.state[: layout.own_size]}"
+        )

@@ -1,12 +1,11 @@
 """Runs a compiled environment inside the fused kernels, on threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fastrl._base import seeds
 from fastrl._base.buffers import aligned_zeros
-from fastrl._base.states import checked_like
 from fastrl._base.threads import run_on_threads, worthwhile_threads
 from fastrl._base.treefile import Tree
 from fastrl._ext import side_by_side
@@ -26,11 +25,18 @@ Kernel = Callable[..., tuple[int, int]]
 
 class CompiledEngine:
     def __init__(
-        self, env: EnvDefinition, num_envs: int, seed: int, threads: int, max_episode_steps: int | None
+        self,
+        env: EnvDefinition,
+        num_envs: int,
+        seed: int,
+        threads: int,
+        max_episode_steps: int | None,
+        info_keys: Sequence[str] = (),
     ) -> None:
         self.spaces = env.observation_space, env.action_space
         self._runtime = Runtime(env, max_episode_steps)
         self._threads = threads
+        self._info_keys = info_keys
         self._episodes = self._runtime.new_episodes(seeds.streams(seeds.generator(seed, "envs"), num_envs))
         self._policy_streams = seeds.streams(seeds.generator(seed, "actions"), num_envs)
         self._returns = np.zeros(num_envs)
@@ -43,7 +49,8 @@ class CompiledEngine:
         """The next `steps` of every environment, and the logged info of the episodes that ended."""
         behaviour = behaviour or actor.sampling
         num_envs = len(self._returns)
-        batch = new_batch(actor, steps, num_envs, np.float32)
+        batch = new_batch(actor, steps, num_envs, np.float32, self._runtime.layout.mask_size)
+        logged = self._new_logged(steps, num_envs)
         batch.memories[0] = resumed_memories(self._memories, actor)
         # On copies, so that a fault leaves the environments as they were.
         episodes = Episodes(*(array.copy() for array in self._episodes))
@@ -51,7 +58,7 @@ class CompiledEngine:
         returns = self._returns.copy()
         if not self._started:
             Lockstep(self._runtime, episodes).advance(np.ones(num_envs, bool))
-        arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch)
+        arguments = (actor.head, behaviour.argument, episodes, streams, returns, batch, logged)
         threads = 1 if behaviour.single_threaded else self.threads_for(actor, num_envs, steps)
         if behaviour.grouped:
             share = neighbours_per_claim(self._runtime, num_envs, threads)
@@ -65,19 +72,24 @@ class CompiledEngine:
         self._started = True
         if actor.spec.recurrent:
             self._memories = batch.next_memories[-1] * ~(batch.terminated[-1] | batch.truncated[-1])[:, None]
-        return batch, np.zeros((0, 0))
+        return batch, self._runtime.info(logged[batch.terminated | batch.truncated], self._info_keys)
+
+    def _new_logged(self, *shape: int) -> np.ndarray:
+        return np.empty((*shape, len(self._runtime.layout.logged)))
 
     def play(self, actor: Actor, population: Population, explore: bool) -> tuple[Outcomes, np.ndarray]:
         """One whole episode for each member, and their logged info."""
-        return self._play(actor, population, explore, new_batch(actor, 0, 0, np.float32)), np.zeros((0, 0))
+        return self._play(actor, population, explore, new_batch(actor, 0, 0, np.float32))
 
     def record(self, actor: Actor, population: Population, horizon: int) -> tuple[Batch, np.ndarray]:
         """A sampled episode for each member, as a column padded or cut to `horizon`, and their logged info."""
-        batch = new_batch(actor, horizon, len(population.offsets), np.float32, padded=True)
-        batch.valid[:] = np.arange(horizon)[:, None] < self._play(actor, population, True, batch).lengths
-        return batch, np.zeros((0, 0))
+        mask_size = self._runtime.layout.mask_size
+        batch = new_batch(actor, horizon, len(population.offsets), np.float32, mask_size, padded=True)
+        outcomes, info = self._play(actor, population, True, batch)
+        batch.valid[:] = np.arange(horizon)[:, None] < outcomes.lengths
+        return batch, info[np.argsort(outcomes.lengths, kind="stable")]  # In the order of the endings.
 
-    def _play(self, actor: Actor, population: Population, explore: bool, batch: Batch) -> Outcomes:
+    def _play(self, actor: Actor, population: Population, explore: bool, batch: Batch) -> tuple[Outcomes, np.ndarray]:
         outcomes = new_outcomes(actor, population)
         shared = population.rank > 0 or not population.sigmas.any()
         episodes = len(outcomes.returns)
@@ -88,9 +100,10 @@ class CompiledEngine:
             for station in stations:
                 actor.spec.pack(population.center, station.group.packed[0])
         members = with_noise_array(population)
-        arguments = (actor.network, actor.head, members, shared, explore, threads, outcomes, batch)
+        logged = self._new_logged(episodes)
+        arguments = (actor.network, actor.head, members, shared, explore, threads, outcomes, batch, logged)
         self._run_groups(side_by_side.play, arguments, stations, shared, episodes, "the env of episode")
-        return only_observed(outcomes, population)
+        return only_observed(outcomes, population), self._runtime.info(logged, self._info_keys)
 
     def threads_for(self, actor: Actor, jobs: int, steps: int) -> int:
         step_cost = actor.spec.multiplications + self._runtime.step_cost
@@ -134,7 +147,8 @@ class CompiledEngine:
         if "states" not in state:
             return None
         memories = stored_memories(state, len(self._returns))
-        return checked_like(self.state_dict() | {"memories": memories}, state | {"memories": memories}, NAME)
+        live = self.state_dict() | {"memories": memories}
+        return self._runtime.checked_episodes(live, state | {"memories": memories}, NAME)
 
     def load_state_dict(self, state: Tree) -> bool:
         own = self._checked(state)

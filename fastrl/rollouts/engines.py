@@ -8,6 +8,7 @@ from gymnasium import Space
 
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch, Outcomes, Population
+from fastrl.envs.compiled import EnvDefinition, layout_for
 from fastrl.envs.source import EnvSource
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.cluster.engine import ClusterEngine
@@ -47,6 +48,18 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+def _require_logged(env: EnvDefinition, keys: Sequence[str]) -> None:
+    logged = layout_for(env).logged
+    for key in keys:
+        if not logged:
+            raise ValueError(
+                f"log_info names {key!r}, but this compiled environment logs no values:"
+                " a built-in task needs engine='gymnasium', and one of your own needs info_keys"
+            )
+        if key not in logged:
+            raise ValueError(f"log_info names {key!r}, but the compiled environment logs only {list(logged)}")
+
+
 def open_engine(
     source: EnvSource,
     num_envs: int,
@@ -61,7 +74,7 @@ def open_engine(
 
     `stepped` asks for an engine that can call Python at each step, even if the environment is compiled.
     """
-    if source.compiled and info_keys:
-        raise ValueError("log_info needs engine='gymnasium': compiled environments have no info")
+    if source.compiled:
+        _require_logged(source.compiled, info_keys)
     recipe = Recipe(source, num_envs, seed, info_keys, max_episode_steps, stepped)
     return recipe.open(num_envs, threads) if cluster is None else ClusterEngine(cluster, recipe)

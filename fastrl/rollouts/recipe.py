@@ -25,5 +25,7 @@ class Recipe(NamedTuple):
     def open(self, count: int, threads: int = 1, first_env: int = 0) -> LocalEngine:
         """For `count` of the environments. A compiled engine's part comes with its state, not from `first_env`."""
         if self.source.compiled and self.runs_in_kernel:
-            return CompiledEngine(self.source.compiled, count, self.seed, threads, self.max_episode_steps)
+            return CompiledEngine(
+                self.source.compiled, count, self.seed, threads, self.max_episode_steps, self.info_keys
+            )
         return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env)

@@ -4,15 +4,15 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from fastrl._base import checks, seeds
 from fastrl.envs.compiled_stepper import CompiledStepper
+from fastrl.envs.layout import decoded
 from fastrl.envs.source import EnvLike, EnvSource
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, choices_of
+from fastrl.envs.spaces import ActionCodec, Observation, ObservationCodec
 from fastrl.envs.steppers import Stepper
 from fastrl.policies.policy import Policy, check_fits
 from fastrl.rollouts.evaluation import checked_policy
@@ -23,18 +23,8 @@ from fastrl.storage.demonstrations.steps import Demonstrations
 _NUM_ENVS = 16
 
 
-def _decoded(space: Space, rows: np.ndarray) -> Any:
-    """Flat rows as a batch of the space's observations."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        named = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-        blocks = np.split(rows, np.cumsum([spaces.flatdim(part) for part in named.values()])[:-1], axis=1)
-        parts = {key: _decoded(part, block) for (key, part), block in zip(named.items(), blocks, strict=True)}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        counts, firsts = choices_of(space)
-        rows = np.column_stack([hot.argmax(axis=1) for hot in np.split(rows, counts.cumsum()[:-1], axis=1)]) + firsts
-    dtype = np.float32 if space.dtype == np.float64 else space.dtype  # As the policy saw them.
-    return rows.astype(dtype).reshape(len(rows), *(space.shape or ()))
+def _decoded(space: Space, rows: np.ndarray) -> Observation:
+    return decoded(space, rows, wide=np.float32)  # As the policy saw them.
 
 
 def _wave(

@@ -69,6 +69,5 @@ def new_station(runtime: Runtime, actor: Actor) -> Station:
         returns=column(np.float64),
         signs=column(np.int64),
         sums=column(np.float64, 3, actor.spec.inputs),
-        no_mask=np.zeros(0, bool),
     )
     return Station(group, slots)

@@ -21,7 +21,7 @@ from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
 from fastrl.rollouts.populations import new_outcomes, only_observed, perturbation_of, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
-from fastrl.rollouts.states import NAME, checked_starts, checked_tree, with_memories
+from fastrl.rollouts.states import checked_starts, checked_tree, with_memories
 
 # Where an environment has no time limit, a deterministic policy can go round in circles for ever.
 ENDLESS_EPISODE_STEPS = 100_000
@@ -105,7 +105,8 @@ class SteppedEngine:
         if self._stepper is None:
             compiled = self._source.compiled
             count = self._num_envs
-            self._stepper = CompiledStepper(compiled, count) if compiled else self._source.open(count, self._info_keys)
+            keys = self._info_keys
+            self._stepper = CompiledStepper(compiled, count, keys) if compiled else self._source.open(count, keys)
         try:
             yield self._stepper
         except BaseException:
@@ -244,14 +245,15 @@ class SteppedEngine:
             outcomes.returns[playing] += step.rewards[active]
             outcomes.signs[playing] += np.sign(step.rewards[active] - population.survival_bonus).astype(np.int64)
             outcomes.lengths[playing] = age
-            info[playing] = step.info[active]
+            ended = active & (step.terminated | step.truncated)
+            info[seated[ended]] = step.info[ended]
             if batch is not None:
                 at = (age - 1, playing)
                 before = {"observations": observations, "masks": masks, "memories": memories}
                 _record(batch, at, active, acts, step, next_memories=workspace.memories, **before)
                 batch.episode_steps[at] = age - 1
                 batch.episode_returns[at] = outcomes.returns[playing]
-            active &= ~(step.terminated | step.truncated)
+            active &= ~ended
             if not active.any():
                 return
             masks = step.masks
@@ -277,12 +279,12 @@ class SteppedEngine:
         """A copy of the running episodes, if `state` has any that can go on here."""
         if "running" not in state or not isinstance(self._stepper, CompiledStepper):
             return None
-        checked_like(self._stepper.state_dict(), state["stepper"], NAME)
+        self._stepper.checked(state["stepper"])
         stored = checked_tree("the running episodes", state["running"])
         count = self._num_envs
         inputs = np.shape(stored.get("observations", []))[-1:]
         memories = stored_memories(stored, count)
-        masks = np.ones((count, MaskCodec(self.spaces[1]).size), bool)  # A compiled environment forbids nothing.
+        masks = np.ones((count, MaskCodec(self.spaces[1]).size), bool)
         expected = {
             "observations": np.zeros((count, *inputs), np.float32),
             "masks": masks,
@@ -293,13 +295,14 @@ class SteppedEngine:
         }
         if np.shape(stored.get("masks", [])) == (count, 0):  # As the first release stored them for MultiBinary actions.
             stored = stored | {"masks": masks}
-        return checked_like(expected, stored | {"memories": memories}, "the running episodes") | {"masks": masks}
+        return checked_like(expected, stored | {"memories": memories}, "the running episodes")
 
     def load_state_dict(self, state: Tree) -> bool:
         starts = checked_starts(state)
         running = self._checked_episodes(state)
         if running and isinstance(self._stepper, CompiledStepper):
             self._stepper.load_state_dict(state["stepper"])
+            running["masks"] = self._stepper.allowed()
         self._starts = starts
         self._running = running
         return running is not None or not state["started"]
