@@ -30,6 +30,7 @@ class Window(NamedTuple):
     next_observations: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    next_masks: np.ndarray  # without columns where the environment has no masks
     earlier: int
     num_envs: int
     n_step: int
@@ -65,7 +66,8 @@ class Updates(NamedTuple):
     shift: np.ndarray  # the step's scaling of observations, in the arena
     scale: np.ndarray
     scalars: Table  # a row for each iteration
-    # A row for each update. It begins with the observations, actions, rewards, next observations and discounts.
+    # A row for each update. It begins with the observations, actions, rewards, next observations and discounts,
+    # and then the next masks if the window has any.
     minibatches: Table
     window_rows: np.ndarray  # for each transition of each minibatch, its row in the window, or else below 0
     outputs: Table  # a row for each update
@@ -158,6 +160,7 @@ def _store(window: Window, start: int, steps: Batch) -> bool:
             copy(steps.observations[t, env], window.observations[row])
             copy(steps.samples[t, env], window.actions[row])
             copy(steps.next_observations[t, env], window.next_observations[row])
+            copy(steps.next_masks[t, env], window.next_masks[row])
             window.rewards[row] = steps.rewards[t, env]
             window.terminated[row] = steps.terminated[t, env]
             window.truncated[row] = steps.truncated[t, env]
@@ -208,6 +211,9 @@ def _place_transition(window: Window, first: int, filled: int, updates: Updates,
     arena[offsets[2] + place] = reward
     copy(window.next_observations[last], arena[offsets[3] + place * inputs :])
     arena[offsets[4] + place] = 0.0 if window.terminated[last] else discount
+    choices = window.next_masks.shape[1]
+    if choices:
+        copy(window.next_masks[last], arena[offsets[5] + place * choices :])
 
 
 @inlined

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from fastrl._base import checks
 from fastrl._base.threads import thread_count
 from fastrl.envs import registry
-from fastrl.envs.compiled import CompiledEnv, EnvDefinition
+from fastrl.envs.compiled import CompiledEnv, EnvDefinition, layout_for
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
@@ -165,6 +165,11 @@ class EnvSource:
     @property
     def name(self) -> str:
         return self.id or "the given environment"
+
+    @functools.cached_property
+    def may_give_masks(self) -> bool:
+        """Only a compiled environment says beforehand that it never will."""
+        return self.compiled is None or layout_for(self.compiled).mask_size > 0
 
     @property
     def fixed_num_envs(self) -> int | None:

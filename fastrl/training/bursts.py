@@ -147,7 +147,7 @@ class _Burst:
         burst = kernels.Burst(explorer, random_shares, spreads, self._window, scaling, updates)
         behaviour = behaviour._replace(kernel=kernels.collect_and_update, argument=burst, single_threaded=True)
         length = (len(self._window.rewards) - self._window.earlier) // self._window.num_envs
-        self.batch, _ = self._engine.collect(actor, length, behaviour)
+        self.batch, self.info = self._engine.collect(actor, length, behaviour)
 
         present.action_noise[:] = explorer.action_noise
         if run.settings.normalize_observations:
@@ -211,18 +211,19 @@ class Bursts:
             with drawn_ahead(self._replay.buffer, run.settings.batch_size, window.earlier, added) as (drawn, rows):
                 burst = _Burst(run, run.envs, self._explorer, np.asarray(cycle.start), window, rows)
                 columns = {column: drawn[field] for field, column in COLUMNS.items() if field in drawn}
-                columns.pop("next_masks", None)  # A compiled environment allows everything.
+                if not run.source.may_give_masks:
+                    columns.pop("next_masks", None)
                 minibatches = _MinibatchesAhead(columns, count, run.updates, burst)
                 cycle.record(learn(Sample(run, minibatches, positions, cycle, updates_before.tolist())))
         except (EnvError, NonFiniteError, _NotInKernel):
             self._paused_until = int(positions[-1])
             return None
         self._replay.store(burst.batch)
-        run.episodes.add(Ended.in_batch(burst.batch, np.zeros((0, 0))), run.recent.count, run.steps)
+        run.episodes.add(Ended.in_batch(burst.batch, burst.info), run.recent.count, run.steps)
         run.steps = int(positions[-1])
         cycle.end = cycle.start + self._steps
         cycle.counters = {"steps": cycle.end, "updates": updates_before + self._updates}
-        cycle.counters |= self._count_episodes(burst.batch, iterations)
+        cycle.counters |= self._count_episodes(burst.batch, burst.info, iterations)
         return cycle
 
     def _new_window(self, room: int) -> kernels.Window | None:
@@ -234,7 +235,7 @@ class Bursts:
         arrays = [np.concatenate([rows, np.zeros((room, *rows.shape[1:]), rows.dtype)]) for rows in earlier]
         return kernels.Window(*arrays, len(earlier[0]), settings.num_envs, settings.n_step, settings.gamma)  # type: ignore[call-arg, arg-type]
 
-    def _count_episodes(self, batch: Batch, iterations: int) -> dict[str, np.ndarray]:
+    def _count_episodes(self, batch: Batch, info: np.ndarray, iterations: int) -> dict[str, np.ndarray]:
         """The metrics of the latest episodes after each iteration."""
         recent = self._run.recent
         ended = (batch.terminated | batch.truncated).reshape(iterations, -1)
@@ -243,10 +244,11 @@ class Bursts:
         # The iteration after an ending matters too, since it drops what is beyond the usual number of episodes.
         has_endings = ended.any(axis=1)
         may_change = has_endings | np.append(True, has_endings[:-1])
+        edges = np.append(0, ended.sum(axis=1).cumsum())  # between the iterations' rows of info
         stages = []
         for i in np.flatnonzero(may_change):
             recent.begin_iteration()
-            recent.add(returns[i, ended[i]], lengths[i, ended[i]], np.zeros((0, 0)))
+            recent.add(returns[i, ended[i]], lengths[i, ended[i]], info[edges[i] : edges[i + 1]])
             stages.append(recent.metrics())
         latest = may_change.cumsum() - 1
         return {name: np.array([stage[name] for stage in stages])[latest] for name in stages[0]}

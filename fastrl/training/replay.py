@@ -31,6 +31,8 @@ from fastrl.updates.transitions import Minibatches
 PRIORITY_FLOOR = 1e-6
 BYTES_PER_SAMPLE = 2**26
 MAX_UNROLLED = 1000
+# Of a batch, in the order of a burst's Window.
+_WINDOW_FIELDS = ("observations", "samples", "rewards", "next_observations", "terminated", "truncated", "next_masks")
 # From a buffer's fields to a step's columns.
 COLUMNS = {
     "obs": "observations",
@@ -190,7 +192,7 @@ class Unfinished:
         if not known or known < self._size:
             return None
         arrays = []
-        for name in ("observations", "samples", "rewards", "next_observations", "terminated", "truncated"):
+        for name in _WINDOW_FIELDS:
             steps = np.concatenate([getattr(batch, name) for batch in self._batches])
             rows = steps.reshape(known, *steps.shape[2:])[known - self._size :]
             arrays.append(rows.astype(np.float32) if name == "rewards" else rows)
@@ -339,7 +341,7 @@ class Replay:
         drawn = self.buffer.sample(
             run.settings.batch_size, beta=run.scheduled(run.settings.priority_beta), batches=length
         )
-        if run.source.compiled:  # Its masks allow everything.
+        if not run.source.may_give_masks:
             drawn = {name: column for name, column in drawn.items() if not name.endswith("mask")}
         columns = {column: drawn[field] for field, column in COLUMNS.items() if field in drawn}
         minibatches = Minibatches(columns, len(positions) - 1, run.updates)

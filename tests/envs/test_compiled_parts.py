@@ -1,6 +1,7 @@
 """Compiled environments with Dict observations, action masks and logged values, against their Gymnasium twin."""
 
 import contextlib
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import fastrl
+from fastrl._ext import bursts
 from fastrl.envs.source import EnvSource
 from fastrl.policies.policy import actor_of
 from fastrl.rollouts.engines import open_engine
@@ -111,6 +113,7 @@ TINY = {"hidden": (8,), "num_envs": 4, "log_info": KEYS, "seed": 3, "threads": 1
 AGENTS = {
     "PPO": {"rollout_steps": 8, "epochs": 1, "batch_size": 32},
     "ES": {"population": 8, "noise_table_size": 10_000},
+    "DQN": {"learning_starts": 20, "train_every": 4, "gradient_steps": 1, "batch_size": 16, "n_step": 2},
 }
 
 
@@ -119,7 +122,10 @@ def logs_of(agent):
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_training_equals_gymnasiums_and_resumes_exactly(name, tmp_path):
+def test_training_equals_gymnasiums_and_resumes_exactly(name, tmp_path, monkeypatch):
+    play = mock.Mock(wraps=bursts.collect_and_update)
+    monkeypatch.setattr(bursts, "collect_and_update", play)
+
     def made(env):
         return getattr(fastrl, name)(env, total_steps=400, **TINY, **AGENTS[name])
 
@@ -127,6 +133,7 @@ def test_training_equals_gymnasiums_and_resumes_exactly(name, tmp_path):
     made(compiled_maze()).learn(200).save(tmp_path / "half.h5")
     resumed = fastrl.load(tmp_path / "half.h5", env=compiled_maze()).learn()
     assert resumed.engine == "compiled"
+    assert play.call_count == (2 if name == "DQN" else 0)
     assert_array_equal(resumed.policy.weights, expected.policy.weights)
     assert_equal(logs_of(resumed), logs_of(expected))
     assert np.isfinite(expected.history[-1]["info/downs"])
