@@ -36,7 +36,7 @@ from fastrl.training.demonstrations import (
     expert_steps_of,
 )
 from fastrl.training.fields import same_as, setting
-from fastrl.training.policy_gradient import learn_from
+from fastrl.training.policy_gradient import TargetKLSettings, learn_from
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
@@ -112,7 +112,7 @@ class CriticSettings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, OptimizationSettings):
+class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, TargetKLSettings, OptimizationSettings):
     """What GAIL, InfoGAIL and HGAIL have."""
 
     learner: str = setting("trpo", f.one_of(("trpo", "ppo")), "What improves the policy: trpo or ppo.")

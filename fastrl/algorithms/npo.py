@@ -30,6 +30,7 @@ from fastrl.training.policy_gradient import (
     LossClass,
     PolicyGradientSettings,
     PolicyOptimization,
+    TargetKLSettings,
     learn_from,
 )
 from fastrl.training.run import Run
@@ -47,7 +48,7 @@ LEARNERS: dict[str, LearnerClass] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ChoiceSettings(PenaltySettings, KLSettings):
+class ChoiceSettings(PenaltySettings, TargetKLSettings, KLSettings):
     """Which loss is minimised, and by what."""
 
     loss: str = setting("surrogate_clip", f.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.", change=f.ON_LOAD)

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347)."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from fastrl._base.schedules import Schedule
@@ -15,12 +16,12 @@ from fastrl.training.advantages import Advantages, EntropySettings, entropy_bonu
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import Baseline, new_baseline
 from fastrl.training.fields import same_as, setting
-from fastrl.training.policy_gradient import KLSettings, PolicyAdam, PolicyGradientSettings, model_of
+from fastrl.training.policy_gradient import KLSettings, PolicyAdam, PolicyGradientSettings, TargetKLSettings, model_of
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
 from fastrl.training.trainees import Trainee
-from fastrl.updates.descent import descend
+from fastrl.updates.descent import AdamStep
 from fastrl.updates.losses import Loss
 from fastrl.updates.models import PolicyAndValue
 from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
@@ -39,6 +40,7 @@ class PPOSettings(
     GrowthSettings,
     ImageSettings,
     MemorySettings,
+    TargetKLSettings,
     KLSettings,
     EntropySettings,
     RolloutSettings,
@@ -112,11 +114,10 @@ class PPOLearner:
         self.adam = PolicyAdam(run, trainee, baseline)
 
     def learn(self, table: Table) -> Metrics:
-        minibatches = self.adam.minibatches(table)
-        scalars = self.adam.scalars(self.loss)
-        state, metrics = descend(self.run.runner, self.loss, table, minibatches, self.adam.state, scalars)
+        scalars_after = functools.partial(self.adam.scalars, self.loss)
+        state, updates, metrics = self.adam.descend(AdamStep(self.loss), table, self.adam.state, scalars_after)
         metrics |= self.adam.report(self.loss, table, state)
-        self.adam.adopt(state, minibatches.count, metrics)
+        self.adam.adopt(state, updates, metrics)
         return metrics
 
     def state_dict(self) -> Tree:

@@ -28,7 +28,7 @@ from fastrl.training.run import Run
 from fastrl.training.settings import SamplingSettings
 from fastrl.training.trainees import SidePolicy
 from fastrl.updates.adam import AdamState
-from fastrl.updates.descent import AdamStep, DescentScalars, means_of
+from fastrl.updates.descent import AdamStep, DescentScalars
 from fastrl.updates.losses import Loss
 from fastrl.updates.policy_gradient import PolicyLoss
 from fastrl.updates.tables import Minibatch
@@ -222,18 +222,19 @@ class Student:
         run = self._run
         teacher = self._teacher_adam
         table = estimate.table.with_columns(**self._own_columns(batch, estimate.rewards))
-        minibatches = teacher.minibatches(table)
         first_coef = run.settings_of(RelearningSettings).relearn_distillation_coef
         coef = float(np.interp(run.steps, self._phase(self._phase_index), (first_coef, 0)))
-        own_scalars = self._adam.scalars(self._loss)
-        scalars = teacher.scalars(self._loss), own_scalars._replace(loss=StudentScalars(own_scalars.loss, coef))
-        states = teacher.state, self._adam.state
-        (teacher_state, state), outputs = table.scan(
-            run.runner, RelearningStep(self._loss), states, minibatches, scalars
+
+        def scalars_after(taken: int) -> tuple[DescentScalars, DescentScalars]:
+            own = self._adam.scalars(self._loss, taken)
+            return teacher.scalars(self._loss, taken), own._replace(loss=StudentScalars(own.loss, coef))
+
+        (teacher_state, state), updates, metrics = teacher.descend(
+            RelearningStep(self._loss), table, (teacher.state, self._adam.state), scalars_after
         )
-        metrics = means_of(outputs) | teacher.report(self._loss, table, teacher_state)
-        teacher.adopt(teacher_state, minibatches.count, metrics)
-        self._adam.adopt(state, minibatches.count, metrics)
+        metrics |= teacher.report(self._loss, table, teacher_state)
+        teacher.adopt(teacher_state, updates, metrics)
+        self._adam.adopt(state, updates, metrics)
         return metrics | {"student/distillation_coef": coef}
 
     def take_over_when_due(self) -> Metrics:

@@ -9,6 +9,7 @@ from fastrl._ext.rollout import Batch
 from fastrl.policies.actor import Actor
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_BELOW_ONE = 1 - 2.0**-24
 
 
 class Gaussian:
@@ -22,6 +23,21 @@ class Gaussian:
 
     def entropy(self) -> np.ndarray:
         return np.sum(self.log_std + 0.5 + _HALF_LOG_TAU, axis=-1)
+
+
+class SquashedGaussian:
+    """tanh of a Gaussian. Entries that are not `free` have equal bounds, and so no density."""
+
+    def __init__(self, mean: np.ndarray, log_std: np.ndarray, free: np.ndarray) -> None:
+        self._free = free
+        self._raw = Gaussian(mean[:, free], log_std[:, free].clip(heads.MIN_LOG_STD, heads.MAX_LOG_STD))
+
+    def log_prob(self, samples: np.ndarray) -> np.ndarray:
+        samples = samples[:, self._free].astype(np.float64)
+        # In float32, tanh rounds to a bound from 9 on. Such a sample counts as the last one before it.
+        inside = samples.clip(-_BELOW_ONE, _BELOW_ONE)
+        log_prob = self._raw.log_prob(np.arctanh(inside)) - np.sum(np.log1p(inside) + np.log1p(-inside), axis=-1)
+        return np.where((np.abs(samples) <= 1).all(axis=-1), log_prob, -np.inf)
 
 
 class Choices:
@@ -45,6 +61,11 @@ def of_outputs(actor: Actor, outputs: np.ndarray, masks: np.ndarray) -> Gaussian
     if actor.head.kind == heads.CHOICES:
         return Choices(scores, actor.head.edges, masks)
     return Gaussian(scores, actor.spec.named(actor.weights)["log_std"])
+
+
+def squashed_of_outputs(actor: Actor, outputs: np.ndarray) -> SquashedGaussian:
+    mean, log_std = np.split(outputs[:, : 2 * actor.head.edges[-1]], 2, axis=1)
+    return SquashedGaussian(mean, log_std, actor.head.table[heads.RADIUS] > 0)
 
 
 def of_steps(actor: Actor, batch: Batch, threads: int) -> Gaussian | Choices:

@@ -80,7 +80,12 @@ def check_outputs(actor: Actor, outputs: object, action_given: bool) -> list[str
     names = [checks.choice("output", name, OUTPUTS) for name in ([outputs] if isinstance(outputs, str) else outputs)]
     if "value" in names and not actor.spec.value_head:
         raise ValueError("the output 'value' needs a policy with value_head=True, as baseline='shared' trains")
-    if {*_LIKELIHOODS, "entropy"} & set(names) and actor.head.kind not in (heads.CHOICES, heads.GAUSSIAN):
+    if "entropy" in names and actor.head.kind == heads.TANH_GAUSSIAN:
+        raise ValueError(
+            "the output 'entropy' needs a categorical or a Gaussian policy; a tanh_gaussian's has no closed form,"
+            " so take the mean of -log_prob over actions drawn with rng="
+        )
+    if {*_LIKELIHOODS, "entropy"} & set(names) and actor.head.kind in (heads.POINT, heads.TANH):
         raise ValueError("the outputs 'log_prob', 'prob' and 'entropy' need a categorical or a Gaussian policy")
     if action_given and not _LIKELIHOODS & set(names):
         raise ValueError("action applies only to the outputs 'log_prob' and 'prob'")
@@ -99,6 +104,19 @@ def samples_of(head: Head, actions: np.ndarray, nearest: bool = False) -> np.nda
     return samples
 
 
+def _likelihoods(actor: Actor, outputs: np.ndarray, masks: np.ndarray, samples: np.ndarray) -> dict[str, np.ndarray]:
+    head = actor.head
+    # Densities are over actions, which may be stretched samples. An entry with equal bounds stays as it is.
+    radii = np.ones(0) if head.kind == heads.CHOICES else head.table[heads.RADIUS]
+    stretch = np.log(radii[radii > 0]).sum()
+    if head.kind == heads.TANH_GAUSSIAN:
+        log_prob = distributions.squashed_of_outputs(actor, outputs).log_prob(samples) - stretch
+        return {"log_prob": log_prob, "prob": np.exp(log_prob)}
+    drawn = distributions.of_outputs(actor, outputs, masks)
+    log_prob = drawn.log_prob(samples) - stretch
+    return {"log_prob": log_prob, "prob": np.exp(log_prob), "entropy": drawn.entropy() + stretch}
+
+
 def answer(
     actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: ArrayLike | None
 ) -> dict[str, Any]:
@@ -114,12 +132,7 @@ def answer(
     require_finite_output(heads.pick_rows(head, trace.outputs.copy(), log_stds, query.masks, explores, streams, *acts))
     results = {"value": trace.outputs[:, -1], "hidden": trace.hidden}
     if {*_LIKELIHOODS, "entropy"} & set(names):
-        drawn = distributions.of_outputs(actor, trace.outputs, query.masks)
-        # Densities are over actions, which may be stretched samples. An entry with equal bounds stays as it is.
-        radii = head.table[heads.RADIUS] if head.kind == heads.GAUSSIAN else np.ones(0)
-        stretch = np.log(radii[radii > 0]).sum()
-        log_prob = drawn.log_prob(acts.samples if given is None else given) - stretch
-        results |= {"log_prob": log_prob, "prob": np.exp(log_prob), "entropy": drawn.entropy() + stretch}
+        results |= _likelihoods(actor, trace.outputs, query.masks, acts.samples if given is None else given)
     results = {name: rows.reshape(shape + rows.shape[1:])[()] for name, rows in results.items() if name in names}
     results |= {"action": codec.decode(acts.actions, shape), "state": next_state(actor, query, trace.next_memories)}
     return {name: results[name] for name in names}

@@ -62,7 +62,7 @@ class FittingSettings:
     """Adam over minibatches."""
 
     learning_rate: Schedule = setting(
-        3e-4, f.positive_schedule, "Step size: a number or linear:START,END[,FRACTION].", change=f.ANY_TIME
+        3e-4, f.positive_schedule, "Step size: a number, or a schedule such as linear:START,END.", change=f.ANY_TIME
     )
     batch_size: int = setting(128, f.count, "The most rows in a minibatch.", needs=_MINIBATCHES, change=f.ANY_TIME)
     epochs: int = setting(

@@ -8,6 +8,8 @@ import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
+from fastrl.graphs.runner import State
+from fastrl.graphs.seam import Step
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.advantages import Advantages, AdvantageSettings, EntropySettings, entropy_bonus
@@ -18,7 +20,7 @@ from fastrl.training.run import Rollout, Run
 from fastrl.training.settings import GradientSettings, RunSettings, SamplingSettings
 from fastrl.training.trainees import Trainee
 from fastrl.updates.adam import AdamState
-from fastrl.updates.descent import DescentScalars, adam_scalars, moments_of, new_moments
+from fastrl.updates.descent import DescentScalars, adam_scalars, means_of, moments_of, new_moments
 from fastrl.updates.divergence import measure_kl
 from fastrl.updates.models import Acting, PolicyAndValue, PolicyModel
 from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
@@ -39,6 +41,17 @@ class KLSettings:
         f.flag,
         "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.",
         needs=f.when("optimizer", "adam", "batch_adam"),
+        change=f.ANY_TIME,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TargetKLSettings:
+    target_kl: float | None = setting(
+        None,
+        f.optional(f.positive),
+        "End an iteration's epochs at the first minibatch whose approx_kl is above this.",
+        needs=f.when("optimizer", "adam"),
         change=f.ANY_TIME,
     )
 
@@ -137,15 +150,49 @@ class PolicyAdam:
     def state(self) -> AdamState:
         return AdamState(self._weights(), *self._moments)
 
-    def scalars(self, loss: PolicyLoss) -> DescentScalars:
+    def scalars(self, loss: PolicyLoss, taken: int = 0) -> DescentScalars:
+        """For a scan after `taken` steps of this iteration."""
         settings = self._run.settings_of(FittingSettings)
         adam = adam_scalars(self._run.scheduled(settings.learning_rate), settings.max_grad_norm)
-        return DescentScalars(adam, self._trainee.updates, loss_scalars(self._run, loss))
+        return DescentScalars(adam, self._trainee.updates + taken, loss_scalars(self._run, loss))
 
     def minibatches(self, table: Table) -> Pieces:
         settings = self._run.settings_of(FittingSettings)
         rng = self._trainee.rng("minibatches", self._trainee.updates)
         return table.shuffled(rng, settings.batch_size, settings.epochs)
+
+    def descend(
+        self, step: Step, table: Table, state: State, scalars_after: Callable[[int], object]
+    ) -> tuple[State, int, Metrics]:
+        """The step on each minibatch, as far as any target_kl allows: the last state, the steps and their metrics.
+
+        `scalars_after` gives the step's scalars for a scan that follows that many steps.
+        """
+        run = self._run
+        minibatches = self.minibatches(table)
+        target_kl = run.settings_of(TargetKLSettings).target_kl
+        if target_kl is None:
+            state, outputs = table.scan(run.runner, step, state, minibatches, scalars_after(0))
+            return state, minibatches.count, means_of(outputs)
+
+        epochs = run.settings_of(FittingSettings).epochs
+        per_epoch = minibatches.count // epochs
+        height = len(minibatches.order) // epochs
+        scans = []
+        for taken in range(0, minibatches.count, per_epoch):
+            scalars = scalars_after(taken)
+            before = state
+            state, outputs = table.scan(run.runner, step, before, minibatches.part(taken, per_epoch, height), scalars)
+            is_over = outputs["approx_kl"] > target_kl
+            is_over[0] &= taken > 0  # An iteration takes at least one step.
+            count = int(is_over.argmax()) if is_over.any() else per_epoch
+            scans.append({name: values[:count] for name, values in outputs.items()})
+            if count < per_epoch:  # A scan cannot stop by itself, so the epoch is played again up to there.
+                part = minibatches.part(taken, count, height)
+                state = table.scan(run.runner, step, before, part, scalars)[0] if count else before
+                break
+        metrics = means_of({name: np.concatenate([scan[name] for scan in scans]) for name in outputs})
+        return state, taken + count, metrics | {"epochs_done": (taken + count) / per_epoch}
 
     def report(self, loss: PolicyLoss, table: Table, state: AdamState) -> Metrics:
         """How far `state` is from the present one, if the settings ask, and at which rate it got there."""

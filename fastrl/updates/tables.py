@@ -58,6 +58,14 @@ class Pieces:
         shares = used * (1 / np.asarray(divisor, np.float32))
         return cls(np.where(used, indices, indices[:, :1]), shares, int(np.count_nonzero(used[:, 0])))
 
+    def part(self, first: int, count: int, height: int) -> "Pieces":
+        """That many pieces from the `first` on, padded to `height`, so that all parts share a compiled step."""
+        order = np.full((height, self.order.shape[1]), -1, self.order.dtype)
+        order[:count] = self.order[first : first + count]
+        shares = np.zeros(order.shape, self.shares.dtype)
+        shares[:count] = self.shares[first : first + count]
+        return Pieces(order, shares, count, self.divisor)
+
 
 def deal(sequences: np.ndarray, width: int, height: int) -> np.ndarray:
     """(n, length) sequences as `height` pieces of `width` interleaved ones, padded with -1.

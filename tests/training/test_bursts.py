@@ -11,13 +11,14 @@ from tests.training.support import assert_same_run
 
 SMALL = {"preset": False, "hidden": (8,), "batch_size": 16, "learning_starts": 20, "total_steps": 600}
 EVERY_STEP = {"train_every": 1, "gradient_steps": 1}
+PIECES = "piecewise:0=1e-4,0.3=1e-2,0.8=1e-3"
 CASES = {
     "dqn": ("DQN", EVERY_STEP | {"target_update_every": 7, "buffer_size": 50}),
     "dqn-many-envs": ("DQN", {"num_envs": 4, "train_every": 2, "gradient_steps": 1, "n_step": 4, "tau": 0.5}),
     "dqn-long-iterations": ("DQN", {"num_envs": 2, "train_every": 20, "gradient_steps": 11, "buffer_size": 30}),
-    "ddpg": ("DDPG", EVERY_STEP | {"action_noise": "ou", "action_noise_std": "linear:1,0.1,0.5", "n_step": 2}),
+    "ddpg": ("DDPG", EVERY_STEP | {"action_noise": "ou", "action_noise_std": "cosine:1,0.1,0.5", "n_step": 2}),
     "td3": ("TD3", EVERY_STEP | {"value_learning_rate": "linear:0.01,0.001", "normalize_observations": False}),
-    "sac": ("SAC", {"train_every": 3, "gradient_steps": 2, "checkpoint_seconds": 0.0}),
+    "sac": ("SAC", {"train_every": 3, "gradient_steps": 2, "checkpoint_seconds": 0.0, "learning_rate": PIECES}),
 }
 
 
