@@ -84,3 +84,9 @@ def is_false(value: object) -> bool:
     """Whether it is the False of some library, as opposed to None, 0 or anything else that a function may return."""
     array = as_array(value)
     return array is not None and array.dtype == bool and array.size == 1 and not array.item()
+
+
+def percent(rate: float) -> str:
+    """With the digits that it takes to tell a rate from 0% and 100%."""
+    digits = next((digits for digits in range(6) if 0 < round(100 * rate, digits) < 100), 0)
+    return f"{rate:.{digits}%}"

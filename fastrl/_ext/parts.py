@@ -52,7 +52,9 @@ class Named:
     parts: tuple[tuple[Hashable, "Numbers | Choices | Named"], ...]
 
     def missing(self, key: object) -> str:
-        return f"{self.name} has no part {key!r}; it has {', '.join(repr(own) for own, _ in self.parts)}"
+        names = ", ".join(repr(own) for own, _ in self.parts)
+        hint = ". Add the key to info_keys" if self.name == "info" else ""
+        return f"{self.name} has no part {key!r}; it has {names}{hint}"
 
 
 Part = Numbers | Choices | Named

@@ -106,7 +106,7 @@ class Diverse(Agent[DiverseSettings]):
             weights = run.weights if run.initial_policy else sampling_policy(run, seed=seed).weights
             self.members.append(Member(run, index, weights, seed))
             engine = open_engine(
-                run.source, settings.num_envs, seed, run.threads, settings.log_info, None, run.needs_frames, run.cluster
+                run.source, settings.num_envs, seed, run.threads, run.info_keys, None, run.needs_frames, run.cluster
             )
             self.engines.each.append(engine)
 

@@ -273,7 +273,7 @@ class TENPO(Agent[TENPOSettings]):
                 source.part_order = order
                 limit = settings.max_episode_steps
                 engine = open_engine(
-                    source, count, settings.seed, run.threads, settings.log_info, limit, cluster=run.cluster
+                    source, count, settings.seed, run.threads, run.info_keys, limit, cluster=run.cluster
                 )
                 order = engine.spaces[0]
                 engines.append(opened.enter_context(contextlib.closing(engine)))

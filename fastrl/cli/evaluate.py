@@ -8,10 +8,11 @@ from typing import Any
 import click
 import numpy as np
 
+from fastrl._base.values import percent
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
 from fastrl.cli.paths import EXISTING_PATH
 from fastrl.cli.saved_policies import CHOICES, code_option, saved_policies, seeds_in, task_option
-from fastrl.rollouts.evaluation import Evaluation, evaluate
+from fastrl.rollouts.evaluation import Evaluation, evaluate, pooled
 
 # By task, or under None for a policy without tasks.
 Scores = dict[int | None, Evaluation]
@@ -26,11 +27,25 @@ def mean_of(scores: Scores) -> float:
     return float(np.mean([result.mean for result in scores.values()]))
 
 
+def success_rate_of(scores: Scores) -> float | None:
+    return pooled(list(scores.values())).success_rate
+
+
+def _success(rate: float | None) -> str:
+    return "" if rate is None else f", success {percent(rate)}"
+
+
+def _mean_rate(rates: Sequence[float | None]) -> float | None:
+    """A seed whose episodes never gave the key has no successes."""
+    return None if all(rate is None for rate in rates) else float(np.mean([rate or 0.0 for rate in rates]))
+
+
 def echo_scores(scores: Scores, prefix: str = "") -> None:
     for task, result in scores.items():
         click.echo(
-            f"{prefix}{'' if task is None else f'task {task}: '}return {result.mean:.1f} +- {result.std:.1f},"
-            f" length {result.lengths.mean():.1f}, over {len(result.returns)} episodes ({result.engine} engine)"
+            f"{prefix}{'' if task is None else f'task {task}: '}return {result.mean:.1f} +- {result.std:.1f}"
+            f"{_success(result.success_rate)}, length {result.lengths.mean():.1f},"
+            f" over {len(result.returns)} episodes ({result.engine} engine)"
         )
 
 
@@ -38,20 +53,21 @@ def _spread(means: Sequence[float]) -> float:
     return float(np.std(means, ddof=1)) if len(means) > 1 else 0.0
 
 
-def across_seeds(means: Sequence[float]) -> str:
+def across_seeds(means: Sequence[float], success_rates: Sequence[float | None]) -> str:
     return (
         f"across {len(means)} seeds: return {np.mean(means):.1f} +- {_spread(means):.1f},"
-        f" from {min(means):.1f} to {max(means):.1f}"
+        f" from {min(means):.1f} to {max(means):.1f}{_success(_mean_rate(success_rates))}"
     )
 
 
 def _as_json(scores: Scores) -> dict[str, object]:
-    results = list(scores.values())
-    returns, lengths = (np.concatenate([getattr(each, name) for each in results]) for name in ("returns", "lengths"))
-    pooled = Evaluation(returns, lengths, results[0].engine)
-    figures = {"mean": pooled.mean, "std": pooled.std, "episodes": len(returns), "engine": pooled.engine}
+    whole = pooled(list(scores.values()))
+    figures = {"mean": whole.mean, "std": whole.std, "success_rate": whole.success_rate}
+    episodes = {"episodes": len(whole.returns), "engine": whole.engine}
+    each = {"returns": whole.returns.tolist(), "lengths": whole.lengths.tolist()}
+    successes = {} if whole.successes is None else {"successes": whole.successes.tolist()}
     tasks = {} if None in scores else {"tasks": {task: _as_json({None: result}) for task, result in scores.items()}}
-    return figures | {"returns": returns.tolist(), "lengths": lengths.tolist()} | tasks
+    return {**figures, **episodes, **each, **successes, **tasks}
 
 
 @click.command("eval")
@@ -70,13 +86,15 @@ def evaluate_command(path: Path, as_json: bool, **options: Any) -> None:
     """Score the policy of a file, a run folder or each seed in one."""
     by_seed = {seed: scores_of(folder, **options) for seed, folder in seeds_in(path).items()}
     means = [mean_of(scores) for scores in by_seed.values()]
+    rates = [success_rate_of(scores) for scores in by_seed.values()]
     if by_seed and as_json:
         seeds = {seed: _as_json(scores) for seed, scores in by_seed.items()}
-        click.echo(json.dumps({"mean": float(np.mean(means)), "std_across_seeds": _spread(means), "seeds": seeds}))
+        figures = {"mean": float(np.mean(means)), "std_across_seeds": _spread(means), "success_rate": _mean_rate(rates)}
+        click.echo(json.dumps({**figures, "seeds": seeds}))
     elif by_seed:
         for seed, scores in by_seed.items():
             echo_scores(scores, f"seed {seed}: ")
-        click.echo(across_seeds(means))
+        click.echo(across_seeds(means, rates))
     elif as_json:
         click.echo(json.dumps(_as_json(scores_of(path, **options))))
     else:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+import numpy as np
 
 from fastrl._base import checks
 from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
@@ -12,12 +13,17 @@ from fastrl.runs.curves import BANDS, Curve, Group, curve_of, find_groups, serie
 from fastrl.runs.metrics_file import read_metrics
 from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
 
+_USUAL = ("episode_return", "success_rate")
+
 
 def _panels(
     groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int, band: str
 ) -> dict[str, dict[int, Curve]]:
     """A run that lacks a metric is left out of its panel, since algorithms log different things."""
-    tables = {file: read_metrics(file, ["steps", x, *metrics]) for group in groups for file in group.files}
+    tables = {file: read_metrics(file, ["steps", x, *(metrics or _USUAL)]) for group in groups for file in group.files}
+    if not metrics:
+        has_successes = any(np.isfinite(columns["success_rate"]).any() for columns, _ in tables.values())
+        metrics = _USUAL if has_successes else _USUAL[:1]
     if logged := [name for _, names in tables.values() for name in names]:
         for name in (x, *metrics):
             checks.choice("metric", name.strip(), logged)
@@ -45,8 +51,7 @@ def _panels(
     "--metric",
     "metrics",
     multiple=True,
-    default=["episode_return"],
-    show_default=True,
+    show_default="episode_return, and any success_rate",
     help="A column of metrics.csv. Repeat it for more panels.",
 )
 @click.option("--x", default="steps", show_default=True, help="The column along the bottom, such as seconds.")

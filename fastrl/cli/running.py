@@ -11,9 +11,10 @@ import click
 from tqdm import tqdm
 
 from fastrl._ext import jit
-from fastrl.cli.evaluate import echo_scores, mean_of, scores_of
+from fastrl.cli.evaluate import echo_scores, mean_of, scores_of, success_rate_of
 from fastrl.cli.paths import shown
 from fastrl.runs.folder import BEST_NAME
+from fastrl.runs.seats import Outcome
 from fastrl.storage.checkpoints import CHECKPOINT_NAME
 from fastrl.training.agent import AnyAgent
 from fastrl.training.periodic_evaluation import episode_limit
@@ -52,7 +53,7 @@ def resume_offered(command: str) -> Iterator[None]:
         raise
 
 
-def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | None) -> float | None:
+def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | None) -> Outcome:
     if agent.steps >= agent.settings.total_steps:
         click.echo(
             f"{shown(out)} has done its {agent.settings.total_steps:,} steps; --total-steps extends it", err=True
@@ -65,11 +66,11 @@ def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | Non
             f"saved {shown(out / BEST_NAME)}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps"
         )
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
-        return None
+        return Outcome()
     limit = episode_limit(agent.settings, agent.run.source)
     scores = scores_of(out, episodes=episodes, threads=agent.settings.threads, max_episode_steps=limit)
     echo_scores(scores)
-    return mean_of(scores)
+    return Outcome(mean_of(scores), success_rate=success_rate_of(scores))
 
 
 def run_one(agent: AnyAgent, out: Path, quiet: bool, eval_episodes: int | None = None) -> None:

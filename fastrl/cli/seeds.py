@@ -45,7 +45,7 @@ class Training:
         try:
             with brief_warnings(), contextlib.chdir(self.working_folder):
                 agent = self.agent_for(seed, cluster)
-                return Outcome(learn_and_score(agent, seed_folder(self.out, seed), self.quiet, self.eval_episodes))
+                return learn_and_score(agent, seed_folder(self.out, seed), self.quiet, self.eval_episodes)
         except Exception as error:
             if (status := explain(error)) is None:
                 traceback.print_exception(error)
@@ -170,7 +170,8 @@ def run_seeds(
     with holding_seeds(training.out, config, is_new), resume_offered(command):
         outcomes = _train_all(training, seeds, plan)
     if scores := [score for seed in seeds if (score := outcomes[seed].score) is not None]:
-        click.echo(across_seeds(scores))
+        rates = [outcomes[seed].success_rate for seed in seeds if outcomes[seed].score is not None]
+        click.echo(across_seeds(scores, rates))
     if failed := [seed for seed in seeds if outcomes[seed].status]:
         names = ", ".join(map(str, failed))
         click.echo(f"error: {len(failed)} of {len(seeds)} seeds failed ({names}); try again with: {command}", err=True)

@@ -28,7 +28,7 @@ class CompiledStepper(Stepper):
         self._lockstep.advance(np.ones(self.num_envs, bool))
         return self._episodes.observations.copy(), self.allowed()
 
-    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         valid = np.ones(self.num_envs, bool) if active is None else active.copy()
         rewards, terminated, truncated = self._lockstep.advance(~valid, actions)
         successors = self._episodes.observations.copy()

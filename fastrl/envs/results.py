@@ -18,6 +18,7 @@ from fastrl.envs.masks import IN_OBSERVATION, MASK_KEY, MaskCodec, mask_in, warn
 from fastrl.envs.spaces import Action, Info, Observation
 
 MASK_METHOD = "action_masks"
+SUCCESS_KEY = "is_success"
 _IN_INFO = f"info[{MASK_KEY!r}]"
 _SEQUENCES = (tuple, list)
 _RESULTS = {
@@ -97,7 +98,23 @@ def read_step(env: gymnasium.Env, action: Action) -> Transition:
 
 def logged(info: Info, keys: Sequence[str]) -> list[float]:
     """NaN for a key that is missing or None."""
-    return [math.nan if info.get(key) is None else number(f"info[{key!r}]", info[key]) for key in keys]
+    return [math.nan if info.get(key) is None else _logged_number(key, info[key]) for key in keys]
+
+
+def _logged_number(key: str, value: object) -> float:
+    try:
+        return number(f"info[{key!r}]", value)
+    except ValueError:
+        if key != SUCCESS_KEY:
+            raise
+    # It is read without being asked for, so it must not stop a run.
+    warnings.warn(f"info[{key!r}] is not read: it is a {type(value).__name__}, not True or False", stacklevel=2)
+    return math.nan
+
+
+def succeeded(logged_values: np.ndarray) -> np.ndarray:
+    """Some environments give the key only when it is true, so an episode without it has failed."""
+    return np.abs(logged_values) > 0
 
 
 def info_of(infos: Any, env: int, keys: Sequence[str]) -> Info:

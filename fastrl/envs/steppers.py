@@ -59,9 +59,12 @@ class Stepper(abc.ABC):
         _require_finite("observation", observations)
         return observations, masks
 
-    def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
-        """Step all and restart those that end; or, to play single episodes, step only the `active` ones."""
-        step = self._step(actions, active)
+    def step(self, actions: np.ndarray, active: np.ndarray | None = None, cut: bool = False) -> Step:
+        """Step all and restart those that end; or, to play single episodes, step only the `active` ones.
+
+        If those are `cut` after this step, their info is read as at an ending.
+        """
+        step = self._step(actions, active, cut)
         if not np.isfinite(step.rewards.sum() + step.successors.sum() + step.observations.sum()):
             _require_finite("observation", step.successors)
             _require_finite("reward", step.rewards)
@@ -75,7 +78,7 @@ class Stepper(abc.ABC):
     def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]: ...
 
     @abc.abstractmethod
-    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step: ...
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step: ...
 
     def _blank_rows(self) -> np.ndarray:
         return np.zeros((self.num_envs, self._observations.size), self._observations.dtype)
@@ -136,7 +139,7 @@ class ListStepper(Stepper):
         masks[i] = True
         self._reader.read(masks[i], info, observation, results.asked_mask(env) if self._asks[i] else None)
 
-    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         count = self.num_envs
         successors = self._blank_rows()
         rewards = np.zeros(count)
@@ -152,12 +155,13 @@ class ListStepper(Stepper):
             ended = result.terminated or result.truncated
             self._observations.write(result.observation, successors[i : i + 1])
             asked = results.asked_mask(env, result.terminated, result.truncated) if self._asks[i] else None
-            self._reader.read(successor_masks[i], result.info, result.observation, asked, ended)
+            self._reader.read(successor_masks[i], result.info, result.observation, asked, ended or cut)
             rewards[i] = result.reward
+            if ended or cut:
+                info[i] = results.logged(result.info, self.info_keys)
             if ended:
                 terminated[i] = result.terminated
                 truncated[i] = result.truncated
-                info[i] = results.logged(result.info, self.info_keys)
                 restarts.append(i)
         observations = successors.copy()
         masks = successor_masks.copy()
@@ -193,6 +197,6 @@ class WorkerStepper(Stepper):
         observations, masks = zip(*self._workers.call("_reset", requests), strict=True)
         return np.concatenate(observations), np.concatenate(masks)
 
-    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
-        requests = {w: (actions[s], None if active is None else active[s]) for w, s in self._shares.items()}
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
+        requests = {w: (actions[s], None if active is None else active[s], cut) for w, s in self._shares.items()}
         return Step(*map(np.concatenate, zip(*self._workers.call("_step", requests), strict=True)))

@@ -158,7 +158,7 @@ class VectorStepper(Stepper):
         rows, self._allowed = self._restart(np.ones(self.num_envs, bool), seed=seeds[0])  # Not all take a list.
         return rows, self._allowed.copy()
 
-    def _step(self, actions: np.ndarray, active: np.ndarray | None) -> Step:
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         if active is not None and not self._allowed.all():
             # The others must step too, and may refuse what they have forbidden.
             actions = np.where(active[:, None], actions, self._masks.first_allowed(self._allowed))
@@ -176,9 +176,9 @@ class VectorStepper(Stepper):
         successors = observations.copy()
         successor_masks = masks.copy()
         logged = self._blank_info()
-        for env in np.flatnonzero(ended).tolist():
+        for env in np.flatnonzero(ended | cut).tolist():
             info = info_of(infos, env, self._keys)
-            if has_restarted:
+            if has_restarted and ended[env]:
                 info = {**info, **self._read_ending(info, successors[env], successor_masks[env])}
             if valid[env]:
                 logged[env] = results.logged(info, self.info_keys)

@@ -9,6 +9,7 @@ from gymnasium import Space
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch, Outcomes, Population
 from fastrl.envs.compiled import EnvDefinition, layout_for
+from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.source import EnvSource
 from fastrl.policies.actor import Actor, Behaviour
 from fastrl.rollouts.cluster.engine import ClusterEngine
@@ -51,6 +52,8 @@ class Engine(Protocol):
 def _require_logged(env: EnvDefinition, keys: Sequence[str]) -> None:
     logged = layout_for(env).logged
     for key in keys:
+        if key == SUCCESS_KEY:  # It is always asked for.
+            continue
         if not logged:
             raise ValueError(
                 f"log_info names {key!r}, but this compiled environment logs no values:"

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl._base import checks, seeds
 from fastrl._base.threads import thread_count
+from fastrl._base.values import percent
 from fastrl._ext.rollout import Outcomes, Population
+from fastrl.envs.results import SUCCESS_KEY, succeeded
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import numeric
 from fastrl.policies.policy import Policy, actor_of, check_fits
@@ -21,11 +23,15 @@ _DEFAULT_NUM_ENVS = 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Each episode's unscaled return and length, and the engine that ran them."""
+    """Each episode's unscaled return and length, and the engine that ran them.
+
+    `successes` says whether each episode's last info had a true "is_success". It is None if none had that key.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     engine: str
+    successes: np.ndarray | None = None
 
     @property
     def mean(self) -> float:
@@ -35,8 +41,23 @@ class Evaluation:
     def std(self) -> float:
         return float(self.returns.std())
 
+    @property
+    def success_rate(self) -> float | None:
+        """The share of the episodes that succeeded, or None if the environment does not say."""
+        return None if self.successes is None else float(self.successes.mean())
+
     def __repr__(self) -> str:
-        return f"Evaluation(return {self.mean:.6g} +- {self.std:.3g} over {len(self.returns)} episodes)"
+        success = "" if self.success_rate is None else f", success {percent(self.success_rate)}"
+        return f"Evaluation(return {self.mean:.6g} +- {self.std:.3g}{success} over {len(self.returns)} episodes)"
+
+
+def pooled(results: Sequence[Evaluation]) -> Evaluation:
+    """All their episodes. As within one, an episode that says nothing of its success has failed."""
+    returns = np.concatenate([each.returns for each in results])
+    lengths = np.concatenate([each.lengths for each in results])
+    flags = [np.zeros(len(each.returns), bool) if each.successes is None else each.successes for each in results]
+    is_given = any(each.successes is not None for each in results)
+    return Evaluation(returns, lengths, results[0].engine, np.concatenate(flags) if is_given else None)
 
 
 def evaluate(
@@ -61,8 +82,11 @@ def evaluate(
     explore = not checks.boolean("deterministic", deterministic)
     population = unperturbed(actor, episode_streams(seed, episodes))
     source = EnvSource(env, env_kwargs, engine, workers)
-    outcomes = play_episodes(policy, source, population, explore, max_episode_steps, num_envs, threads)
-    return Evaluation(outcomes.returns, outcomes.lengths, source.engine)
+    outcomes, info = play_episodes(
+        policy, source, population, explore, max_episode_steps, num_envs, threads, [SUCCESS_KEY]
+    )
+    successes = None if np.isnan(info).all() else succeeded(info[:, 0])
+    return Evaluation(outcomes.returns, outcomes.lengths, source.engine, successes)
 
 
 def score_weights(
@@ -93,7 +117,7 @@ def score_weights(
         raise ValueError(f"weights must be finite in float32, but row {finite.argmin()} is not")
     population = from_vectors(matrix, episode_streams(seed, episodes, repeats=len(matrix)))
     source = EnvSource(env, env_kwargs, engine, workers)
-    outcomes = play_episodes(policy, source, population, False, max_episode_steps, num_envs, threads)
+    outcomes, _ = play_episodes(policy, source, population, False, max_episode_steps, num_envs, threads)
     return outcomes.returns.reshape(len(matrix), -1).mean(axis=1)
 
 
@@ -117,14 +141,15 @@ def play_episodes(
     max_episode_steps: int | None,
     num_envs: int | None,
     threads: int | None,
-) -> Outcomes:
+    info_keys: Sequence[str] = (),
+) -> tuple[Outcomes, np.ndarray]:
     limit = None if max_episode_steps is None else checks.integer("max_episode_steps", max_episode_steps, 1)
     if num_envs is None:
         num_envs = source.fixed_num_envs or min(len(population.offsets), max(_DEFAULT_NUM_ENVS, source.workers))
     actor = actor_of(policy)
     num_envs = source.check_num_envs(num_envs)
     source.part_order = policy.observation_space
-    runner = open_engine(source, num_envs, 0, thread_count(threads), (), limit, stepped=actor.needs_python)
+    runner = open_engine(source, num_envs, 0, thread_count(threads), info_keys, limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)
-        return runner.play(actor, population, explore)[0]
+        return runner.play(actor, population, explore)

@@ -227,7 +227,8 @@ class SteppedEngine:
         active = np.arange(self._num_envs) < len(members)
         workspace = actor.new_workspace(rows=self._num_envs)
         limit = self._max_episode_steps if batch is None else len(batch.valid)
-        for age in range(1, min(limit or ENDLESS_EPISODE_STEPS, population.max_steps) + 1):
+        last = min(limit or ENDLESS_EPISODE_STEPS, population.max_steps)
+        for age in range(1, last + 1):
             if (watched := active & population.observed[seated]).any():
                 rows = seated[watched]
                 seen = observations[watched]
@@ -238,22 +239,21 @@ class SteppedEngine:
             acts = actor.act(observations, masks, streams if explore else None, workspace, packed)
             if population.action_noise:
                 shake_rows(actor.head, population.action_noise, streams, acts.actions)
-            step = stepper.step(acts.actions, active)
+            step = stepper.step(acts.actions, active, cut=age == last)
             playing = seated[active]
             if actor.frames:
                 step = _extended(step, actor, observations)
             outcomes.returns[playing] += step.rewards[active]
             outcomes.signs[playing] += np.sign(step.rewards[active] - population.survival_bonus).astype(np.int64)
             outcomes.lengths[playing] = age
-            ended = active & (step.terminated | step.truncated)
-            info[seated[ended]] = step.info[ended]
+            info[playing] = step.info[active]
             if batch is not None:
                 at = (age - 1, playing)
                 before = {"observations": observations, "masks": masks, "memories": memories}
                 _record(batch, at, active, acts, step, next_memories=workspace.memories, **before)
                 batch.episode_steps[at] = age - 1
                 batch.episode_returns[at] = outcomes.returns[playing]
-            active &= ~ended
+            active &= ~(step.terminated | step.truncated)
             if not active.any():
                 return
             masks = step.masks

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -73,6 +74,9 @@ class EpisodesFile:
             return
         if not self.file.exists() or self.file.stat().st_size < self._size(self._rows):
             with self.written_anew([]):  # Somebody has deleted it.
+                return
+        if not set(logged_names(self._log.dtype)) <= set(logged_names(self._dtype)):
+            with self.written_anew([Earlier(StoredEpisodes(self.file), sys.maxsize)]):  # With the new field.
                 return
         with open(self.file, "r+b") as stream:
             self._append(stream, pieces)

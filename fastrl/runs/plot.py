@@ -48,7 +48,7 @@ def _figure(
     panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str
 ) -> "Figure":
     from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
+    from matplotlib.ticker import EngFormatter, PercentFormatter
 
     seeds = {number: curve.runs for curves in panels.values() for number, curve in curves.items()}
     texts = {n: _shown(labels[n], 80) + (f" ({seeds[n]} seeds)" if seeds[n] > 1 else "") for n in sorted(seeds)}
@@ -60,6 +60,9 @@ def _figure(
         lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
         axes.set_ylabel(_shown(metric, 35))
         axes.grid(alpha=0.25)
+        if metric in ("success_rate", "eval_success_rate"):
+            axes.set_ylim(-0.03, 1.03)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel(_shown(x, 80))
     if x in ("steps", "updates", "episodes"):
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

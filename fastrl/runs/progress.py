@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from tqdm import tqdm
 
+from fastrl._base.values import percent
 from fastrl.storage.history import Metrics
 
 if TYPE_CHECKING:
@@ -52,11 +53,16 @@ class Progress:
     def update(self, metrics: Metrics) -> None:
         if not math.isnan(metrics.get("eval_return", math.nan)):
             self._evaluation = f", eval {_score(metrics['eval_return'])}"
+            if not math.isnan(metrics.get("eval_success_rate", math.nan)):
+                self._evaluation += f" (success {percent(metrics['eval_success_rate'])})"
         if not math.isnan(metrics.get("latest_return", math.nan)):
             self._latest = f" (latest {_score(metrics['latest_return'])})"
         steps = metrics["steps"]
         speed = metrics["steps_per_second"]
-        figures = f"return {_score(metrics['episode_return'])}{self._latest}{self._evaluation}, {speed:,.0f} steps/s"
+        rate = metrics.get("success_rate", math.nan)
+        success = "" if math.isnan(rate) else f", success {percent(rate)}"
+        training = f"return {_score(metrics['episode_return'])}{self._latest}{success}"
+        figures = f"{training}{self._evaluation}, {speed:,.0f} steps/s"
         if self._bar is not None:
             self._bar.total = max(self.target, steps)
             self._bar.set_postfix_str(figures, refresh=False)

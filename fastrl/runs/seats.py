@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
     score: float | None = None
     status: int = 0  # as that of a command
+    success_rate: float | None = None
 
 
 class Job(NamedTuple):

@@ -14,6 +14,7 @@ from fastrl._base import checks
 from fastrl._base.errors import FileFormatError
 from fastrl._base.paths import FilePath, full_path
 from fastrl._ext.rollout import Batch
+from fastrl.envs.results import SUCCESS_KEY, succeeded
 
 EPISODES_NAME = "episodes.npy"
 KEPT_IN_MEMORY = 100_000
@@ -29,7 +30,7 @@ class Ended(NamedTuple):
     envs: np.ndarray
     lengths: np.ndarray
     returns: np.ndarray
-    info: np.ndarray  # (episodes, logged keys)
+    info: np.ndarray  # a column for each key of log_info, and a last one for is_success; NaN where not given
 
     @classmethod
     def in_batch(cls, batch: Batch, info: np.ndarray, first_env: int = 0) -> "Ended":
@@ -66,7 +67,8 @@ class EpisodeLog:
     """The rows of the latest episodes. Those before them are in `folder`, if anywhere."""
 
     def __init__(self, logged: Sequence[str]) -> None:
-        self.dtype = row_type(logged)
+        self._logged = logged
+        self.dtype = row_type(logged)  # It gains a field once an episode says whether it succeeded.
         # The run folder that the run was loaded from, or last wrote to.
         self.folder: Path | None = None
         self._pieces: list[np.ndarray] = []
@@ -75,14 +77,20 @@ class EpisodeLog:
     def add(self, ended: Ended, episodes_before: int, steps_before: int) -> None:
         if not (count := len(ended.returns)):
             return
+        given = ended.info[:, -1]
+        if SUCCESS_KEY not in logged_names(self.dtype) and not np.isnan(given).all():
+            self.dtype = row_type([*self._logged, SUCCESS_KEY])
+            self._pieces = [widened(piece, self.dtype) for piece in self._pieces]
         rows = np.empty(count, self.dtype)
         rows["episode"] = np.arange(episodes_before + 1, episodes_before + count + 1)
         rows["steps"] = ended.steps + steps_before
         rows["env"] = ended.envs
         rows["length"] = ended.lengths
         rows["return"] = ended.returns
-        for name, column in zip(logged_names(self.dtype), ended.info.T, strict=True):
+        for name, column in zip(self._logged, ended.info.T[:-1], strict=True):
             rows[name] = column
+        if SUCCESS_KEY in logged_names(self.dtype):
+            rows[SUCCESS_KEY] = np.where(np.isnan(given), np.nan, succeeded(given))
         # Small pieces are joined, since each array costs as much as three rows.
         if self._pieces and len(self._pieces[-1]) + count <= 256:
             rows = np.frombuffer(self._pieces.pop().tobytes() + rows.tobytes(), self.dtype)
@@ -176,6 +184,7 @@ def load_episodes(path: FilePath) -> np.ndarray:
     """Every training episode of a run folder, in the order of their endings, as a structured array.
 
     Its fields are `episode`, `steps`, `env`, `length`, `return`, and `info/KEY` for each key of `log_info`.
+    If the environment gives it, `is_success` is 1 or 0, or NaN for an episode that did not say.
     """
     stored = stored_episodes(path)
     checks.fits_in_memory(f"{stored.count:,} episodes", stored.count * stored.dtype.itemsize)

@@ -26,7 +26,7 @@ from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
 from fastrl.training import arguments, fields, warm_start
-from fastrl.training.periodic_evaluation import NOT_EVALUATED, PeriodicEvaluation, Task
+from fastrl.training.periodic_evaluation import PeriodicEvaluation, Task, not_evaluated
 from fastrl.training.run import Run
 from fastrl.training.settings import RunSettings, paths_among
 from fastrl.training.user_metrics import UserMetrics
@@ -388,12 +388,13 @@ class Agent(abc.ABC, Generic[SettingsT]):
             own = self.iterate(run)
         seconds = time.perf_counter() - started
         seconds_before = run.history[-1]["seconds"] if run.history else 0
+        recent = run.recent.metrics()
         metrics: Tree = {
             "iteration": len(run.history) + 1,
             "steps": run.steps,
             "updates": run.updates,
-            **run.recent.metrics(),
-            **(NOT_EVALUATED if run.settings.eval_every else {}),
+            **recent,
+            **(not_evaluated(recent, run.history.names) if run.settings.eval_every else {}),
             **own,
             "seconds": seconds_before + seconds,
             "steps_per_second": (run.steps - steps_before) / seconds,

@@ -14,14 +14,21 @@ from fastrl._base.treefile import Tree
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, check_fits
 from fastrl.policies.serialization import policy_from_tree
-from fastrl.rollouts.evaluation import evaluate
+from fastrl.rollouts.evaluation import evaluate, pooled
 from fastrl.storage.history import Metrics
 from fastrl.training.settings import RunSettings
 
 # A policy that can be played as it is, its environment, and that one's env_kwargs.
 Task = tuple[Policy, EnvLike, Tree]
-NOT_EVALUATED: Metrics = dict.fromkeys(("eval_return", "eval_return_std", "eval_length"), math.nan)
+_SUCCESS_RATE = "eval_success_rate"
+_NOT_EVALUATED: Metrics = dict.fromkeys(("eval_return", "eval_return_std", "eval_length"), math.nan)
 _OBJECTS = gymnasium.Env | gymnasium.vector.VectorEnv
+
+
+def not_evaluated(own: Metrics, logged_before: Sequence[str]) -> Metrics:
+    """What stands for an evaluation's metrics beside an iteration's `own`."""
+    gives_success = "success_rate" in own or _SUCCESS_RATE in logged_before
+    return _NOT_EVALUATED | {_SUCCESS_RATE: math.nan} if gives_success else _NOT_EVALUATED
 
 
 def _simulators(env: object) -> set[int]:
@@ -124,9 +131,6 @@ class PeriodicEvaluation:
                 evaluate(policy, env, env_kwargs=kwargs, **self._placement(), **options)
                 for policy, env, kwargs in self._on_own_envs(tasks)
             ]
-        returns = np.array([each.returns for each in results])
-        return {
-            "eval_return": float(returns.mean()),
-            "eval_return_std": float(returns.std()),
-            "eval_length": float(np.mean([each.lengths for each in results])),
-        }
+        whole = pooled(results)
+        metrics = {"eval_return": whole.mean, "eval_return_std": whole.std, "eval_length": float(whole.lengths.mean())}
+        return metrics if whole.success_rate is None else metrics | {_SUCCESS_RATE: whole.success_rate}

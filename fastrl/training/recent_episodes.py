@@ -8,6 +8,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
+from fastrl.envs.results import succeeded
 from fastrl.storage.history import Metrics
 
 WINDOW = 100
@@ -19,7 +20,10 @@ class RecentEpisodes:
     Those lag far behind a policy that improves quickly, so `latest_return` is over the present iteration's alone.
     """
 
-    def __init__(self, info_keys: Sequence[str]) -> None:
+    def __init__(self, info_keys: Sequence[str], gives_success: bool = False) -> None:
+        """Unless the environment is known to give it, `success_rate` is logged from when an episode first does."""
+        self._gives_success = self._is_known_to_give = gives_success
+        self._successes = np.zeros(0, bool)  # Apart from the rows, since older states have only those.
         self._names = ["episode_return", "episode_length", *(f"info/{key}" for key in info_keys)]
         self._rows = np.zeros((0, len(self._names)))
         self.count = 0
@@ -36,7 +40,12 @@ class RecentEpisodes:
         self._latest_sum = 0.0
 
     def add(self, returns: np.ndarray, lengths: np.ndarray, info: np.ndarray) -> None:
-        new = np.column_stack([returns, lengths, *info.T])
+        """`info` is as in Ended."""
+        new = np.column_stack([returns, lengths, *info.T[:-1]])
+        if len(new):
+            self._gives_success = self._gives_success or not np.isnan(info[:, -1]).all()
+            self._successes = np.concatenate([self._successes, succeeded(info[:, -1])])
+        self._successes = self._successes[-max(WINDOW, len(new)) :]
         self._rows = np.concatenate([self._rows, new])[-max(WINDOW, len(new)) :]
         self.count += len(new)
         self._latest_count += len(new)
@@ -58,13 +67,26 @@ class RecentEpisodes:
         with np.errstate(invalid="ignore"):
             means = self._rows.sum(axis=0, where=known) / known.sum(axis=0)
         latest = self._latest_sum / self._latest_count if self._latest_count else math.nan
-        return {"episodes": self.count, **dict(zip(self._names, means.tolist(), strict=True)), "latest_return": latest}
+        metrics = {
+            "episodes": self.count,
+            **dict(zip(self._names, means.tolist(), strict=True)),
+            "latest_return": latest,
+        }
+        if self._gives_success:
+            count = len(self._successes)
+            metrics["success_rate"] = np.count_nonzero(self._successes) / count if count else math.nan
+        return metrics
 
     def state_dict(self) -> Tree:
-        return {"count": self.count, "rows": self._rows.copy()}
+        successes = {"successes": self._successes.copy(), "gives_success": self._gives_success}
+        return {"count": self.count, "rows": self._rows.copy(), **successes}
 
     def load_state_dict(self, state: Tree) -> None:
         rows = np.array(state["rows"], np.float64).reshape(-1, len(self._names))
+        successes = np.array(state.get("successes", []), bool).ravel()
+        gives_success = checks.boolean("gives_success", state.get("gives_success", False))
         self.count = checks.integer("the count of episodes", state["count"])
+        self._successes = successes
+        self._gives_success = gives_success or self._is_known_to_give
         self._rows = rows
         self._note_given()

@@ -19,6 +19,7 @@ from fastrl._base.threads import thread_count
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import RunningStats
+from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.graphs import trees
 from fastrl.graphs.runner import Runner
@@ -104,7 +105,8 @@ class Run(Generic[SettingsT]):
         self._undone_together = [self.learned]
         self._parts = Group()
         self._standardize: Callable[[Policy], Policy] = self.standardized
-        self.recent = self.add(RecentEpisodes(settings.log_info), "recent")
+        gives_success = source.compiled is not None and SUCCESS_KEY in source.compiled.info_keys
+        self.recent = self.add(RecentEpisodes(settings.log_info, gives_success), "recent")
         self.episodes = EpisodeLog(self.recent.logged)
         self.runner = Runner(self.settings_of(GradientSettings).runner, settings.threads)
         if isinstance(settings, GradientSettings):
@@ -170,6 +172,11 @@ class Run(Generic[SettingsT]):
         """Makes a failed iteration undo a group that is like `learned`, but is stored elsewhere."""
         self._undone_together.append(learned)
 
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        """What engines read at an episode's end."""
+        return (*self._settings.log_info, SUCCESS_KEY)
+
     def open_engine(self, *, stepped: bool = False, max_episode_steps: int | None = None) -> Engine:
         """The run's environments. `stepped` asks for an engine that can call Python at each step."""
         settings = self._settings
@@ -180,7 +187,7 @@ class Run(Generic[SettingsT]):
             num_envs,
             settings.seed,
             self.threads,
-            settings.log_info,
+            self.info_keys,
             max_episode_steps,
             stepped,
             self.cluster,
