@@ -35,6 +35,7 @@ from .arrays import TransitionBuffer as TransitionBuffer
 from .arrays import gae as gae
 from .arrays import split_paths as split_paths
 from .envs.compiled import CompiledEnv as CompiledEnv
+from .envs.mujoco.own_model import MujocoEnv as MujocoEnv
 from .envs.registry import register as register
 from .envs.source import make_vec as make_vec
 from .networks.layers import Layers as Layers

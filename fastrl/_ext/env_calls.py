@@ -28,7 +28,7 @@ RESET, STEP, LAST_STEP = range(3)
 RUNNING, TERMINATED, RESET_RAISED, STEP_RAISED, BAD_OBSERVATION, BAD_REWARD, BAD_OUTPUT = range(7)
 
 _DOUBLES = types.CPointer(types.float64)
-_SIGNATURE = types.int64(
+SIGNATURE = types.int64(
     types.int64,
     types.CPointer(types.int64),
     _DOUBLES,
@@ -113,7 +113,7 @@ def build_call(reset: Compiled, step: Compiled, settle: Compiled, cache_as: Call
             stream_at[0] = stream_before
             return RESET_RAISED if operation == RESET else STEP_RAISED
 
-    return callback(call, _SIGNATURE, cache_as)
+    return callback(call, SIGNATURE, cache_as)
 
 
 @inlined

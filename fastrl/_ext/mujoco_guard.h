@@ -36,9 +36,11 @@ static void on_message(const LogMessage* message) {
     }
 }
 
+/* Each module that includes this file has a handler of its own. Installed twice, two would call each other for ever. */
 static void install_guard(size_t set_log_handler) {
-    LogHandler earlier = ((LogHandler(*)(LogHandler))set_log_handler)(on_message);
-    if (earlier != on_message) earlier_handler = earlier;
+    static int installed;
+    if (!installed) earlier_handler = ((LogHandler(*)(LogHandler))set_log_handler)(on_message);
+    installed = 1;
 }
 
 /* Runs work(argument). After an error, returns 0 with its text in `message`. */

@@ -31,7 +31,7 @@ from fastrl.policies.policy import check_fits
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.changes import Changes
 from fastrl.storage.checkpoints import checkpoint_file, folder_of, interpreting
-from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task
+from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task, warned_of_other_model
 from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
 from fastrl.training.fields import Change, as_data
@@ -134,8 +134,9 @@ def load(
     num_envs = run.settings.num_envs
     try:
         check_fits(policy, *run.envs.spaces)
+        other_model = warned_of_other_model(path, stored_env, run.source, "; training goes on with new episodes")
         with interpreting(path):
-            if num_envs == stored.num_envs:
+            if num_envs == stored.num_envs and not other_model:
                 agent.load_state_dict(tree)
             else:
                 agent.load_state_dict(with_new_environments(tree, agent.state_dict(), stored.num_envs, num_envs))
@@ -153,7 +154,7 @@ def load(
     recorded.note(steps, vars(stored), {name: getattr(run.settings, name) for name in [*changes, "num_envs"]})
     if facts and (described := description_of(agent)["environment"]):
         recorded.note(steps, facts, env_facts(described))
-    if run.best and not is_same_task(stored_env, describe_env(run.source)):
+    if run.best and (other_model or not is_same_task(stored_env, describe_env(run.source))):
         run.best = None  # Its score belongs to another task.
     run.horizon_is_open &= total_steps is None
     warn_of_idle(run.settings, changes, stacklevel=2)

@@ -9,13 +9,14 @@ from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl.cli.options import Arguments
 from fastrl.cli.paths import shown
+from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import Options
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.policy import Policy
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.runs.seed_folders import seed_folders
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting, read_checkpoint
-from fastrl.storage.environments import env_arguments
+from fastrl.storage.environments import env_arguments, warned_of_other_model
 
 # The options that say which policy is played, and where.
 CHOICES = ("task", "code", "env", "env_kwargs", "engine", "workers")
@@ -38,6 +39,20 @@ def seeds_in(path: Path) -> dict[int, Path]:
     if not path.is_dir() or (path / CHECKPOINT_NAME).exists():
         return {}
     return {seed: folder for seed, folder in seed_folders(path).items() if (folder / CHECKPOINT_NAME).exists()}
+
+
+def _arguments(
+    path: Path,
+    stored: Tree | None,
+    env: str | None,
+    env_kwargs: Options | None,
+    engine: str | None,
+    workers: int | None,
+) -> Arguments:
+    arguments = env_arguments(path, stored, env, env_kwargs, engine, workers)
+    if stored and "model" in stored and env_kwargs is None and arguments["env"].rpartition(":")[2] == stored["id"]:
+        warned_of_other_model(path, stored, EnvSource(arguments["env"], arguments["env_kwargs"]))
+    return arguments
 
 
 def saved_policies(
@@ -67,7 +82,7 @@ def saved_policies(
     return {
         key: (
             policy if code is None else _with_code(policy, code),
-            env_arguments(path, environment, env, env_kwargs, engine, workers),
+            _arguments(path, environment, env, env_kwargs, engine, workers),
         )
         for key, (policy, environment) in stored.items()
     }

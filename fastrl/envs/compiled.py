@@ -46,6 +46,8 @@ class EnvDefinition(abc.ABC):
     action_space: Space
     max_episode_steps: int
     info_keys: Sequence[str] = ()
+    # Of a user's own MuJoCo model. Episodes that were stored under another cannot go on.
+    model_digest: str | None = dataclasses.field(default=None, init=False, repr=False)
 
     @abc.abstractmethod
     def _program(self) -> Program: ...

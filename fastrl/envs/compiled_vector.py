@@ -42,6 +42,11 @@ class CompiledVectorEnv(VectorEnv):
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
 
+    @property
+    def states(self) -> np.ndarray:
+        """A row for each environment."""
+        return self._episodes.states
+
     def reset(self, *, seed: Seeds = None, options: Options | None = None) -> tuple[Observation, Info]:
         mask, others = split_reset_mask(options, len(self._ended))
         if others:

@@ -13,8 +13,10 @@ from gymnasium.wrappers import TimeLimit
 
 from fastrl._base import checks
 from fastrl.envs.classic import TWINS
-from fastrl.envs.compiled import CompiledEnv, EnvDefinition
+from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv
+from fastrl.envs.mujoco.own_model import MujocoEnv
+from fastrl.envs.mujoco.rendering import RenderedEnv
 from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.mujoco.twin import mujoco_twin
 from fastrl.envs.multi_goal import multi_goal
@@ -39,35 +41,41 @@ def _limit_asked_of(caller: FrameType | None) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class _CompiledEntry:
-    factory: Callable[..., CompiledEnv]
+    factory: Callable[..., EnvDefinition]
     limit_is_registered: bool  # Otherwise it is known only once the factory has run.
 
     def __call__(self, render_mode: str | None = None, **kwargs: object) -> gymnasium.Env:
-        if render_mode is not None:
-            raise _CannotRenderError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
         compiled = self.made(kwargs)
-        env = CompiledSingleEnv(dataclasses.replace(compiled, max_episode_steps=_ENDLESS))
+        endless = dataclasses.replace(compiled, max_episode_steps=_ENDLESS)
+        if render_mode is None:
+            env = CompiledSingleEnv(endless)
+        elif isinstance(endless, MujocoEnv):
+            env = RenderedEnv(endless, render_mode)
+        else:
+            raise _CannotRenderError(f"a compiled environment cannot render, got render_mode={render_mode!r}")
         if self.limit_is_registered or _limit_asked_of(sys._getframe().f_back) is not None:
             return env
         return TimeLimit(env, int(compiled.max_episode_steps))
 
-    def made(self, kwargs: Options) -> CompiledEnv:
+    def made(self, kwargs: Options) -> EnvDefinition:
         env = self.factory(**kwargs)
-        if not isinstance(env, CompiledEnv):
-            raise TypeError(f"a function given to fastrl.register must return a CompiledEnv, got {env!r}")
+        if not isinstance(env, EnvDefinition):
+            raise TypeError(
+                f"a function given to fastrl.register must return a CompiledEnv or a MujocoEnv, got {env!r}"
+            )
         return env
 
 
-def register(env_id: str, env: CompiledEnv | Callable[..., CompiledEnv]) -> None:
-    """Give an id to a compiled environment, or to a function that makes one from keyword arguments.
+def register(env_id: str, env: EnvDefinition | Callable[..., EnvDefinition]) -> None:
+    """Give an id to a CompiledEnv or a MujocoEnv, or to a function that makes one from keyword arguments.
 
     The id then works in fastrl, in its saved files and in `gymnasium.make`.
     """
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be text such as 'Maze-v0', got {env_id!r}")
-    if not (isinstance(env, CompiledEnv) or callable(env)):
-        raise TypeError(f"env must be a CompiledEnv or a function that returns one, got {env!r}")
-    if isinstance(env, CompiledEnv):
+    if not (isinstance(env, EnvDefinition) or callable(env)):
+        raise TypeError(f"env must be a CompiledEnv, a MujocoEnv or a function that returns one, got {env!r}")
+    if isinstance(env, EnvDefinition):
         gymnasium.register(env_id, _CompiledEntry(lambda: env, True), max_episode_steps=int(env.max_episode_steps))
     else:
         gymnasium.register(env_id, _CompiledEntry(env, False))

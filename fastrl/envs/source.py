@@ -15,16 +15,20 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from fastrl._base import checks
 from fastrl._base.threads import thread_count
 from fastrl.envs import registry
-from fastrl.envs.compiled import CompiledEnv, EnvDefinition, layout_for
+from fastrl.envs.compiled import EnvDefinition, layout_for
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
+from fastrl.envs.mujoco.models import with_usable_xml_file, xml_path
+from fastrl.envs.mujoco.own_model import MujocoEnv
+from fastrl.envs.mujoco.rendering import RenderedEnv
+from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.spaces import Options, ordered_like
 from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
 from fastrl.envs.time_limits import declared_limit
 from fastrl.envs.vector_stepper import VectorStepper
 
-_EnvObject = CompiledEnv | gymnasium.Env | VectorEnv
+_EnvObject = EnvDefinition | gymnasium.Env | VectorEnv
 EnvLike = str | _EnvObject | Callable[[], _EnvObject]
 ENGINES = ("auto", "compiled", "gymnasium")
 _Wrap = Callable[[gymnasium.Env], gymnasium.Env]
@@ -79,6 +83,7 @@ class EnvSource:
         self._factory: Callable[[], gymnasium.Env] | None = None
         self._instance: Any = None  # the user's object, or the first one that their factory made
         self._owned = False
+        self._robot: MujocoEnv | None = None  # which Python steps, and so can draw
         self._part_order: gymnasium.Space | None = None
         if isinstance(env, str):
             self._from_id(env, engine)
@@ -93,11 +98,18 @@ class EnvSource:
         if engine == "compiled" and self.compiled is None:
             raise ValueError(f"engine='compiled', but {self.name} has no compiled form with these arguments")
         if engine == "gymnasium" and self.compiled is not None:
+            self._robot = self.compiled if isinstance(self.compiled, MujocoEnv) else None
             self._factory = self._factory or functools.partial(CompiledSingleEnv, self.compiled)
             self.compiled = None
         if self.compiled and self.workers:
             warnings.warn("workers does nothing for a compiled environment, which runs on threads", stacklevel=3)
         self.engine = "gymnasium" if self.compiled is None else "compiled"
+        # What a file records of a user's own MuJoCo model.
+        self.model: dict[str, str | None] | None = None
+        if self.compiled and self.compiled.model_digest:
+            is_named = "xml_file" in self.kwargs and not isinstance(self.compiled, MujocoEnv)
+            file = str(xml_path(self.kwargs["xml_file"])) if is_named else None
+            self.model = {"digest": self.compiled.model_digest, "file": file}
 
     @property
     def part_order(self) -> gymnasium.Space | None:
@@ -130,6 +142,8 @@ class EnvSource:
         spec = registry.find_spec(env_id)
         self.id = spec.id
         self.module = env_id.rpartition(":")[0]
+        if isinstance(spec.entry_point, str) and spec.entry_point in TASKS:
+            self.kwargs = with_usable_xml_file(self.kwargs)
         try:
             if engine != "gymnasium" or registry.is_registered_compiled(spec):
                 self.compiled = registry.compiled_twin(spec, self.kwargs)
@@ -141,7 +155,7 @@ class EnvSource:
             self._factory = functools.partial(_make_registered, copy.copy(spec), self.kwargs)
 
     def _from_object(self, env: _EnvObject) -> None:
-        if isinstance(env, CompiledEnv):
+        if isinstance(env, EnvDefinition):
             self.compiled = env
         elif self.workers:
             raise ValueError("workers needs an id or a factory; an environment object stays in this process")
@@ -150,7 +164,7 @@ class EnvSource:
 
     def _from_factory(self, factory: Callable[[], object]) -> None:
         made = None if self.workers else factory()
-        if isinstance(made, CompiledEnv | VectorEnv):
+        if isinstance(made, EnvDefinition | VectorEnv):
             self._from_object(made)
         else:
             self._factory = functools.partial(_make_single, factory)
@@ -205,7 +219,9 @@ class EnvSource:
         """One Gymnasium environment, closed afterwards unless it is the user's object."""
         if isinstance(self._instance, VectorEnv):
             raise TypeError("env must be a single environment here: an id, an Env, a CompiledEnv or a factory")
-        if rendered and self.id and "render_mode" not in self.kwargs:
+        if rendered and self._robot:
+            env: gymnasium.Env = RenderedEnv(self._robot, "rgb_array")
+        elif rendered and self.id and "render_mode" not in self.kwargs:
             spec = gymnasium.spec(self.id)
             if registry.is_registered_compiled(spec):
                 raise ValueError(f"{self.id} is a compiled environment, which has no pictures to render")

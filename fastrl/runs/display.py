@@ -33,7 +33,7 @@ def prepare_mujoco(env: gymnasium.Env) -> None:
     simulator: Any = env.unwrapped
     if not hasattr(simulator, "mujoco_renderer"):
         return
-    if type(simulator).__module__.startswith("gymnasium."):  # Whose observations are never pictures.
+    if type(simulator).__module__.startswith(("gymnasium.", "fastrl.")):  # Whose observations are never pictures.
         # Three times as fast without a graphics card.
         quality = simulator.model.vis.quality
         quality.shadowsize = 1024

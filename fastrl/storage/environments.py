@@ -1,6 +1,8 @@
 """How a file describes the environment of its run."""
 
 import json
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree
+from fastrl.envs.mujoco.models import xml_path
 from fastrl.envs.registry import find_spec
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.envs.spaces import Options
@@ -48,7 +51,30 @@ def _described(source: EnvSource, env_id: str | None, module: str, kwargs: Optio
 
 
 def describe_env(source: EnvSource) -> Tree:
-    return _described(source, source.id, source.module, source.kwargs)
+    described = _described(source, source.id, source.module, source.kwargs)
+    return described | ({"model": source.model} if source.model else {})
+
+
+def warned_of_other_model(path: FilePath, stored: Tree | None, source: EnvSource, consequence: str = "") -> bool:
+    """Whether the user's own MuJoCo model differs from the one that the file was written with."""
+    with interpreting(path):
+        before = stored["model"]["digest"] if stored and "model" in stored else None
+    if before is None or source.model is None or before == source.model["digest"]:
+        return False
+    what = f"the model in {source.model['file']}" if source.model["file"] else "the model, or what its episodes store,"
+    warnings.warn(f"{what} has changed since {path} was written{consequence}", stacklevel=3)
+    return True
+
+
+def _with_model_found(path: FilePath, kwargs: Options, file: object) -> Options:
+    """A relative xml_file was meant from the folder that the run began in, unless it has moved along with the run."""
+    for candidate in (kwargs["xml_file"], file):
+        if isinstance(candidate, str) and os.path.isfile(xml_path(candidate)):
+            return {**kwargs, "xml_file": candidate}
+    raise ValueError(
+        f"{path} was trained on the model in {file}, which is gone; say where it is now, with"
+        """ env_kwargs={"xml_file": ...} (or --env-kwargs)"""
+    )
 
 
 def describe_task(policy: Policy, env: EnvLike, kwargs: Options, run: EnvSource) -> Tree:
@@ -80,6 +106,8 @@ def is_same_task(first: Tree | None, second: Tree | None) -> bool:
     if first is None or second is None:
         return True
     kwargs = [each["kwargs"] for each in (first, second)]
+    if "model" in first and "model" in second and first["model"]["digest"] == second["model"]["digest"]:
+        kwargs = [each and _tagged(_untagged(each) | {"xml_file": None}) for each in kwargs]  # It may have moved.
     texts = {json.dumps(each, default=lambda numbers: numbers.tolist()) for each in kwargs}
     return first["id"] == second["id"] and (None in kwargs or len(texts) == 1)
 
@@ -104,6 +132,7 @@ def env_arguments(
         full_id = f"{stored['module']}:{env_id}" if stored["module"] else env_id
         stored_engine = checks.choice("engine", stored["engine"], ENGINES)
         stored_workers = checks.integer("workers", stored["workers"], 0, MAX_WORKERS)
+        model_file = stored["model"]["file"] if "model" in stored else None
     if env is None and not env_id:
         raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
     if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
@@ -114,6 +143,8 @@ def env_arguments(
     same_id = env is None or (isinstance(env, str) and env.rpartition(":")[2] == env_id)
     if same_id and env_kwargs is None and kwargs is None:
         raise ValueError(f"{path} could not store its env_kwargs, which were not plain data; pass them again")
+    if same_id and model_file and kwargs and "xml_file" in kwargs and "xml_file" not in (env_kwargs or {}):
+        kwargs = _with_model_found(path, kwargs, model_file)
     is_object = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
     return {
         "env": env_id if env is None else env,

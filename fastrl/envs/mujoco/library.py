@@ -6,9 +6,15 @@ from pathlib import Path
 from types import ModuleType
 
 from fastrl._base.extras import import_extra
-from fastrl._ext.mujoco_step import guard_errors
+from fastrl._ext import mujoco_physics, mujoco_step
 
-_FUNCTIONS = ("mj_step", "mj_forward", "mj_resetData", "mj_rnePostConstraint", "mj_getState", "mj_setState")
+_FUNCTIONS = (
+    *("mj_step", "mj_forward", "mj_resetData", "mj_rnePostConstraint", "mj_getState", "mj_setState", "mj_setConst"),
+    *("mj_step1", "mj_kinematics", "mj_comPos", "mj_comVel", "mj_sensorPos", "mj_sensorVel", "mj_objectVelocity"),
+)
+# The smallest tasks take about this many multiplications' time for each call of mj_step.
+COST_PER_FRAME = 200_000
+UNSTABLE_MESSAGE = "the MuJoCo simulation became unstable, which ended its episode"
 
 
 class NoTwinError(Exception):
@@ -33,5 +39,6 @@ def bind() -> dict[str, int]:
         }
     except (IndexError, OSError, AttributeError) as error:
         raise NoTwinError(f"the library of MuJoCo {mujoco.__version__} cannot be bound ({error})") from None
-    guard_errors(addresses.pop("mju_setLogHandler"))
+    for module in (mujoco_step, mujoco_physics):
+        module.guard_errors(addresses["mju_setLogHandler"])
     return addresses

@@ -1,5 +1,6 @@
 """Finding a user's MuJoCo model, and telling it from another."""
 
+import copy
 import hashlib
 import os
 import re
@@ -39,6 +40,28 @@ def with_usable_xml_file(kwargs: Mapping[str, object]) -> dict[str, object]:
     return {**kwargs, "xml_file": given if is_taken else str(path)}
 
 
+def loaded(model: object) -> "MjModel":
+    """A model of one's own, from the path of an MJCF file, from MJCF text, or from an MjModel or an MjSpec."""
+    mujoco = import_mujoco()
+    if isinstance(model, mujoco.MjModel):
+        return copy.copy(model)
+    if not isinstance(model, str | os.PathLike | mujoco.MjSpec):
+        raise TypeError(
+            f"model must be the path of an MJCF file, MJCF text, an MjModel or an MjSpec, got {model!r:.80}"
+        )
+    is_text = isinstance(model, str) and model.lstrip().startswith("<")
+    try:
+        if isinstance(model, mujoco.MjSpec):
+            return model.compile()
+        if is_text:
+            return mujoco.MjModel.from_xml_string(model)
+        path = full_path(model)
+        path.open("rb").close()  # MuJoCo would not say why it cannot.
+        return mujoco.MjModel.from_xml_path(str(path))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the model: {' '.join(str(error).split())}") from None
+
+
 def state_size(model: "MjModel") -> int:
     mujoco = import_mujoco()
     return mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
@@ -54,9 +77,9 @@ def arrays_of(struct: object) -> dict[str, np.ndarray]:
     return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def digest_of(model: "MjModel") -> str:
+def digest_of(model: "MjModel", extra: str = "") -> str:
     """Of all that bears on the physics, wherever the files are. It covers included files and meshes."""
-    digest = hashlib.sha256(repr(model.opt).encode())
+    digest = hashlib.sha256(f"{model.opt!r}{extra}".encode())
     for name, array in arrays_of(model).items():
         if not _COSMETIC.match(name):
             digest.update(array.tobytes())

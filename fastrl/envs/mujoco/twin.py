@@ -19,16 +19,13 @@ from fastrl._base.values import as_array, truth
 from fastrl._ext import mujoco_step
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled import EnvDefinition
-from fastrl.envs.mujoco.library import NoTwinError, bind, import_mujoco
+from fastrl.envs.mujoco.library import COST_PER_FRAME, UNSTABLE_MESSAGE, NoTwinError, bind, import_mujoco
 from fastrl.envs.mujoco.models import digest_of, sleeps, state_size, with_usable_xml_file
 from fastrl.envs.mujoco.tasks import TASKS, Task, noisy_start
 
 if TYPE_CHECKING:
     from gymnasium.envs.mujoco import MujocoEnv as Original
     from mujoco import MjModel
-
-# The smallest tasks take about this many multiplications' time for each call of mj_step.
-_COST_PER_FRAME = 200_000
 
 
 def _as_default(name: str, value: object, default: object) -> object:
@@ -52,7 +49,7 @@ class MujocoTwin(EnvDefinition):
     model: "MjModel"
     task: Task
     options: types.SimpleNamespace
-    model_digest: str | None  # of a user's xml_file
+    model_digest: str | None
 
     def _program(self) -> "MujocoProgram":
         return MujocoProgram(self)
@@ -132,7 +129,7 @@ class MujocoProgram:
     def __init__(self, twin: MujocoTwin) -> None:
         self._twin = twin
         self._simulators: dict[int, mujoco_step.Simulator] = {}
-        self.step_cost = _COST_PER_FRAME * twin.options.frame_skip
+        self.step_cost = COST_PER_FRAME * twin.options.frame_skip
 
     def equip(self, slot: Slot) -> None:
         mujoco = import_mujoco()
@@ -167,7 +164,7 @@ class MujocoProgram:
 
     def report(self, slot: Slot) -> None:
         if self._simulators[id(slot.scratch)].take_unstable_steps():
-            warnings.warn("the MuJoCo simulation became unstable, which ended its episode", stacklevel=2)
+            warnings.warn(UNSTABLE_MESSAGE, stacklevel=2)
 
     def failure(self, operation: str, where: str, slot: Slot) -> EnvError:
         return EnvError(f"MuJoCo failed in a {operation} of {where}: {self._simulators[id(slot.scratch)].message}")
