@@ -17,11 +17,13 @@ from fastrl.training.replay import Sample
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
-from fastrl.updates.transitions import Transitions
+from fastrl.updates.transitions import Minibatches, Transitions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TD3Settings(DDPGSettings):
+class DelaySettings:
+    """For a delayed actor and a smoothed target."""
+
     policy_delay: int = setting(
         2, f.count, "Critic updates for each update of the actor and the targets.", change=f.ANY_TIME
     )
@@ -33,9 +35,25 @@ class TD3Settings(DDPGSettings):
     )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3Settings(DelaySettings, DDPGSettings):
+    pass
+
+
+def with_delay_and_smoothing(sample: Sample) -> Minibatches:
+    """Its minibatches with `target_noise`, and with `actor_number`, which is 0 where the actor waits."""
+    settings = sample.run.settings_of(DelaySettings)
+    noise = settings.target_noise_std * sample.action_noise(1)[0]
+    turns, waits = np.divmod(sample.minibatches.numbers, settings.policy_delay)
+    return sample.minibatches.with_columns(
+        target_noise=noise.clip(-settings.target_noise_clip, settings.target_noise_clip),
+        actor_number=np.where(waits == 0, turns, 0),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class TD3Step:
-    """One update of algorithm 1. The batch brings `target_noise`, and `actor_number`, which is 0 if the actor waits."""
+    """One update of algorithm 1. The batch brings `target_noise` and `actor_number`."""
 
     model: ActorCritic
 
@@ -68,18 +86,10 @@ class TD3Learner:
         self.step = TD3Step(self.networks.model)
 
     def learn(self, sample: Sample) -> Outputs:
-        settings = self.run.settings
-        minibatches = sample.minibatches
-        noise = settings.target_noise_std * sample.action_noise(1)[0]
-        turns, waits = np.divmod(minibatches.numbers, settings.policy_delay)
-        minibatches = minibatches.with_columns(
-            target_noise=noise.clip(-settings.target_noise_clip, settings.target_noise_clip),
-            actor_number=np.where(waits == 0, turns, 0),
-        )
         scalars = self.networks.scalars(sample, expert.imitation_coef(self.run, sample))
-        outputs = self.networks.update(self.step, minibatches, scalars)
+        outputs = self.networks.update(self.step, with_delay_and_smoothing(sample), scalars)
         # Its mean is taken over all updates, the waiting ones included.
-        return outputs | {"policy_loss": outputs["policy_loss"] * settings.policy_delay}
+        return outputs | {"policy_loss": outputs["policy_loss"] * self.run.settings.policy_delay}
 
 
 @DDPG.register

@@ -40,8 +40,16 @@ class Past(NamedTuple):
     burn_in: int = 0  # The first that many times only advance the memory: they have no outputs and no gradient.
 
 
+def _product(x: Tensor | tuple[Tensor, ...], matrix: Tensor) -> Tensor:
+    """A tuple stands for its parts side by side. Keeping them apart spares the gradients of those that need none."""
+    if not isinstance(x, tuple):
+        return tf.matmul(x, matrix)
+    blocks = tf.split(matrix, [part.shape[1] for part in x])
+    return tf.add_n([tf.matmul(part, block) for part, block in zip(x, blocks, strict=True)])
+
+
 def _affine(weights: Weights, name: str, x: Tensor) -> Tensor:
-    return tf.matmul(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
+    return _product(x, weights[f"{name}/w"]) + weights[f"{name}/b"]
 
 
 def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
@@ -51,7 +59,7 @@ def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
 
 def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
     if not spec.layer_norm:
-        return _activate(spec, tf.matmul(x, weights[f"{name}/w"]), weights[f"{name}/b"])
+        return _activate(spec, _product(x, weights[f"{name}/w"]), weights[f"{name}/b"])
     x = standardised(_affine(weights, name, x))
     return _activate(spec, x * weights[f"{name}/gain"], weights[f"{name}/shift"])
 
@@ -122,7 +130,7 @@ def features(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None =
 
 
 def forward(spec: NetworkSpec, weights: Weights, x: Tensor, past: Past | None = None) -> Tensor:
-    """The outputs for such rows."""
+    """The outputs for such rows. A network of dense layers alone also takes them as a tuple of blocks of columns."""
     return _affine(weights, "out", features(spec, weights, x, past))
 
 

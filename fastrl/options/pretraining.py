@@ -60,6 +60,8 @@ def clone_behavior(
     query = query_of(run, "clone_behavior", observations)
     if not query.batch_shape or not len(query.rows):
         raise ValueError("observations must be a batch of at least one observation")
+    if actions is None:
+        raise TypeError("actions must be the demonstrated ones, got None")
     targets = self.networks.unit_actions(query, actions).clip(-1, 1)
 
     stats_before = run.observation_stats.state_dict()

@@ -42,7 +42,7 @@ class ActorCriticSettings(OffPolicySettings):
     players: int = setting(1, f.count, "Players who each act on their own observation, under one joint critic.")
 
 
-def squashed_policy(run: Run[ActorCriticSettings], algorithm: str, action_head: str, guided: bool) -> Policy:
+def squashed_policy(run: Run[OffPolicySettings], algorithm: str, action_head: str, guided: bool) -> Policy:
     action_space = run.envs.spaces[1]
     if not isinstance(action_space, spaces.Box):
         others = "DQN, PPO or ES" if isinstance(action_space, spaces.Discrete) else "PPO or ES"
@@ -55,6 +55,14 @@ def squashed_policy(run: Run[ActorCriticSettings], algorithm: str, action_head: 
         guided=guided,
         seed=run.settings.seed,
     )
+
+
+def unit_actions_for(run: Run, query: Query, actions: object) -> np.ndarray:
+    """A user's actions, or without any the policy's own, as rows with the bounds at -1 and 1."""
+    actor = run.actor
+    if actions is None:
+        return actor.act(query.rows, query.masks, None, actor.new_workspace()).samples
+    return to_unit(actor.head, ActionCodec(run.policy.action_space).encode(actions, query.batch_shape))
 
 
 class ActorAndCritics(Generic[StateT]):
@@ -149,17 +157,10 @@ class ActorAndCritics(Generic[StateT]):
         return np.min(estimates, axis=0), np.concatenate(next_memories, axis=1)
 
     def unit_actions(self, query: Query, actions: object) -> np.ndarray:
-        """A user's actions as rows, with the bounds at -1 and 1."""
         if self.model.players and isinstance(actions, tuple):  # One entry for each player, as in a Tuple observation.
             actions = np.stack(actions, axis=len(query.batch_shape))
-        rows = ActionCodec(self._run.policy.action_space).encode(actions, query.batch_shape)
-        return to_unit(self._run.actor.head, rows)
+        return unit_actions_for(self._run, query, actions)
 
     def q(self, query: Query, actions: object) -> np.ndarray:
         """Of the given actions, or else of the actor's own."""
-        actor = self._run.actor
-        if actions is None:
-            unit = actor.act(query.rows, query.masks, None, actor.new_workspace()).samples
-        else:
-            unit = self.unit_actions(query, actions)
-        return self.critic().q(query.rows, unit).reshape(query.batch_shape)
+        return self.critic().q(query.rows, self.unit_actions(query, actions)).reshape(query.batch_shape)

@@ -1,19 +1,31 @@
 """The one loop of the algorithms with a replay: explore and store, then learn from what is drawn."""
 
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from fastrl._base.schedules import Numbers
+from fastrl._ext.rollout import Batch
 from fastrl.graphs.seam import Outputs
 from fastrl.training.bursts import Bursts
 from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
 
 
+class Pacer(Protocol):
+    """Decides when the updates come, in place of every train_every steps."""
+
+    def observe(self, step: Batch) -> bool:
+        """One step of each environment. Returns whether updates are due after it."""
+
+    def take_updates(self) -> int:
+        """How many are due now."""
+
+
 class OffPolicyLoop:
     """`learn(sample)` takes the updates, and returns their outputs.
 
     `watch` sees each step as in a Behaviour. `after_learning(sample)` follows each call of `learn`, and returns further
-    metrics. Both need Python between iterations, so they rule out bursts, as `in_bursts=False` does.
+    metrics. These and a `pacer` need Python between iterations, so they rule out bursts, as `in_bursts=False` does.
     """
 
     def __init__(
@@ -24,20 +36,25 @@ class OffPolicyLoop:
         *,
         watch: Callable[..., None] | None = None,
         after_learning: Callable[[Sample], Mapping[str, Numbers]] | None = None,
+        pacer: Pacer | None = None,
         in_bursts: bool = True,
     ) -> None:
         self._replay = replay
         self._learn = learn
         self._watch = watch
         self._after_learning = after_learning
-        self._bursts = Bursts(run, replay, replay.explorer, wanted=in_bursts and not (watch or after_learning))
+        self._pacer = pacer
+        needs_python = watch or after_learning or pacer
+        self._bursts = Bursts(run, replay, replay.explorer, wanted=in_bursts and not needs_python)
 
     def iterate(self) -> Cycle:
         """One iteration or, where a burst is possible, many at once."""
         if cycle := self._bursts.play(self._learn):
             return cycle
-        cycle = self._replay.fill(self._watch)
-        for sample in self._replay.samples(cycle):
+        pacer = self._pacer
+        cycle = self._replay.fill(self._watch, pacer.observe if pacer else None)
+        updates = pacer.take_updates() if pacer else self._replay.updates_earned(cycle)
+        for sample in self._replay.samples(cycle, updates):
             outputs = self._learn(sample)
             self._replay.prioritize(sample, outputs)
             cycle.record(outputs)

@@ -14,6 +14,7 @@ from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import TransitionBuffer
+from fastrl.arrays.replay.ring import refresh_largest_priority
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.graphs.seam import Outputs
@@ -280,14 +281,17 @@ class Replay:
         self.unfinished = run.learned.add(Unfinished(run))
         run.steps_per_iteration = None if settings.train_every % settings.num_envs else settings.train_every
 
-    def fill(self, watch: Callable[..., None] | None = None) -> Cycle:
-        """Explores up to the next multiple of train_every steps. `watch` is as in a Behaviour."""
+    def fill(self, watch: Callable[..., None] | None = None, stops: Callable[[Batch], bool] | None = None) -> Cycle:
+        """Explores up to the next multiple of train_every steps. `watch` is as in a Behaviour.
+
+        `stops` gets each step of the environments as a batch of its own, and says whether to end there.
+        """
         run = self._run
         cycle = Cycle(run, run.steps)
         end = (run.steps // run.settings.train_every + 1) * run.settings.train_every
         while run.steps < end:
             behaviour = self.explorer.behaviour(self.warm_up.goes_on)._replace(watch=watch)
-            steps = math.ceil((end - run.steps) / run.settings.num_envs)
+            steps = 1 if stops else math.ceil((end - run.steps) / run.settings.num_envs)
             try:
                 rollout = Rollout(*self._engine.collect(run.actor, steps, behaviour))
                 self.store(rollout.batch)
@@ -295,6 +299,8 @@ class Replay:
                 self.buffer.end_episodes()  # Whatever comes next does not follow from the stored steps.
                 raise
             run.count(rollout)
+            if stops and stops(rollout.batch):
+                break
         cycle.end = run.steps
         return cycle
 
@@ -318,19 +324,22 @@ class Replay:
         if self._run.source.compiled:
             self.unfinished.add(batch)
 
-    def samples(self, cycle: Cycle) -> Iterator[Sample]:
-        """For the updates that the cycle's steps have earned. Usually one sample holds them all."""
+    def updates_earned(self, cycle: Cycle) -> int:
+        """Counting the thresholds crossed keeps the ratio of updates to steps, however many environments there are."""
+        settings = self._run.settings
+        every = settings.train_every
+        crossed = self._run.steps // every - max(int(cycle.start), settings.learning_starts - 1) // every
+        return max(crossed, 0) * settings.gradient_steps
+
+    def samples(self, cycle: Cycle, updates: int) -> Iterator[Sample]:
+        """For that many updates after the cycle's steps. Usually one sample holds them all."""
         run = self._run
         settings = run.settings
-        every = settings.train_every
-        # Counting the thresholds crossed keeps the ratio of updates to steps, however many environments there are.
         start = int(cycle.start)
-        crossed = run.steps // every - max(start, settings.learning_starts - 1) // every
-        updates = crossed * settings.gradient_steps
-        if updates <= 0:
+        if not updates:
             return
         # The length is fixed, so that a step compiles once, and bounded, for large observations.
-        longest = math.ceil(settings.num_envs / every) * settings.gradient_steps
+        longest = math.ceil(settings.num_envs / settings.train_every) * settings.gradient_steps
         length = min(longest, max(1, BYTES_PER_SAMPLE // (8 * settings.batch_size * run.actor.spec.inputs)))
         positions = start + np.arange(updates + 1) * (run.steps - start) // updates
         for first in range(0, updates, length):
@@ -358,3 +367,8 @@ class Replay:
             self.buffer.update_priorities(sample.indices[:count], errors, sample.minibatches.columns["shares"][:count])
         else:
             self.buffer.update_priorities(sample.indices[:count].ravel(), errors.ravel())
+
+    def refresh_largest_priority(self) -> None:
+        """New steps get the largest priority that any has had. From here on, only the present ones count for that."""
+        assert isinstance(self.buffer, TransitionBuffer)
+        refresh_largest_priority(self.buffer)

@@ -47,6 +47,9 @@ class Priorities:
         masses = _bounded("priorities", priorities, indices.shape) ** self._alpha
         self._largest = max(self._largest, self.tree.update(indices.reshape(-1), masses))
 
+    def refresh_largest(self, size: int) -> None:
+        self._largest = float(self._masses[:size].max(initial=1.0))
+
     def state_dict(self, size: int) -> State:
         return {"masses": self._masses[:size].copy(), "largest": self._largest}
 

@@ -97,6 +97,11 @@ class Ring(Memory):
                 raise ValueError("update_priorities needs a buffer made with alpha=, but alpha is None")
             self._priorities.update(indices, values, len(self))
 
+    def _refresh_largest_priority(self) -> None:
+        with self._lock:
+            if self._priorities:
+                self._priorities.refresh_largest(len(self))
+
     def _content(self) -> State:
         size = len(self)
         return {
@@ -114,3 +119,8 @@ class Ring(Memory):
         rows = self._schema.new_rows(room, self._schema.columns(content["rows"], (size,)))
         restored = self._priorities and self._priorities.restored(content["priorities"], size, room)
         return {"_rows": rows, "_added": added, "_priorities": restored}
+
+
+def refresh_largest_priority(ring: Ring) -> None:
+    """Lowers the priority that new rows get to the largest that a row has now, or 1."""
+    ring._refresh_largest_priority()

@@ -16,7 +16,7 @@ from fastrl.graphs.player.bytecode import Bytecode, Place, Places
 from fastrl.graphs.player.checker import check_alone, reach_of
 from fastrl.graphs.player.errors import NotLowered
 from fastrl.graphs.player.kernel import codes, rows, steps
-from fastrl.graphs.player.lowering.pipeline import lower
+from fastrl.graphs.player.playing import compile_scan
 
 # Of a single row. It keeps a damaged file from holding a thread for ever.
 MAX_OPERATIONS = 2**33
@@ -27,6 +27,14 @@ _LINE = CACHE_LINE // 4
 
 def _whole_lines(floats: int) -> int:
     return -(-floats // _LINE) * _LINE
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, flat: Tensor, _: None, row: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return flat, {"outputs": self.function(flat, row)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,13 +55,13 @@ class RowProgram:
 
     @classmethod
     def lowered(cls, function: Callable[[Tensor, Tensor], Tensor], weights: int, inputs: int) -> "RowProgram":
-        """`function(flat weights, a batch of one row)`, given the sizes of both. Raises NotLowered."""
+        """`function(flat weights, a batch of one row)`, given the sizes of both. Raises NotLowered.
 
-        def step(flat: Tensor, _: None, row: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            return flat, {"outputs": function(flat, row)}
-
+        It is cached on disk if the function is a value, as a step is.
+        """
+        step = _Pass(function)
         signature, _ = seam.prepare(step, np.zeros(weights), None, np.zeros(1, np.int32), np.zeros((1, inputs)))
-        bytecode = lower(signature, 1)
+        bytecode = compile_scan(signature, 1).bytecode
         if (bytecode.instructions[:, codes.GUARD] != codes.UNGUARDED).any():
             raise NotLowered("If", "in a network; tf.where chooses for each row")
         return cls(bytecode)
