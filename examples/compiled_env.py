@@ -7,19 +7,23 @@ from gymnasium import spaces
 import fastrl
 
 DT = 0.1
+PLANE = spaces.Box(-math.inf, math.inf, (2,))
 
 
-def reset(state, obs, rng):  # The state is x, y, their rates, and the strength of the wind.
+def reset(state, obs, rng, info):  # The state is x, y, their rates, and the strength of the wind.
     for axis in range(2):
-        obs[axis] = state[axis] = rng.uniform(-1.0, 1.0)
+        obs["position"][axis] = state[axis] = rng.uniform(-1.0, 1.0)
 
 
-def step(state, action, obs, rng):
+def step(state, action, obs, rng, info):
     for axis in range(2):
         state[2 + axis] += DT * (action[axis] + rng.normal(0.0, state[4]))
         state[axis] += DT * state[2 + axis]
-        obs[axis], obs[2 + axis] = state[axis], state[2 + axis]
-    return -math.hypot(state[0], state[1]), False  # The reward, and whether the episode has terminated.
+    obs["position"] = state[:2]
+    obs["velocity"] = state[2:4]
+    distance = math.hypot(state[0], state[1])
+    info["is_success"] = distance < 0.1  # Its value at the episode's end counts.
+    return -distance, False  # The reward, and whether the episode has terminated.
 
 
 def puck(wind=0.2):
@@ -27,9 +31,10 @@ def puck(wind=0.2):
         reset,
         step,
         initial_state=[0, 0, 0, 0, wind],
-        observation_space=spaces.Box(-math.inf, math.inf, (4,)),
+        observation_space=spaces.Dict({"position": PLANE, "velocity": PLANE}),
         action_space=spaces.Box(-1, 1, (2,)),
         max_episode_steps=100,
+        info_keys=["is_success"],
     )
 
 
@@ -42,3 +47,4 @@ if __name__ == "__main__":
     agent.learn(1_000_000, progress=True)
     after = fastrl.evaluate(agent.policy, puck(wind=0.1))
     print(f"return {before.mean:.1f} before training, {after.mean:.1f} after")
+    print(f"success {before.success_rate:.0%} before training, {after.success_rate:.0%} after")

@@ -39,7 +39,6 @@ class Workspace(NamedTuple):
     work: np.ndarray
     sample: np.ndarray
     stream: np.ndarray
-    no_mask: np.ndarray
     memories: np.ndarray  # of a recurrent network that acts on rows, one for each
 
 

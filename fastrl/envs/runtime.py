@@ -12,8 +12,10 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
-from fastrl.envs.compiled import EnvDefinition, layout_for, program_of
+from fastrl.envs.compiled import CompiledEnv, EnvDefinition, layout_for, program_of
 from fastrl.envs.layout import blank_observation
+from fastrl.envs.spaces import ObservationCodec
+from fastrl.envs.user_functions import defined_at
 
 
 class Runtime:
@@ -86,14 +88,32 @@ class Runtime:
     def report(self, slot: Slot) -> None:
         self._program.report(slot)
 
+    def _origin(self) -> str:
+        env = self.env
+        return (
+            f"; see reset {defined_at(env.reset)} and step {defined_at(env.step)}"
+            if isinstance(env, CompiledEnv)
+            else ""
+        )
+
+    def _shown(self, slot: Slot) -> str:
+        """The parts of the observation that are not finite."""
+        if not self.layout.observation:
+            return f"{slot.observation}{self._origin()}"
+        parts = {
+            leaf.name: slot.observation[leaf.columns] for leaf in ObservationCodec(self.env.observation_space).leaves
+        }
+        wrong = ", ".join(f"{name} = {values}" for name, values in parts.items() if not np.isfinite(values).all())
+        return f"{wrong}{self._origin()}"
+
     def raise_fault(self, status: int, where: str, slot: Slot) -> None:
         self.report(slot)
         if status <= env_calls.TERMINATED:
             return
         if status == env_calls.BAD_OBSERVATION:
-            raise NonFiniteError(f"{where} returned a NaN or infinite observation: {slot.observation}")
+            raise NonFiniteError(f"{where} returned a NaN or infinite observation: {self._shown(slot)}")
         if status == env_calls.BAD_REWARD:
-            raise NonFiniteError(f"{where} returned a NaN or infinite reward: {slot.scratch[0]}")
+            raise NonFiniteError(f"{where} returned a NaN or infinite reward: {slot.scratch[0]}{self._origin()}")
         if status == env_calls.BAD_OUTPUT:
             raise NonFiniteError(f"the policy's output is NaN or infinite in {where}: its weights are too large")
         raise self._program.failure("reset" if status == env_calls.RESET_RAISED else "step", where, slot)

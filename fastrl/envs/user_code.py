@@ -1,17 +1,20 @@
 """Turns the two functions of a CompiledEnv into the C function that kernels call."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 
 import numba
 import numpy as np
 from numba.core.ccallback import CFunc
+from numba.core.errors import NumbaError
 
 from fastrl._base.errors import EnvError
 from fastrl._ext import env_calls, parts
 from fastrl._ext.jit import Compiled
 from fastrl._ext.masks import mask_settler
 from fastrl._ext.streams import Random
+from fastrl.envs import oversights
 from fastrl.envs.layout import Layout
 from fastrl.envs.masks import MASK_KEY
 from fastrl.envs.user_functions import (
@@ -56,21 +59,36 @@ def _with_parts(
     )
 
 
+def _arguments_of(name: str, layout: Layout) -> tuple[str, ...]:
+    return (*_ARGUMENTS[name], "info") if layout.info else _ARGUMENTS[name]
+
+
 def _check_arguments(name: str, function: Callable[..., object], layout: Layout) -> None:
-    arguments = (*_ARGUMENTS[name], *(("info",) if layout.info else ()))
+    arguments = _arguments_of(name, layout)
     signature = inspect.signature(python_function(function), follow_wrapped=False)
     try:
         signature.bind(*arguments)
     except TypeError:
-        hint = (
-            "; to be given info, name its keys in info_keys"
-            if "info" in signature.parameters.keys() - arguments
-            else ""
-        )
+        wants_info = "info" in signature.parameters and not layout.info
+        hint = "; to be given info, name its keys in info_keys" if wants_info else ""
         raise TypeError(
             f"cannot compile the environment: {name} {defined_at(function)} takes {signature}."
             f" It needs {_contract(layout)}{hint}"
         ) from None
+
+
+def _check_result(step: Callable[..., object], twin: Callable[..., object], layout: Layout) -> None:
+    """Numba would blame the line of ours that unpacks it."""
+    for signature in getattr(twin, "nopython_signatures", ()):
+        result = signature.return_type
+        if isinstance(result, numba.types.Optional):  # The way out that returns nothing may never be taken.
+            result = result.type
+        is_pair = isinstance(result, numba.types.BaseTuple) and len(result) == 2
+        if not (is_pair and all(isinstance(each, numba.types.Number | numba.types.Boolean) for each in result)):
+            raise ContractError(
+                f"cannot compile the environment: step {defined_at(step)} returns {result}."
+                f" It needs {_contract(layout)}, with one number for each, and fills obs in place"
+            )
 
 
 def _contract(layout: Layout) -> str:
@@ -89,7 +107,11 @@ def compile_call(reset: Callable[..., object], step: Callable[..., object], layo
 
     def build(twins: Twins) -> CFunc:
         flat = _with_parts(twins.of(reset), twins.of(step), layout, glue)
-        call = env_calls.build_call(*flat, settler_for(layout), cache_as)
+        try:
+            call = env_calls.build_call(*flat, settler_for(layout), cache_as)
+        except NumbaError:
+            _check_result(step, twins.of(step), layout)
+            raise
         # Gymnasium's habit of returning the observation would leave `obs` at zero without a word.
         if any(each.return_type != numba.none for each in getattr(twins.of(reset), "nopython_signatures", ())):
             example = layout.observation.parts[0][1].name if layout.observation else "obs[0]"
@@ -98,7 +120,19 @@ def compile_call(reset: Callable[..., object], step: Callable[..., object], layo
             )
         return call
 
-    return compiled(Recipe((reset, step), named, build, _contract(layout), is_built_in=built_in))
+    call = compiled(Recipe((reset, step), named, build, _contract(layout), is_built_in=built_in))
+    if not built_in:
+        _warn_of_oversights(reset, step, layout)
+    return call
+
+
+def _warn_of_oversights(reset: Callable[..., object], step: Callable[..., object], layout: Layout) -> None:
+    for message in (
+        *oversights.replaced_arguments(reset, _arguments_of("reset", layout)),
+        *oversights.replaced_arguments(step, _arguments_of("step", layout)),
+        *oversights.unwritten_parts(reset, step, layout),
+    ):
+        warnings.warn(message, stacklevel=2)
 
 
 def settler_for(layout: Layout) -> Compiled:
@@ -149,9 +183,12 @@ class NumbaProgram:
         reset, step = (uncompiled(function, {}) for function in self._functions.values())
         functions = dict(zip(self._functions, _with_parts(reset, step, layout, lambda function: function), strict=True))
         try:
-            functions[operation](slot.state, *action, slot.observation, Random(slot.stream))
+            result = functions[operation](slot.state, *action, slot.observation, Random(slot.stream))
         except Exception as cause:
             error = EnvError(f"{operation} raised {type(cause).__name__} in {where}: {cause}")
             error.__cause__ = cause
             return error
+        if operation == "step" and result is None:
+            step_at = defined_at(self._functions["step"])
+            return EnvError(f"step {step_at} ended without returning (reward, terminated) in {where}")
         return EnvError(f"{operation} raised an exception in {where}, but not when repeated in plain Python")

@@ -107,6 +107,19 @@ def names_read(functions: tuple[Callable[..., object], ...]) -> set[str]:
     return set().union(*map(names_used, _codes(_fingerprint(functions, set()))))
 
 
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple | types.CodeType):
+        for item in value if isinstance(value, tuple) else value.co_consts:
+            yield from _texts(item)
+
+
+def texts_used(functions: tuple[Callable[..., object], ...]) -> set[str]:
+    """All the strings that they or their helpers hold, or read as constants."""
+    return set(_texts(_fingerprint(functions, set())))
+
+
 def helper_files(function: Callable[..., object]) -> set[str]:
     """Its own file, and those of its helpers."""
     return {code.co_filename for code in _codes(_fingerprint(function, set()))}

@@ -86,7 +86,6 @@ class Actor:
             self.spec.new_work(),
             aligned_zeros((self.action_size,), np.float32),
             aligned_zeros((1,), np.uint64),
-            np.zeros(0, bool),
             np.zeros((rows, self.spec.memory_size), np.float32),
         )
 

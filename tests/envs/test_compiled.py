@@ -62,6 +62,7 @@ def test_the_example_learns(capsys, monkeypatch, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "compiled_env.py"), run_name="__main__")
     assert example["agent"].engine == "compiled"
     assert example["after"].mean > 0.3 * example["before"].mean  # Both are costs.
+    assert example["before"].success_rate < 0.1 < 0.7 < example["after"].success_rate
     assert "return" in capsys.readouterr().out
 
 

@@ -11,6 +11,8 @@ from numpy.testing import assert_equal
 
 import fastrl
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 SPACE = spaces.Dict(
     {
         "action_mask": spaces.MultiBinary(5),
@@ -19,7 +21,20 @@ SPACE = spaces.Dict(
         "pair": spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(-9, 9, ())]),
     }
 )
-FAULTS = ["none", "index", "size", "shape", "choice", "fraction", "entry", "blocked", "flag", "together"]
+FAULTS = [
+    "none",
+    "index",
+    "size",
+    "shape",
+    "choice",
+    "fraction",
+    "entry",
+    "blocked",
+    "flag",
+    "together",
+    "nan",
+    "silent",
+]
 
 
 def reset(state, obs, rng, info):
@@ -39,7 +54,10 @@ def step(state, action, obs, rng, info):
     obs["pair"][1] = obs["pair"][0] - obs["dice"][1] + obs["pair"][1]
     info["action_mask"] = (fault != 7, 0, 1, 2 if fault == 8 else 1, 1)
     obs["action_mask"] = (fault != 9, True, False, True, False)
-    return 0.0, False
+    info["score"] += 1
+    obs["grid"][0, 1] = np.nan if fault == 10 else 1
+    if fault != 11:
+        return 0.0, False
 
 
 def probe(fault=0):
@@ -52,6 +70,10 @@ def probe(fault=0):
         max_episode_steps=3,
         info_keys=["action_mask", "score"],
     )
+
+
+def rest(state, action, obs, rng, info):
+    return 0.0, False
 
 
 def stepped(env):
@@ -108,6 +130,36 @@ def test_a_mask_that_cannot_be_followed(fault, function, message):
             use(probe(fault))
 
 
+def test_what_shows_only_after_the_step_names_the_function():
+    place = rf"step \(.*mistakes.py, line {step.__code__.co_firstlineno}\)"
+    with pytest.raises(fastrl.NonFiniteError, match=rf"observation\['grid'\] = \[10. nan  2.  3.\]; .*{place}"):
+        stepped(probe(FAULTS.index("nan")))
+    with pytest.raises(fastrl.EnvError, match=f"{place} ended without returning"):
+        stepped(probe(FAULTS.index("silent")))
+    with pytest.raises(TypeError, match=r"step \(.*mistakes.py, line \d+\) returns .*Parts.* fills obs in place"):
+        fastrl.make_vec(dataclasses.replace(probe(), step=lambda state, action, obs, rng, info: (obs, 0.0, False)))
+
+
+def test_what_has_no_effect_is_warned_of():
+    def start(s, seen, rng, info):
+        s = s + 1
+        s += 1
+        s = s[:2]
+        seen["grid"] = s[0]
+        info = 0  # noqa: F841
+
+    first = start.__code__.co_firstlineno
+    with pytest.warns(UserWarning, match="mistakes.py") as caught:
+        fastrl.make_vec(dataclasses.replace(probe(), reset=start, step=rest))
+    messages = [str(each.message) for each in caught]
+    assert len(messages) == 3
+    assert f"line {first + 1}: s = s + 1); write into it" in messages[0]
+    assert f"line {first + 5}: info = 0" in messages[1]
+    assert messages[2].endswith(
+        "writes obs['action_mask'], obs['dice'], obs['pair'], info['score'], info['action_mask']"
+    )
+
+
 def misspelt(state, obs, rng, info):
     obs["gird"][0, 0] = 1
 
@@ -160,7 +212,7 @@ def as_rows(state, obs, rng, info):
 )
 def test_what_cannot_compile_names_its_line(function, message):
     with pytest.raises(TypeError) as caught:
-        fastrl.make_vec(dataclasses.replace(probe(), reset=function))
+        fastrl.make_vec(dataclasses.replace(probe(), reset=function, step=rest))
     line = inspect.getsourcelines(function)[0][1].strip()
     assert f"mistakes.py, line {function.__code__.co_firstlineno + 1}: {line}): {message}" in str(caught.value)
 

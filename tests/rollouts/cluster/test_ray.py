@@ -20,6 +20,7 @@ from fastrl.rollouts.cluster.engine import seating
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.populations import unperturbed
 from tests.cli.support import TINY, refusal
+from tests.tasks.maze import compiled_maze
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
 ray = pytest.importorskip("ray")
@@ -118,6 +119,17 @@ def test_batches_and_episodes_are_those_of_one_machine(address, stepped):
     np.testing.assert_equal(*(engine.state_dict() for engine in engines))
     population = unperturbed(actor, seeds.streams(np.random.default_rng(0), 9, 2))
     np.testing.assert_equal(*(engine.record(actor, population, 25) for engine in engines))
+
+
+def test_parts_masks_and_logged_values_travel(address):
+    engines, actor = engines_and_actor(compiled_maze(), address, info_keys=("arrival", "is_success"))
+    population = unperturbed(actor, seeds.streams(np.random.default_rng(0), 9, 2))
+    local, remote = (
+        [engine.collect(actor, 31), engine.collect(actor, 31), engine.record(actor, population, 6)]
+        for engine in engines
+    )
+    np.testing.assert_equal(remote, local)
+    assert 0 < local[1][1][:, 1].mean() < 1
 
 
 def test_gymnasium_episodes_stay_on_their_workers_until_one_is_lost(address, tmp_path):
