@@ -35,7 +35,7 @@ from fastrl.storage.environments import describe_env, env_arguments, env_facts, 
 from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
 from fastrl.training.fields import Change, as_data
-from fastrl.training.resizing import with_new_environments
+from fastrl.training.resizing import with_logged_keys, with_new_environments
 from fastrl.training.settings import GradientSettings, RunSettings
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
@@ -136,6 +136,7 @@ def load(
         check_fits(policy, *run.envs.spaces)
         other_model = warned_of_other_model(path, stored_env, run.source, "; training goes on with new episodes")
         with interpreting(path):
+            tree = with_logged_keys(tree, stored.log_info, settings.log_info)
             if num_envs == stored.num_envs and not other_model:
                 agent.load_state_dict(tree)
             else:
@@ -151,7 +152,7 @@ def load(
     run.preset = preset
     run.episodes.folder = folder_of(path)
     run.changes = recorded
-    recorded.note(steps, vars(stored), {name: getattr(run.settings, name) for name in [*changes, "num_envs"]})
+    run.follow_changes({name: getattr(stored, name) for name in [*changes, "num_envs"]})
     if facts and (described := description_of(agent)["environment"]):
         recorded.note(steps, facts, env_facts(described))
     if run.best and (other_model or not is_same_task(stored_env, describe_env(run.source))):

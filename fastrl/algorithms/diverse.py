@@ -34,7 +34,7 @@ class DiverseSettings(NPOSettings):
         4, functools.partial(checks.integer, minimum=2, maximum=MAX_POLICIES), "Policies, each with its own num_envs."
     )
     diversity_scale: Schedule = setting(
-        1.0, f.schedule, "Weight of log q(policy | observation) - log p(policy).", change=f.ON_LOAD
+        1.0, f.schedule, "Weight of log q(policy | observation) - log p(policy).", change=f.ANY_TIME
     )
     diversity_prior: str | tuple[float, ...] | None = setting(
         None, f.optional(check_prior), "p of each policy, such as 0.75,0.25; none means equal ones."
@@ -46,8 +46,8 @@ class DiverseSettings(NPOSettings):
     diversity_convolutions: str | Convolutions | None = setting(
         None, f.optional(check_convolutions), "q's convolutions; none means nature for images of 36x36 or more."
     )
-    diversity_learning_rate: float = setting(1e-3, f.positive, "q's step size.", change=f.ON_LOAD)
-    diversity_epochs: int = setting(1, f.repeats, "q's passes over each iteration's steps.", change=f.ON_LOAD)
+    diversity_learning_rate: float = setting(1e-3, f.positive, "q's step size.", change=f.ANY_TIME)
+    diversity_epochs: int = setting(1, f.repeats, "q's passes over each iteration's steps.", change=f.ANY_TIME)
     log_kl: bool = same_as(NPOSettings, "log_kl", False)
 
 
@@ -96,10 +96,9 @@ class Diverse(Agent[DiverseSettings]):
             )
         run.envs = self.engines = PolicyEngines([run.open_engine()])
         run.start(sampling_policy(run))
-        run.steps_per_iteration = settings.policies * settings.rollout_steps * settings.num_envs
-        step_bytes = 32 * settings.epochs + 8 * run.actor.spec.inputs
-        checks.fits_in_memory("policies * rollout_steps * num_envs", run.steps_per_iteration * step_bytes)
-        self.rewards = Rewards(run, [_classifier(settings)])
+        self._classifier = _classifier(settings)
+        self.rewards = Rewards(run, [self._classifier])
+        self.rewards.keep_in_step(self._follow_settings)
         self.members = [Member(run, 0, run.weights, settings.seed)]
         for index in range(1, settings.policies):
             seed = int(run.rng("policies", index).integers(2**63))
@@ -109,6 +108,16 @@ class Diverse(Agent[DiverseSettings]):
                 run.source, settings.num_envs, seed, run.threads, run.info_keys, None, run.needs_frames, run.cluster
             )
             self.engines.each.append(engine)
+
+    def _follow_settings(self) -> None:
+        run = self.run
+        settings = run.settings
+        run.steps_per_iteration = settings.policies * settings.rollout_steps * settings.num_envs
+        step_bytes = 32 * settings.epochs + 8 * run.actor.spec.inputs
+        checks.fits_in_memory("policies * rollout_steps * num_envs", run.steps_per_iteration * step_bytes)
+        self._classifier.scale = settings.diversity_scale
+        self._classifier.learning_rate = settings.diversity_learning_rate
+        self._classifier.epochs = settings.diversity_epochs
 
     def iterate(self, run: Run[DiverseSettings]) -> Metrics:
         actors = [member.policy.actor for member in self.members]

@@ -51,25 +51,25 @@ def _check_population(name: str, value: object) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.", change=f.ON_LOAD)
+    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.", change=f.ANY_TIME)
     return_transform: str = setting(
         "centered_rank",
         f.one_of(TRANSFORMS),
         "centered_rank, standardized, sign or centered_sign_rank.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
     top_directions: int | None = setting(
-        None, f.optional(f.count), "Use only this many pairs: those whose better member is best.", change=f.ON_LOAD
+        None, f.optional(f.count), "Use only this many pairs: those whose better member is best.", change=f.ANY_TIME
     )
     optimizer: str = setting("adam", f.one_of(("adam", "sgd")), "adam or sgd.")
     momentum: float = setting(
         0.9,
         functools.partial(checks.real, minimum=0, maximum=0.9999),
         "Decay of the gradients' running mean.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
     weight_decay: float = setting(
-        0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.", change=f.ON_LOAD
+        0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.", change=f.ANY_TIME
     )
     noise_table_size: int = setting(25_000_000, f.count, "Numbers in the shared noise table.")
     noise_table_seed: int = setting(0, checks.integer, "The table's own seed; runs that agree on it share it.")
@@ -102,7 +102,7 @@ class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
         0,
         functools.partial(checks.integer, maximum=10**8),
         "Add pairs to a generation until it has this many steps.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
     action_noise_std: float = setting(
         0.0, f.non_negative, "Deviation of noise on Box actions in training.", change=f.ANY_TIME
@@ -111,7 +111,7 @@ class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
         0.0, checks.real, "Taken off each step's reward before members are compared.", change=f.ANY_TIME
     )
     noiseless_episodes: int = setting(
-        0, f.repeats_or_0, "Episodes that each generation's center plays, for the log.", change=f.ON_LOAD
+        0, f.repeats_or_0, "Episodes that each generation's center plays, for the log.", change=f.ANY_TIME
     )
     observation_stats_rate: float = setting(
         1.0,
@@ -130,15 +130,18 @@ class Search:
         if settings.noise_table_size <= self._slice_size:
             needed = f"{self._slice_size:,} numbers of noise_rank={low_rank.rank}" if low_rank else f"{size:,} weights"
             raise ValueError(f"noise_table_size must exceed the {needed}, got {settings.noise_table_size:,}")
+        self.follow(settings)
+        self._size = size
+        self._low_rank = low_rank
+        self.table = NoiseTable(settings.noise_table_size, seed=settings.noise_table_seed)
+
+    def follow(self, settings: SearchSettings) -> None:
         if (settings.top_directions or 0) > settings.population // 2:
             raise ValueError(
                 f"top_directions must be at most the {settings.population // 2} pairs, got {settings.top_directions}"
             )
         checks.fits_in_memory(f"population={settings.population}", 128 * settings.population)
         self._settings = settings
-        self._size = size
-        self._low_rank = low_rank
-        self.table = NoiseTable(settings.noise_table_size, seed=settings.noise_table_seed)
 
     def initial_moments(self) -> Tree:
         return {"mean": np.zeros(self._size), "square": np.zeros(self._size)}
@@ -234,10 +237,15 @@ class ES(Agent[ESSettings]):
             seed=settings.seed,
         )
         run.start(policy)
-        require_float_actions(settings.action_noise_std, policy.action_space)
-        checks.fits_in_memory(f"noiseless_episodes={settings.noiseless_episodes}", 128 * settings.noiseless_episodes)
         self.learner = run.learned.add(ESLearner(run))
         self.cutoff = EpisodeCutoff.if_enabled(run)
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        settings = self.settings
+        require_float_actions(settings.action_noise_std, self.run.policy.action_space)
+        checks.fits_in_memory(f"noiseless_episodes={settings.noiseless_episodes}", 128 * settings.noiseless_episodes)
+        self.learner.search.follow(settings)
 
     def iterate(self, run: Run[ESSettings]) -> Metrics:
         settings = run.settings

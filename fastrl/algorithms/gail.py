@@ -65,12 +65,12 @@ class CriticSettings:
         "logit (the raw score) or, for the discriminator, positive: -log(1 - D).",
     )
     absorbing_states: bool = setting(True, f.flag, "Let the critic also judge ending an episode, as one more state.")
-    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.", change=f.ON_LOAD)
+    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.", change=f.ANY_TIME)
     critic_clip_low: float | None = setting(
-        None, f.optional(checks.real), "Floor on the critic's reward.", change=f.ON_LOAD
+        None, f.optional(checks.real), "Floor on the critic's reward.", change=f.ANY_TIME
     )
     critic_clip_high: float | None = setting(
-        None, f.optional(checks.real), "Ceiling on the critic's reward.", change=f.ON_LOAD
+        None, f.optional(checks.real), "Ceiling on the critic's reward.", change=f.ANY_TIME
     )
     normalize_learned_rewards: bool = setting(False, f.flag, "Divide the learned rewards each by its moving deviation.")
     critic_hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the critic's joint ReLU layers.")
@@ -80,15 +80,15 @@ class CriticSettings:
         0.0,
         functools.partial(checks.real, minimum=0, maximum=0.99),
         "Share of its hidden units dropped in training.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
     gradient_penalty_coef: float = setting(
-        1.0, f.non_negative, "Weight of the penalty on a slope other than 1.", change=f.ON_LOAD
+        1.0, f.non_negative, "Weight of the penalty on a slope other than 1.", change=f.ANY_TIME
     )
-    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.", change=f.ON_LOAD)
-    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.", change=f.ON_LOAD)
+    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.", change=f.ANY_TIME)
+    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.", change=f.ANY_TIME)
     critic_batch_size: int = setting(
-        256, f.count, "The policy's rows in its minibatch, and as many of the expert's.", change=f.ON_LOAD
+        256, f.count, "The policy's rows in its minibatch, and as many of the expert's.", change=f.ANY_TIME
     )
     critic_buffer_size: int | None = setting(
         0, f.optional(checks.integer), "Draw the policy's rows from that many latest; 0 is off, and none means all."
@@ -191,12 +191,15 @@ class Critic(RewardSource):
     name = "critic"
 
     def __init__(self, settings: CriticSettings, expert: ExpertSteps, gamma: float, scale: Schedule) -> None:
-        self._settings = settings
+        self.follow(settings, gamma, scale)
         self._expert = expert
-        self.scale = scale
         self.normalize = settings.normalize_learned_rewards
         self._bias_to_report = settings.critic_reward == "positive" and not settings.absorbing_states
         self._warn_of_bias(expert.terminated)
+
+    def follow(self, settings: CriticSettings, gamma: float, scale: Schedule) -> None:
+        self._settings = settings
+        self.scale = scale
         self._absorbed_steps = min(gamma / (1 - gamma) if gamma < 1 else math.inf, MAX_ABSORBED_STEPS)
 
     def _warn_of_bias(self, terminated: np.ndarray) -> None:
@@ -325,7 +328,9 @@ class GAIL(Agent[GAILSettings]):
         run.start(sampling_policy(run))
         expert = expert_steps_of(run, type(self).__name__)
         self.cloning = run.learned.add(Cloning(run, expert))
-        self.rewards = Rewards(run, [Critic(settings, expert, settings.gamma, settings.critic_scale)])
+        critic = Critic(settings, expert, settings.gamma, settings.critic_scale)
+        self.rewards = Rewards(run, [critic])
+        self.rewards.keep_in_step(lambda: critic.follow(run.settings, run.settings.gamma, run.settings.critic_scale))
         self.optimization = chosen_optimization(run, run, run.learned)
         run.add(self.optimization.advantages, "reward_scaler")
 

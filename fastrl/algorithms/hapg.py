@@ -59,10 +59,10 @@ class HAPGSettings(
     )
     rollout_episodes: int = setting(20, f.count, "Whole episodes for each fresh gradient.")
     inner_updates: int = setting(
-        5, f.repeats_or_0, "Steps on corrected gradients after each fresh one.", change=f.ON_LOAD
+        5, f.repeats_or_0, "Steps on corrected gradients after each fresh one.", change=f.ANY_TIME
     )
     inner_episodes: int = setting(
-        4, f.count, "Episodes for each correction.", needs=f.when("inner_updates"), change=f.ON_LOAD
+        4, f.count, "Episodes for each correction.", needs=f.when("inner_updates"), change=f.ANY_TIME
     )
     baseline: str = same_as(BaselineSettings, "baseline", "linear")
     value_learning_rate: Schedule | None = same_as(ValueRateSettings, "value_learning_rate", 1e-3)
@@ -168,13 +168,18 @@ class HAPG(Agent[HAPGSettings]):
         settings = run.settings
         self._engine = run.open_engine(max_episode_steps=settings.max_episode_steps)
         run.start(sampling_policy(run))
-        most_episodes = max(settings.rollout_episodes, settings.inner_updates * settings.inner_episodes)
-        self.horizon = horizon_of(run, run.source, most_episodes)
+        self.reward_scaler = RewardScaler(settings.rollout_episodes, clip=None)
+        run.keep_in_step(self._follow_settings)
         self.rewards = Rewards(run)
         self.baseline = run.learned.add(new_baseline(run, run, jointly=False, lanes=settings.rollout_episodes))
-        scaler = RewardScaler(settings.rollout_episodes, gamma=settings.gamma, clip=None)
-        self.reward_scaler = run.add(scaler, "reward_scaler")
+        run.add(self.reward_scaler, "reward_scaler")
         self.learner = HAPGLearner(run)
+
+    def _follow_settings(self) -> None:
+        settings = self.settings
+        most_episodes = max(settings.rollout_episodes, settings.inner_updates * settings.inner_episodes)
+        self.horizon = horizon_of(self.run, self.run.source, most_episodes)
+        self.reward_scaler.gamma = settings.gamma
 
     def iterate(self, run: Run[HAPGSettings]) -> Metrics:
         settings = run.settings

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -71,16 +72,25 @@ class HGAILSettings(CodedSettings):
         (5,), for_each_level(functools.partial(f.count, maximum=MAX_INTERVAL)), "The steps for which those codes hold."
     )
     level_starts: tuple[int, ...] = setting(
-        (0,), for_each_level(checks.integer), "For each level, the iterations that pass before it learns."
+        (0,),
+        for_each_level(checks.integer),
+        "For each level, the iterations that pass before it learns.",
+        change=f.ANY_TIME,
     )
     level_ends: tuple[int, ...] | None = setting(
-        None, f.optional(for_each_level(checks.integer)), "And those after which it stops; none means never."
+        None,
+        f.optional(for_each_level(checks.integer)),
+        "And those after which it stops; none means never.",
+        change=f.ANY_TIME,
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'.", change=f.ON_LOAD
+        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'.", change=f.ANY_TIME
     )
     recognition_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the recognition reward at each level but the top; with 0 it has no such model."
+        (1.0,),
+        _scales,
+        "Weight of the recognition reward at each level but the top; with 0 it has no such model.",
+        change=f.ANY_TIME,
     )
 
     def check_together(self) -> None:
@@ -93,6 +103,14 @@ class HGAILSettings(CodedSettings):
             checks.integer(
                 f"level {level}'s end", self.at_level("level_ends", level), self.at_level("level_starts", level)
             )
+
+    def check_change(self, changes: Mapping[str, object]) -> None:
+        if "recognition_scale" not in changes:
+            return
+        changed = dataclasses.replace(self, recognition_scale=changes["recognition_scale"])  # type: ignore[arg-type]
+        for level in range(len(self.codes)):
+            if bool(self.at_level("recognition_scale", level)) != bool(changed.at_level("recognition_scale", level)):
+                raise ValueError("recognition_scale cannot change to or from 0, at which a level has no such model")
 
     def at_level(self, name: str, level: int) -> Any:
         values = getattr(self, name)
@@ -195,14 +213,23 @@ class Level:
         run.undo_too(learned)
         self._trainee = learned.add(LevelPolicy(run, index))
         self._optimization = chosen_optimization(run, self._trainee, learned.add(Group(), "learner"))
-        critic = _SharedCritic(settings.at_level("critic_scale", index), settings.normalize_learned_rewards)
+        self._critic = _SharedCritic(settings.at_level("critic_scale", index), settings.normalize_learned_rewards)
         context = dataclasses.replace(context, action_space=self._trainee.policy.action_space)
-        self._mixer = RewardMixer([critic, *_recognition_at(settings, index)], context, settings.use_env_rewards)
+        self._recognition = _recognition_at(settings, index)
+        self._mixer = RewardMixer([self._critic, *self._recognition], context, settings.use_env_rewards)
+        run.keep_in_step(self._follow_settings)
 
         stored = run.add(Group(), f"level{index}")
         stored.add(Checked(learned, "a level's state"), "own")
         stored.add(self._optimization.advantages, "reward_scaler")
         stored.add(self._mixer, "mixer")
+
+    def _follow_settings(self) -> None:
+        settings = self._run.settings
+        self._critic.scale = settings.at_level("critic_scale", self._index)
+        for model in self._recognition:
+            model.follow(settings, settings.at_level("recognition_scale", self._index))
+        self._mixer.read_scales()
 
     def learns_from(self, played: CodedRollout) -> bool:
         chose = played.decisions[self._index - 1].chose & played.without_codes.valid
@@ -249,15 +276,25 @@ class HGAIL(Agent[HGAILSettings]):
         collector = Collector(run, stepped=True)
         above = _levels_above(run)
         intervals = [settings.at_level("code_interval", i) for i in range(len(above))]
-        self.codes = run.learned.add(Codes(run, collector, above, intervals, settings.learns))
+        self.codes = run.learned.add(Codes(run, collector, above, intervals, self._learns))
         expert = expert_steps_of(run, type(self).__name__)
         self.cloning = run.learned.add(Cloning(run, expert, self.codes.with_random_codes))
         self.critic = Critic(settings, expert, settings.gamma, settings.at_level("critic_scale", 0))
         self.recognition = _recognition_at(settings, 0)
         self.rewards = Rewards(run, [self.critic, *self.recognition], self.codes.size)
+        self.rewards.keep_in_step(self._follow_settings)
         self.optimization = chosen_optimization(run, run, run.learned)
         run.add(self.optimization.advantages, "reward_scaler")
         self.levels = [Level(run, index, self.rewards.context) for index in range(1, len(above) + 1)]
+
+    def _learns(self, level: int, iteration: int) -> bool:
+        return self.settings.learns(level, iteration)
+
+    def _follow_settings(self) -> None:
+        settings = self.settings
+        self.critic.follow(settings, settings.gamma, settings.at_level("critic_scale", 0))
+        for model in self.recognition:
+            model.follow(settings, settings.at_level("recognition_scale", 0))
 
     def iterate(self, run: Run[HGAILSettings]) -> Metrics:
         cloning = self.cloning.clone_if_due()

@@ -54,11 +54,13 @@ class CodedSettings(ImitationSettings):
 
     # Lower than GAIL's. The published scores of both were measured at this rate.
     learning_rate: Schedule = same_as(ImitationSettings, "learning_rate", 3e-4)
-    recognition_scale: Schedule = setting(1.0, f.schedule, "Weight of the reward q(code | observation, action).")
+    recognition_scale: Schedule = setting(
+        1.0, f.schedule, "Weight of the reward q(code | observation, action).", change=f.ANY_TIME
+    )
     recognition_hidden: tuple[int, ...] = setting((32, 32), check_hidden, "Sizes of that model's ReLU layers.")
-    recognition_learning_rate: float = setting(1e-3, f.positive, "Step size of its Adam.", change=f.ON_LOAD)
-    recognition_epochs: int = setting(2, f.iterations, "Its passes over each iteration's steps.", change=f.ON_LOAD)
-    recognition_batch_size: int = setting(256, f.count, "The most rows in its minibatch.", change=f.ON_LOAD)
+    recognition_learning_rate: float = setting(1e-3, f.positive, "Step size of its Adam.", change=f.ANY_TIME)
+    recognition_epochs: int = setting(2, f.iterations, "Its passes over each iteration's steps.", change=f.ANY_TIME)
+    recognition_batch_size: int = setting(256, f.count, "The most rows in its minibatch.", change=f.ANY_TIME)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,12 +102,15 @@ class Recognition(RewardSource):
     name = "recognition"
 
     def __init__(self, settings: CodedSettings, code_space: spaces.Space, scale: Schedule) -> None:
-        self._settings = settings
+        self.follow(settings, scale)
         self._gaussian = isinstance(code_space, spaces.Box)
         self._outputs = spaces.flatdim(code_space) * (1 + self._gaussian)
-        self.scale = scale
         self.normalize = settings.normalize_learned_rewards
         self.paused = False
+
+    def follow(self, settings: CodedSettings, scale: Schedule) -> None:
+        self._settings = settings
+        self.scale = scale
 
     def start(self, context: Context) -> None:
         settings = self._settings
@@ -211,6 +216,8 @@ class InfoGAIL(Agent[InfoGAILSettings]):
         critic = Critic(settings, expert, settings.gamma, settings.critic_scale)
         recognition = Recognition(settings, prior.action_space, settings.recognition_scale)
         self.rewards = Rewards(run, [critic, recognition], codes.size)
+        self.rewards.keep_in_step(lambda: critic.follow(run.settings, run.settings.gamma, run.settings.critic_scale))
+        self.rewards.keep_in_step(lambda: recognition.follow(run.settings, run.settings.recognition_scale))
         self.optimization = chosen_optimization(run, run, run.learned)
         run.add(self.optimization.advantages, "reward_scaler")
 

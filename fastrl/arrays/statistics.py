@@ -145,9 +145,18 @@ class RewardScaler:
 
     def __init__(self, num_envs: int, *, gamma: float = 0.99, clip: float | None = 10.0) -> None:
         self._returns = _inputs.zeros("num_envs", (checks.integer("num_envs", num_envs, 1),), np.float64)
-        self._gamma = checks.real("gamma", gamma, 0, 1)
+        self.gamma = gamma
         self._clip = _clip_limit(clip)
         self._stats = RunningStats()
+
+    @property
+    def gamma(self) -> float:
+        """The discount. It can be assigned, and then holds for the steps to come."""
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._gamma = checks.real("gamma", gamma, 0, 1)
 
     @property
     def stats(self) -> RunningStats:

@@ -4,6 +4,7 @@ import click
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.cli.episodes import episodes
 from fastrl.cli.evaluate import evaluate_command
 from fastrl.cli.options import NamedCommands
 from fastrl.cli.plot import plot
@@ -17,7 +18,7 @@ from fastrl.training.settings import presets_of
 
 @click.group(
     cls=NamedCommands,
-    commands=[train, resume, evaluate_command, plot, video, record],
+    commands=[train, resume, evaluate_command, plot, episodes, video, record],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)

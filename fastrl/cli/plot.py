@@ -9,30 +9,34 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
-from fastrl.runs.curves import BANDS, Curve, Group, curve_of, find_groups, series_of
+from fastrl.runs.curves import BANDS, Curve, Group, Series, curve_of, find_groups, pooled, series_of
 from fastrl.runs.metrics_file import read_metrics
 from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
 
-_USUAL = ("episode_return", "success_rate")
+_USUAL = ("latest_return", "episode_return", "success_rate")
+
+
+def _series(columns: dict[str, np.ndarray], x: str, metric: str, smooth: int | None) -> Series:
+    if metric == "latest_return" and smooth is None:
+        return pooled(columns["steps"], columns[x], columns[metric], columns["episodes"])
+    return series_of(columns["steps"], columns[x], columns[metric], smooth or 1)
 
 
 def _panels(
-    groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int, band: str
+    groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int | None, band: str
 ) -> dict[str, dict[int, Curve]]:
     """A run that lacks a metric is left out of its panel, since algorithms log different things."""
-    tables = {file: read_metrics(file, ["steps", x, *(metrics or _USUAL)]) for group in groups for file in group.files}
+    wanted = ["steps", "episodes", x, *(metrics or _USUAL)]
+    tables = {file: read_metrics(file, wanted) for group in groups for file in group.files}
     if not metrics:
-        has_successes = any(np.isfinite(columns["success_rate"]).any() for columns, _ in tables.values())
-        metrics = _USUAL if has_successes else _USUAL[:1]
+        given = {name for name in _USUAL for columns, _ in tables.values() if np.isfinite(columns[name]).any()}
+        metrics = [name for name in _USUAL if name in given or name == "episode_return"]
     if logged := [name for _, names in tables.values() for name in names]:
         for name in (x, *metrics):
             checks.choice("metric", name.strip(), logged)
     panels: dict[str, dict[int, Curve]] = {metric: {} for metric in metrics}
     for metric, curves in panels.items():
-        series = {
-            file: series_of(columns["steps"], columns[x], columns[metric], smooth)
-            for file, (columns, _) in tables.items()
-        }
+        series = {file: _series(columns, x, metric, smooth) for file, (columns, _) in tables.items()}
         empty = [file for file, each in series.items() if not len(each.steps)]
         if len(empty) == len(series):
             raise ValueError(f"no run has a value of {metric!r} yet")
@@ -51,11 +55,11 @@ def _panels(
     "--metric",
     "metrics",
     multiple=True,
-    show_default="episode_return, and any success_rate",
+    show_default="latest_return, episode_return, and any success_rate",
     help="A column of metrics.csv. Repeat it for more panels.",
 )
 @click.option("--x", default="steps", show_default=True, help="The column along the bottom, such as seconds.")
-@click.option("--smooth", type=click.IntRange(1), default=1, help="Average each run over this many points.")
+@click.option("--smooth", type=click.IntRange(1), help="Average each run over this many points.")
 @click.option("--band", type=click.Choice(list(BANDS)), default="std", show_default=True, help="Across seeds.")
 @click.option("--separate", is_flag=True, help="Draw each seed on its own.")
 @click.option("--label", "labels", multiple=True, help="A curve's name. Give one for each, in order.")
@@ -65,7 +69,7 @@ def plot(
     out: Path,
     metrics: Sequence[str],
     x: str,
-    smooth: int,
+    smooth: int | None,
     band: str,
     separate: bool,
     labels: Sequence[str],

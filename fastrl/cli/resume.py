@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from fastrl._base import checks
+from fastrl._base.treefile import read_tree
 from fastrl.algorithms.catalog import ALGORITHMS, load
 from fastrl.cli.config_arguments import agent_arguments, checked_config
 from fastrl.cli.options import (
@@ -16,6 +18,7 @@ from fastrl.cli.options import (
     env_options,
     jobs_option,
     quiet_option,
+    typed_values,
 )
 from fastrl.cli.paths import ANY_PATH, EXISTING_PATH
 from fastrl.cli.placement import plan_seeds
@@ -24,21 +27,44 @@ from fastrl.cli.seeds import Training, run_seeds
 from fastrl.graphs.runner import RUNNERS
 from fastrl.runs.config import CONFIG_NAME
 from fastrl.runs.seed_folders import seed_folder
-from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file
+from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file, interpreting
 from fastrl.training.agent import AnyAgent
+from fastrl.training.arguments import require_changeable, require_known
+from fastrl.training.fields import Change, declared
 
 
-def _loaded(run: Path, tensorboard: bool | None = None, at_least: int = 0, **changes: Any) -> AnyAgent:
+def _loaded(run: Path, at_least: int = 0, **changes: Any) -> AnyAgent:
     agent = load(run, **changes)
-    if tensorboard is not None:
-        agent.run.change_settings(tensorboard=tensorboard)
-    if agent.settings.total_steps < at_least:
-        agent.run.change_settings(total_steps=at_least)
-    return agent
+    return agent.set(total_steps=at_least) if agent.settings.total_steps < at_least else agent
+
+
+def _read_settings(algorithm: type[AnyAgent], typed: Arguments) -> Arguments:
+    """A flag's text means what the run's algorithm says, which is known only now."""
+    require_known(algorithm.__name__, algorithm.settings_class, typed)
+    fields = declared(algorithm.settings_class)
+    settings = {}
+    for name, text in typed.items():
+        try:
+            settings[name] = SettingType(fields[name].type).convert(text, None, None)
+        except click.BadParameter as error:
+            raise ValueError(f"--{name.replace('_', '-')}: {error.message}") from None
+    return settings
+
+
+def _stored_algorithm(run: Path) -> type[AnyAgent]:
+    stored = read_tree(checkpoint_file(run), ["agent"], ["algorithm"])
+    with interpreting(run):
+        return ALGORITHMS[checks.choice("algorithm", stored["algorithm"], ALGORITHMS)]
 
 
 def _resume_seeds(
-    run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, jobs: int | None, changes: Arguments
+    run: Path,
+    out: Path | None,
+    quiet: bool,
+    eval_episodes: int | None,
+    jobs: int | None,
+    changes: Arguments,
+    typed: Arguments,
 ) -> None:
     config = checked_config(run)
     if config.seeds is None:
@@ -48,8 +74,13 @@ def _resume_seeds(
     if out is not None:
         raise ValueError(f"--out does not apply to several seeds; copy the folder {run}, and resume the copy")
     cluster = changes.pop("cluster", None)
-    arguments = agent_arguments(config, changes, env_flag="--env ")
     algorithm = ALGORITHMS[str(config.algorithm)]
+    changes |= _read_settings(algorithm, typed)
+    lasting = {name: changes[name] for name in changes if name in declared(algorithm.settings_class)}
+    require_changeable(algorithm.settings_class(**config.settings), lasting, Change.ON_LOAD)
+    algorithm.settings_class(**config.settings | lasting)  # A bad value must not reach the config.
+    lasting.pop("threads", None)  # They belong to this machine.
+    arguments = agent_arguments(config, changes, env_flag="--env ")
 
     def agent_for(seed: int, cluster: str | None) -> AnyAgent:
         folder = seed_folder(run, seed)
@@ -58,7 +89,6 @@ def _resume_seeds(
             return _loaded(folder, at_least=arguments.get("total_steps", 0), cluster=cluster, **changes)
         return algorithm(**arguments, seed=seed, cluster=cluster)
 
-    lasting = {name: changes[name] for name in ("total_steps", "tensorboard", "runner") if name in changes}
     updated = dataclasses.replace(config, settings=config.settings | lasting)
     plan = plan_seeds(algorithm, arguments, config.seeds, run, jobs, cluster)
     run_seeds(Training(agent_for, run, quiet, eval_episodes), config.seeds, plan, updated)
@@ -77,16 +107,41 @@ def _resume_seeds(
 @click.option("--eval-episodes", type=click.IntRange(0), help="Episodes to evaluate at the end.  [default: the run's]")
 @jobs_option
 @quiet_option
+@click.pass_context
 def resume(
-    run: Path, out: Path | None, quiet: bool, eval_episodes: int | None, jobs: int | None, **options: Any
+    context: click.Context,
+    run: Path,
+    out: Path | None,
+    quiet: bool,
+    eval_episodes: int | None,
+    jobs: int | None,
+    **options: Any,
 ) -> None:
-    """Continue a run, or all its seeds, from the last checkpoint."""
-    changes = {name: value for name, value in options.items() if value is not None}
+    """Continue a run, or all its seeds, from the last checkpoint.
+
+    Any setting that can change is also a flag, as for `fastrl train`: `fastrl resume RUN --learning-rate 1e-5`.
+    """
+    changes = typed_values(context, options)
+    typed = {name: changes.pop(name) for name in _FURTHER_SETTINGS if name in changes}
     if (run / CONFIG_NAME).exists() and not (run / CHECKPOINT_NAME).exists():
-        _resume_seeds(run, out, quiet, eval_episodes, jobs, changes)
+        _resume_seeds(run, out, quiet, eval_episodes, jobs, changes, typed)
     elif jobs is not None:
         raise ValueError(f"--jobs is for a folder of several seeds, which {run} is not")
     elif out is None and run.is_file() and run.name != CHECKPOINT_NAME:
         raise ValueError(f"{run} is not a run folder's {CHECKPOINT_NAME}; give a new folder with --out")
     else:
+        changes |= _read_settings(_stored_algorithm(run), typed) if typed else {}
         run_one(_loaded(run, **changes), out or (run.parent if run.is_file() else run), quiet, eval_episodes)
+
+
+# Also those that are fixed, so that they get a better answer than "no such option".
+_FURTHER_SETTINGS = {
+    name: field
+    for algorithm in ALGORITHMS.values()
+    for name, field in declared(algorithm.settings_class).items()
+    if name not in {each.name for each in resume.params}
+}
+for _name, _field in _FURTHER_SETTINGS.items():
+    _flag = _name.replace("_", "-")
+    _flags = f"--{_flag}/--no-{_flag}" if _field.type is bool else f"--{_flag}"
+    resume.params.append(click.Option([_flags], default=None, hidden=True))

@@ -1,7 +1,7 @@
 """Rewards that are learned or computed beside the environment's, for any on-policy algorithm."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -29,7 +29,9 @@ class RewardSettings:
         f"""Further rewards: any of {",".join(catalog.KINDS)}, or JSON such as '[{{"kind": "rnd", "scale": 0.5}}]'.""",
         store=catalog.as_stored,
     )
-    use_env_rewards: bool = setting(True, f.flag, "Whether the environment's reward counts beside the reward sources.")
+    use_env_rewards: bool = setting(
+        True, f.flag, "Whether the environment's reward counts beside the reward sources.", change=f.ON_LOAD
+    )
 
 
 def _restore(checkpoint: Tree, policy: Policy, given: object) -> Tree:
@@ -68,6 +70,12 @@ class Rewards:
             self._mixer = run.add(RewardMixer(sources, self.context, settings.use_env_rewards), "reward_sources")
         elif not settings.use_env_rewards:
             raise ValueError("use_env_rewards=False leaves no reward at all; give reward_sources")
+
+    def keep_in_step(self, follow: Callable[[], None]) -> None:
+        """`follow` brings the algorithm's own sources up to date whenever settings have changed."""
+        self._run.keep_in_step(follow)
+        if self._mixer:
+            self._run.keep_in_step(self._mixer.read_scales)
 
     @property
     def sources(self) -> dict[str, RewardSource]:

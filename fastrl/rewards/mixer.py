@@ -67,7 +67,7 @@ class RewardMixer:
                 raise ValueError(f"two reward sources are named {name!r}; give one of them another name")
             self.sources[name] = source
         streams = {name: _stream(name, source) for name, source in self.sources.items()}
-        self._scales = {name: _scale(name, source) for name, source in self.sources.items()}
+        self.read_scales()
         self._handler = RewardHandler(streams, use_env_rewards=use_env_rewards)
         for name, source in self.sources.items():
             source.start(context)
@@ -75,6 +75,9 @@ class RewardMixer:
                 raise TypeError(f"state_dict of the reward source {name} must return a dict, got {reprlib.repr(state)}")
             check_storable(f"the state of {name}", state)
         self._begin()
+
+    def read_scales(self) -> None:
+        self._scales = {name: _scale(name, source) for name, source in self.sources.items()}
 
     def _begin(self) -> None:
         self._batches: list[Steps] = []

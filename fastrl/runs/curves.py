@@ -17,6 +17,7 @@ from fastrl.runs.seed_folders import seed_folders
 BANDS = {"std": "mean ± one standard deviation", "range": "mean, lowest and highest"}
 MAX_FOLDER_DEPTH = 4
 _GRID_POINTS = 2000
+_STRETCHES = 200
 
 
 class Series(NamedTuple):
@@ -104,6 +105,19 @@ def series_of(steps: np.ndarray, x: np.ndarray, y: np.ndarray, smooth: int) -> S
     ends = np.arange(1, len(y) + 1)
     starts = np.maximum(ends - min(smooth, len(y)), 0)
     return Series(steps, x, (sums[ends] - sums[starts]) / (ends - starts))
+
+
+def pooled(steps: np.ndarray, x: np.ndarray, y: np.ndarray, episodes: np.ndarray) -> Series:
+    """From means over each row's new episodes, those over equal stretches of steps. This adds no lag."""
+    counts = np.diff(episodes, prepend=0)
+    known = np.isfinite([steps, x, y]).all(axis=0)
+    if known.sum() <= _STRETCHES or not (counts[known] > 0).all():
+        return series_of(steps, x, y, 1)
+    edges = np.linspace(steps[known].min(), steps[known].max(), _STRETCHES + 1)
+    stretches = np.unique(np.digitize(steps[known], edges[1:-1]), return_inverse=True)[1]
+    weights = counts[known]
+    totals = np.bincount(stretches, weights)
+    return Series(*(np.bincount(stretches, weights * column[known]) / totals for column in (steps, x, y)))
 
 
 def curve_of(name: str, seeds: Sequence[Series], band: str) -> Curve:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 
 from fastrl._base.atomic import replacing
 from fastrl.storage.episodes import EPISODES_NAME, EpisodeLog, StoredEpisodes, header, logged_names, row_type, widened
+
+_SECONDS_BETWEEN_WRITES = 0.1
 
 
 class Earlier(NamedTuple):
@@ -25,8 +28,9 @@ class EpisodesFile:
         self.file = folder / EPISODES_NAME
         self._log = log
         self._dtype = log.dtype
+        self._due_at = 0.0
         self._rows = 0
-        self._last_episode = 0
+        self.last_episode = 0
 
     @contextlib.contextmanager
     def written_anew(self, sources: Sequence[Earlier]) -> Iterator[None]:
@@ -34,13 +38,13 @@ class EpisodesFile:
         types = [*(source.stored.dtype for source in sources), self._log.dtype]
         self._dtype = row_type(list(dict.fromkeys(name for dtype in types for name in logged_names(dtype))))
         self._rows = 0
-        self._last_episode = 0
+        self.last_episode = 0
         with replacing(self.file) as stream:
             for stored, steps in sources:
-                known = self._last_episode
+                known = self.last_episode
                 pieces = (rows[(rows["episode"] > known) & (rows["steps"] <= steps)] for rows in stored.pieces())
                 self._append(stream, pieces)
-            self._append(stream, self._log.after(self._last_episode))
+            self._append(stream, self._log.after(self.last_episode))
             os.fsync(stream.fileno())
             yield
 
@@ -50,7 +54,7 @@ class EpisodesFile:
     def _append(self, stream: BinaryIO, pieces: Iterable[np.ndarray]) -> None:
         """The header counts the rows only once they are there, so the file can be read at any moment."""
         count = self._rows
-        last_episode = self._last_episode
+        last_episode = self.last_episode
         self._header_size = len(header(self._dtype, 0))
         stream.seek(self._size(count))
         for rows in filter(len, pieces):
@@ -61,15 +65,17 @@ class EpisodesFile:
         stream.write(header(self._dtype, count))
         stream.flush()
         self._rows = count
-        self._last_episode = last_episode
+        self.last_episode = last_episode
 
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._log.after(self._last_episode))
+    def catch_up_if_due(self) -> None:
+        """A write costs a fast run's iteration a tenth of its time."""
+        if time.monotonic() >= self._due_at:
+            self.catch_up()
 
     def catch_up(self, *, sync: bool = False) -> None:
         """Log the episodes that have ended since. `sync` waits until all are on the disk."""
-        pieces = self._log.after(self._last_episode)
+        self._due_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
+        pieces = self._log.after(self.last_episode)
         if not pieces and not sync:
             return
         if not self.file.exists() or self.file.stat().st_size < self._size(self._rows):

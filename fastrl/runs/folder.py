@@ -226,8 +226,8 @@ class RunFolder:
         self._logs = _Logs(CsvLog(self._path, run.history), episodes, ChangesFile(self._path, run.changes), tensorboard)
 
     @property
-    def has_all_episodes(self) -> bool:
-        return not self._logs.episodes.is_behind
+    def episodes_written(self) -> int:
+        return self._logs.episodes.last_episode
 
     def record_iteration(self) -> None:
         """Log the history's new rows, and write the best policy and a numbered checkpoint if they are due."""
@@ -275,7 +275,10 @@ class RunFolder:
             error.strerror = f"the run is saved as {spare}, but not in its usual place: {error.strerror}"
             raise
         self._update_logs()
+        with self._unless_held():
+            self._logs.episodes.catch_up()
         self._update_best()
+        self._run.episodes.trim(self.episodes_written)
 
     @contextlib.contextmanager
     def _unless_held(self) -> Iterator[None]:
@@ -294,7 +297,7 @@ class RunFolder:
         with self._unless_held():
             logs.metrics.catch_up(self._history)
         with self._unless_held():
-            logs.episodes.catch_up()
+            logs.episodes.catch_up_if_due()
         with self._unless_held():
             logs.changes.catch_up()
         if self._run.settings.tensorboard:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 MAX_CURVES = 40
 MAX_PANELS = 12
 _FORMATS = (".png", ".svg", ".pdf")
+# Together, they share a scale and say how they differ.
+_RETURNS = {"latest_return": "Episodes as they ended", "episode_return": "Mean of the last 100 episodes"}
 _DASHES = ("-", "--", ":", "-.")
 # Names are the user's text: never mathematics or TeX, and still text in an SVG.
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
@@ -56,9 +58,14 @@ def _figure(
     rows = sum(text.count("\n") + 1 for text in texts.values()) / columns
     figure = Figure(figsize=(8, 1.6 + 2.8 * len(panels) + 0.22 * rows), dpi=130, layout="constrained")
     lines: dict[int, Line2D] = {}
-    for axes, metric in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
+    placed = dict(zip(panels, figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], strict=True))
+    if placed.keys() >= _RETURNS.keys():
+        placed["episode_return"].sharey(placed["latest_return"])
+    for metric, axes in placed.items():
         lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
         axes.set_ylabel(_shown(metric, 35))
+        if metric in _RETURNS and placed.keys() >= _RETURNS.keys():
+            axes.set_title(_RETURNS[metric], loc="left", fontsize="medium")
         axes.grid(alpha=0.25)
         if metric in ("success_rate", "eval_success_rate"):
             axes.set_ylim(-0.03, 1.03)

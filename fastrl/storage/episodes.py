@@ -1,5 +1,6 @@
 """The log of a run's episodes: the latest in memory, and all of them in the run folder's episodes.npy."""
 
+import math
 import os
 import struct
 import tokenize
@@ -112,8 +113,11 @@ class EpisodeLog:
         joined = bytearray().join(piece.view(np.uint8).data for piece in self._pieces)
         return np.frombuffer(joined, self.dtype)[-KEPT_IN_MEMORY:]
 
-    def trim(self) -> None:
+    def trim(self, written: float = math.inf) -> None:
+        """Episodes after that number stay in any case, since the run folder still waits for them."""
         while self._pieces and self._held - len(self._pieces[0]) >= KEPT_IN_MEMORY:
+            if self._pieces[0]["episode"][-1] > written:
+                break
             self._held -= len(self._pieces.pop(0))
 
     def forget_after(self, steps: int) -> None:

@@ -84,6 +84,12 @@ class History(Sequence[Metrics]):
             self._names = self._names + added
             self._values = array.array("d", table.tobytes())
 
+    def last_known(self, name: str, start: int) -> float:
+        """The metric's last value from that row on, or NaN if none of them has it."""
+        column = self.table(start)[:, self._names.index(name)]
+        known = column[~np.isnan(column)]
+        return float(known[-1]) if len(known) else math.nan
+
     def shared_rows(self, other: "History") -> int:
         """How many rows both began with. Timings make those unique to one run."""
         count = min(len(self), len(other))

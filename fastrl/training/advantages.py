@@ -39,7 +39,7 @@ class EntropySettings:
         "regularized",
         f.one_of(("regularized", "max", "no_entropy")),
         "The bonus joins the loss (regularized), the reward (max), or no_entropy.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
     sampled_entropy: bool = setting(
         False,
@@ -114,7 +114,11 @@ class Advantages:
         self._run = run
         self._trainee = trainee
         self._baseline = baseline
-        self._scaler = RewardScaler(lanes or run.settings.num_envs, gamma=run.settings_of(BaselineSettings).gamma)
+        self._scaler = RewardScaler(lanes or run.settings.num_envs)
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        self._scaler.gamma = self._run.settings_of(BaselineSettings).gamma
 
     def estimate(self, batch: Batch, only: np.ndarray | None = None) -> Estimate:
         """Call it once for a batch, since the scale of the rewards learns from it."""

@@ -261,8 +261,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
             try:
                 while run.steps < target and signals.pending is None:
                     self._check_horizon(run.steps)
-                    if folder is None or folder.has_all_episodes:
-                        run.episodes.trim()
+                    run.episodes.trim(folder.episodes_written if folder else math.inf)
+                    rows_before = len(run.history)
                     steps_before = run.steps
                     run.undisturbed_until = run.steps if callback else self._last_quiet_step(target)
                     metrics = self._timed_iteration()
@@ -280,7 +280,10 @@ class Agent(abc.ABC, Generic[SettingsT]):
                         folder.save_if_due()
                     if display:
                         display.target = target
-                        display.update(metrics)
+                        # Of many iterations at once, the last one seldom ends an episode.
+                        display.update(
+                            metrics | {"latest_return": run.history.last_known("latest_return", rows_before)}
+                        )
                     settings = run.settings
                     if callback and not self._goes_on_after(callback, metrics):
                         break

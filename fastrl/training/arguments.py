@@ -34,6 +34,7 @@ def require_known(algorithm: str, settings_class: type, names: Collection[str]) 
 
 
 def require_changeable(settings: RunSettings, changes: Mapping[str, object], soonest: Change) -> None:
+    """A group of settings may have a `check_change(changes)`, which refuses what its fields alone would allow."""
     fields = declared(settings)
     for name, value in changes.items():
         change = fields[name].metadata["change"]
@@ -42,6 +43,9 @@ def require_changeable(settings: RunSettings, changes: Mapping[str, object], soo
         if change == Change.ON_LOAD:
             raise ValueError(f"{name} cannot change in a living agent; save it, and use fastrl.load(path, {name}=...)")
         raise ValueError(f"{name} is fixed once a run has begun; start a new one, perhaps with initial_policy=")
+    for group in type(settings).__mro__:
+        if check_change := vars(group).get("check_change"):
+            check_change(settings, changes)
 
 
 def chosen_preset(algorithm: str, preset: object, source: EnvSource) -> tuple[str | None, Tree]:

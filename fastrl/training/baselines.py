@@ -49,7 +49,7 @@ class BaselineSettings:
     value_hidden: tuple[int, ...] | None = setting(
         None, f.optional(check_hidden), "Sizes of the value network's hidden layers; none means as hidden."
     )
-    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ON_LOAD)
+    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ANY_TIME)
     normalize_rewards: bool = setting(True, f.flag, "Scale rewards by the deviation of their running return.")
 
     def check_together(self) -> None:

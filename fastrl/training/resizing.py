@@ -1,4 +1,6 @@
-"""A stored state, for an agent with another number of environments."""
+"""A stored state, for an agent with another number of environments or other logged keys."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,3 +21,14 @@ def with_new_environments(stored: Tree, fresh: Tree, old: int, new: int) -> Tree
     """All that has a row for each of the `old` environments comes from the state of a `fresh` agent with `new` ones."""
     merged = {name: _merged(stored[name], fresh[name], old, new) for name in ("learner", "parts")}
     return stored | merged | {"envs": fresh["envs"]}
+
+
+def with_logged_keys(stored: Tree, old: Sequence[str], new: Sequence[str]) -> Tree:
+    """The latest episodes have NaN for the `new` keys of log_info that were not among the `old` ones."""
+    if old == new:
+        return stored
+    recent = stored["parts"]["recent"]
+    before, logged, after = np.split(recent["rows"], [2, 2 + len(old)], axis=1)
+    columns = [logged[:, old.index(key)] if key in old else np.full(len(logged), np.nan) for key in new]
+    rows = np.column_stack([before, *columns, after])
+    return stored | {"parts": stored["parts"] | {"recent": recent | {"rows": rows}}}

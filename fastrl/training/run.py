@@ -96,7 +96,8 @@ class Run(Generic[SettingsT]):
         # Each brings what follows from the parts up to date, once those have been loaded.
         self.after_loading: list[Callable[[], None]] = []
         # Each brings what follows from the settings up to date after a change, or raises an error if it cannot.
-        self.after_changes: list[Callable[[], None]] = []
+        # It is told the settings that were given, with the values that they had before.
+        self.after_changes: list[Callable[[Tree], None]] = []
         # Further entries of a checkpoint, which are not state.
         self.attachments: dict[str, Callable[[], Tree | None]] = {}
         # Arguments that no file can hold, besides those among the settings.
@@ -124,16 +125,26 @@ class Run(Generic[SettingsT]):
         before = self._settings
         self.change_settings(**changes)
         try:
-            self._follow_settings()
+            with self.undone_on_failure():
+                self.follow_changes({name: getattr(before, name) for name in changes})
         except BaseException:
             self._settings = before
-            self._follow_settings()
+            for follow in self.after_changes:
+                follow({})
             raise
-        self.changes.note(self.steps, vars(before), {name: getattr(self._settings, name) for name in changes})
 
-    def _follow_settings(self) -> None:
+    def keep_in_step(self, follow: Callable[[], None]) -> None:
+        """Calls it now, and again whenever settings have changed."""
+        follow()
+        self.after_changes.append(lambda _: follow())
+
+    def follow_changes(self, old: Tree) -> None:
+        """Those settings have been given their present values in place of the `old` ones."""
         for follow in self.after_changes:
-            follow()
+            follow(old)
+        if old.keys() & {"observation_clip", "min_observation_std"}:
+            self.adopt_observation_stats()
+        self.changes.note(self.steps, old, {name: getattr(self._settings, name) for name in old})
 
     def settings_of(self, group: type[GroupT]) -> GroupT:
         """That group of the settings. An algorithm that lacks it has its defaults."""

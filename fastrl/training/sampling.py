@@ -28,7 +28,7 @@ class RolloutSettings:
         256,
         f.count,
         "Steps per environment and iteration. For an Env or VectorEnv object, the default keeps an iteration's size.",
-        change=f.ON_LOAD,
+        change=f.ANY_TIME,
     )
 
 
@@ -78,8 +78,12 @@ class Collector:
 
     def __init__(self, run: Run, *, stepped: bool = False) -> None:
         self._run = run
-        self.steps = run.settings_of(RolloutSettings).rollout_steps
         self.engine = run.open_engine(stepped=stepped)
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        run = self._run
+        self.steps = run.settings_of(RolloutSettings).rollout_steps
         run.steps_per_iteration = self.steps * run.settings.num_envs
         require_room_for_epochs(run, run.steps_per_iteration)
 

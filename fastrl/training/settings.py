@@ -73,13 +73,23 @@ class RunSettings:
     activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.")
     normalize_observations: bool = setting(True, f.flag, "Standardise observations by running statistics.")
     observation_clip: float = setting(
-        10.0, f.positive, "Limit on standardised observations.", needs=f.when("normalize_observations")
+        10.0,
+        f.positive,
+        "Limit on standardised observations.",
+        needs=f.when("normalize_observations"),
+        change=f.ANY_TIME,
     )
     min_observation_std: float = setting(
-        1e-4, f.positive, "Floor on the deviation that standardises them.", needs=f.when("normalize_observations")
+        1e-4,
+        f.positive,
+        "Floor on the deviation that standardises them.",
+        needs=f.when("normalize_observations"),
+        change=f.ANY_TIME,
     )
     initial_policy: Policy | str | None = setting(None, f.optional(policy_or_path), "A saved policy to start from.")
-    log_info: tuple[str, ...] = setting((), f.names, "Keys of the info at an episode's end to log, as info/KEY.")
+    log_info: tuple[str, ...] = setting(
+        (), f.names, "Keys of the info at an episode's end to log, as info/KEY.", change=f.ON_LOAD
+    )
     checkpoint_seconds: float = setting(
         60.0, f.non_negative, "Time between checkpoints in a run folder.", change=f.ANY_TIME
     )

@@ -57,7 +57,8 @@ def command_promises():
         yield from (f"{name} has {each.name}" for each in command.params if each.name not in shared_names)
     for name, command in COMMANDS.items():
         yield f"fastrl {name}"
-        yield from (f"fastrl {name} {flag}" for flag in flags_of(shared if name == "train" else command.params))
+        own = shared if name == "train" else [each for each in command.params if not getattr(each, "hidden", False)]
+        yield from (f"fastrl {name} {flag}" for flag in flags_of(own))
 
 
 def promises():

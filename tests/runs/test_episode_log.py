@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import fastrl
+from fastrl.runs.curves import pooled
 from fastrl.storage import episodes
 from tests.training.support import iterate, small_es, small_ppo
 
@@ -107,7 +108,7 @@ def test_missing_episodes_are_pointed_out_and_never_made_up(tmp_path):
 
 
 def test_a_log_that_is_deleted_meanwhile_comes_back(tmp_path):
-    agent = small_es().learn(500, out=tmp_path, callback=lambda *_: (tmp_path / "episodes.npy").unlink())
+    agent = small_es().learn(500, out=tmp_path, callback=lambda *_: (tmp_path / "episodes.npy").unlink(missing_ok=True))
     assert logged(tmp_path) == agent.episodes.tolist()
 
 
@@ -146,3 +147,17 @@ def test_a_subclass_keeps_its_own_attributes():
     agent = small_es()
     agent.episodes = agent.changes = 3
     assert (agent.learn(1).episodes, agent.changes) == (3, 3)
+
+
+def test_a_plot_pools_many_points_by_their_episodes_and_without_lag():
+    steps = np.arange(1.0, 1201)
+    counts = np.tile([1, 0, 3], 400)
+    curve = pooled(steps, steps, np.where(counts, steps, np.nan), counts.cumsum())
+    assert (len(curve.x), curve.y[0]) == (200, (1 + 3 * 3 + 4 + 3 * 6) / 8)
+    assert curve.x.tolist() == curve.y.tolist()
+
+
+def test_the_usual_plot_has_both_returns(cli):
+    last = iterate(small_es(), 2, out="a").history[-1]
+    shown = cli("plot a")[1]
+    assert all(f"{name} {last[name]:.6g} at" in shown for name in ("latest_return", "episode_return"))

@@ -93,7 +93,7 @@ def test_presets_are_valid_go_on_learning_and_have_a_benchmark_row(algorithm):
     [
         ({"learning_rat": 1}, "did you mean 'learning_rate'"),
         ({"learning_rate": float("nan")}, "learning_rate"),
-        ({"learning_rate": "cosine:1,0"}, "linear:START,END"),
+        ({"learning_rate": "sine:1,0"}, "linear:START,END"),
         ({"learning_rate": lambda progress: 1}, "learning_rate"),
         ({"hidden": 64}, "hidden"),
         ({"hidden": (64, 0)}, "hidden"),

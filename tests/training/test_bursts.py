@@ -105,3 +105,9 @@ def test_a_failure_comes_at_its_own_iteration(trouble, lengths):
 def test_what_needs_python_between_iterations_gets_it(settings, lengths):
     assert new_agent("dqn-long-iterations", **settings).learn(200).updates > 0
     assert not lengths
+
+
+def test_progress_shows_an_episode_that_ended_within_a_burst(capsys):
+    agent = new_agent("ddpg").learn(progress=True)
+    assert np.isnan(agent.history[-1]["latest_return"])
+    assert f"(latest {agent.episodes['return'][-1]:.1f})" in capsys.readouterr().err
