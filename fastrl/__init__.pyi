@@ -52,5 +52,8 @@ from .storage.demonstrations.loading import load_demonstrations as load_demonstr
 from .storage.demonstrations.steps import Demonstrations as Demonstrations
 from .storage.episodes import load_episodes as load_episodes
 from .storage.hgail_parameters import load_hgail_parameters as load_hgail_parameters
+from .updates.loss_terms import LossTerm as LossTerm
+from .updates.loss_terms import TermBatch as TermBatch
+from .updates.loss_terms import TermPolicy as TermPolicy
 
 __version__: str

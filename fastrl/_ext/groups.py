@@ -140,7 +140,7 @@ def seat_observation(
 ) -> None:
     """Make a seat ready for `forward_group`. A network with extras takes its whole pass here, on its own."""
     if extras is None:
-        scale_inputs(network, observation, 0, len(observation), work[1 - len(network.layers) % 2])
+        scale_inputs(network, observation, 0, len(network.shift), work[1 - len(network.layers) % 2])
     else:
         forward_with_extras(network, packed, observation, work)
 

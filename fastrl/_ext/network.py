@@ -324,7 +324,7 @@ def forward_with_extras(network: Network, packed: np.ndarray, observation: np.nd
     extras: Any = network.extras
     layers = network.layers
     last = len(network.layers) - 2
-    others = (len(extras.columns) or len(observation)) - extras.leading
+    others = (len(extras.columns) or len(network.shift)) - extras.leading
     chain = last - 2 if extras.cell else last
     x = work[1 - chain % 2]
     y = work[chain % 2]
@@ -363,7 +363,7 @@ def _forward(
 ) -> None:
     # Numba settles this by the argument's type, so that dense networks pay nothing for the others.
     if extras is None:
-        scale_inputs(network, observation, 0, len(observation), work[1 - len(network.layers) % 2])
+        scale_inputs(network, observation, 0, len(network.shift), work[1 - len(network.layers) % 2])
         dense_layers(network.layers, packed, work)
     else:
         forward_with_extras(network, packed, observation, work)
@@ -373,7 +373,7 @@ def _forward(
 def forward(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
     """Leave one observation's outputs in work[0] and the last layer's inputs in work[1], and advance any memory.
 
-    Each row of `work` fits the widest layer and its padding.
+    Each row of `work` fits the widest layer and its padding. The observation may go on beyond the network's inputs.
     """
     _forward(network, network.extras, packed, observation, work)
 

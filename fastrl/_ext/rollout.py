@@ -98,7 +98,7 @@ def forget(work: np.ndarray) -> None:
 
 @inlined
 def record_start(batch: Batch, t: int, env: int, slot: Slot, work: np.ndarray) -> None:
-    copy(slot.observation, batch.observations[t, env])
+    copy(slot.observation[: batch.observations.shape[2]], batch.observations[t, env])
     if len(slot.allowed):
         copy(slot.allowed, batch.masks[t, env])
     if len(work) > MEMORY:
@@ -111,7 +111,7 @@ def record_result(
 ) -> None:
     log_prob, reward, terminated, truncated, age, earned = numbers
     copy(sample, batch.samples[t, env])
-    copy(slot.observation, batch.next_observations[t, env])
+    copy(slot.observation[: batch.observations.shape[2]], batch.next_observations[t, env])
     if len(slot.allowed):
         copy(slot.allowed, batch.next_masks[t, env])
     if len(work) > MEMORY:

@@ -174,7 +174,7 @@ def collect_sampled(
 @inlined
 def _observe(observation: np.ndarray, first: bool, sums: np.ndarray) -> None:
     # Sums about the episode's first observation keep their precision far from zero.
-    for i in range(len(observation)):
+    for i in range(sums.shape[1]):
         stay_scalar()
         if first:
             sums[0, i] = observation[i]

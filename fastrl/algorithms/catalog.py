@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastrl._base import checks
@@ -27,16 +27,20 @@ from fastrl.algorithms.tqc import TQC
 from fastrl.algorithms.trpo import TRPO
 from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
-from fastrl.policies.policy import check_fits
+from fastrl.networks.own import NetworkFunction
+from fastrl.networks.torso import Torso
+from fastrl.policies.policy import actor_of, check_fits, widened
 from fastrl.policies.serialization import policy_from_tree
 from fastrl.storage.changes import Changes
 from fastrl.storage.checkpoints import checkpoint_file, folder_of, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task, warned_of_other_model
+from fastrl.training import own_code
 from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
 from fastrl.training.fields import Change, as_data
 from fastrl.training.resizing import with_logged_keys, with_new_environments
 from fastrl.training.settings import GradientSettings, RunSettings
+from fastrl.updates.loss_terms import LossTerm
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
@@ -83,6 +87,9 @@ def load(
     feedback: Callable[..., object] | None = None,
     expert: object = None,
     reward_sources: object = None,
+    network: NetworkFunction | None = None,
+    value_network: NetworkFunction | None = None,
+    loss_terms: LossTerm | Sequence[LossTerm] | None = None,
     algorithm: type[AnyAgent] | None = None,
     **changes: object,
 ) -> AnyAgent:
@@ -92,7 +99,8 @@ def load(
     settings, such as `learning_rate` or `num_envs`. With another number of environments, new episodes begin.
 
     Loading imports nothing: pass `env` unless the run used an id that is registered by now, and pass again
-    any code of your own that was its `feedback`, `expert` or among its `reward_sources`, or its class as `algorithm`.
+    any code of your own that was its `network`, `value_network`, `feedback` or `expert`, or among its `loss_terms` or
+    `reward_sources`, or its class as `algorithm`.
     It also connects to nothing: without `cluster`, the run goes on locally.
     """
     if algorithm is not None and not (isinstance(algorithm, type) and issubclass(algorithm, Agent)):
@@ -110,6 +118,7 @@ def load(
         stored_env = tree["environment"]
         facts = env_facts(stored_env) if stored_env else {}
         recorded = Changes.from_array(tree.get("changes"))
+        value_torso = Torso.from_tree(tree["value_network"]) if tree.get("value_network") else None
         preset = tree["preset"] and str(tree["preset"])
     named = {"total_steps": total_steps, "threads": threads, "runner": runner}
     changes |= {name: value for name, value in named.items() if value is not None}
@@ -127,13 +136,19 @@ def load(
     for name, value in given.items():
         if value is not None:
             raise ValueError(f"{name} does not apply to {algorithm.__name__}")
+    torso = actor_of(policy).spec.torso
+    code = {"network": network, "value_network": value_network, "loss_terms": loss_terms}
+    arguments |= own_code.restored_code(tree, stored, torso, code)
     arguments[STORED_SPACE] = policy.observation_space
 
     agent = algorithm(**arguments)
     run = agent.run
     num_envs = run.settings.num_envs
     try:
-        check_fits(policy, *run.envs.spaces)
+        check_fits(widened(policy, run.observation_space), *run.envs.spaces)
+        if network:
+            own_code.require_same_network("network", network, torso, run.actor.spec.torso)
+        own_code.require_same_network("value_network", value_network, value_torso, run.value_torso)
         other_model = warned_of_other_model(path, stored_env, run.source, "; training goes on with new episodes")
         with interpreting(path):
             tree = with_logged_keys(tree, stored.log_info, settings.log_info)
@@ -147,6 +162,7 @@ def load(
         raise
     # The settings show what the file holds, except for code that had to be passed again.
     restored = {name for name in algorithm.restored_arguments if getattr(settings, name, None) is None}
+    restored.update(own_code.CODE_SETTINGS)
     shown = {name: value for name, value in vars(settings).items() if name not in restored}
     run.change_settings(**shown | {"num_envs": num_envs})
     run.preset = preset

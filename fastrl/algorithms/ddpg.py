@@ -85,7 +85,7 @@ class DDPGStep:
         actions = self.model.action(actor, inputs)
         q = self.model.q(critics, inputs, actions)[0]
         loss = expert.imitation_loss(actions, q, batch, scalars.imitation_coef) - self.model.mean(q, batch)
-        return Loss.of(loss, policy_loss=loss)
+        return batch.with_terms(Loss.of(loss, policy_loss=loss), actor)
 
     def improve_critics(
         self, state: DDPGState, inputs: Inputs, next_value: Tensor, batch: Transitions, scalars: ActorCriticScalars
@@ -98,14 +98,14 @@ class DDPGStep:
 
     def improve_actor(
         self, state: DDPGState, inputs: Inputs, number: Tensor, batch: Transitions, scalars: ActorCriticScalars
-    ) -> tuple[DDPGState, Tensor]:
-        """The actor's step with that number, after which both targets follow. Also returns its loss."""
+    ) -> tuple[DDPGState, dict[str, Tensor]]:
+        """The actor's step with that number, after which both targets follow. Also returns its metrics."""
         critics = state.critics.weights
         gradient, loss = gradient_of(self.policy_loss, state.actor.weights, critics, inputs, batch, scalars)
         actor = self.model.step_actor(state.actor, gradient, number, scalars.actor)
         actor_target = polyak(state.actor_target, actor.weights, scalars.tau)
         critics_target = polyak(state.critics_target, critics, scalars.tau)
-        return DDPGState(actor, state.critics, actor_target, critics_target), loss.total
+        return DDPGState(actor, state.critics, actor_target, critics_target), loss.metrics
 
     def __call__(
         self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
@@ -114,8 +114,8 @@ class DDPGStep:
         next_actions = self.model.action(state.actor_target, next_inputs)
         (next_value,) = self.model.q(state.critics_target, next_inputs, next_actions)
         state, metrics = self.improve_critics(state, inputs, next_value, batch, scalars)
-        state, policy_loss = self.improve_actor(state, inputs, batch.number, batch, scalars)
-        return state, metrics | {"policy_loss": policy_loss}
+        state, actor_metrics = self.improve_actor(state, inputs, batch.number, batch, scalars)
+        return state, metrics | actor_metrics
 
 
 class DDPGLearner:

@@ -140,5 +140,5 @@ class Diverse(Agent[DiverseSettings]):
         return metrics | {f"episode_return/{i}": _mean_return(rollout.batch) for i, rollout in enumerate(rollouts)}
 
     def tasks(self, run: Run[DiverseSettings]) -> list[Task]:
-        policies: list[Policy] = [run.policy.with_weights(member.policy.weights) for member in self.members]
+        policies: list[Policy] = [self.policy.with_weights(member.policy.weights) for member in self.members]
         return [(policy, run.env, run.source.kwargs) for policy in policies]

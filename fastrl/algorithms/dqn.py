@@ -16,7 +16,7 @@ from fastrl.envs.source import EnvLike
 from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.seam import Outputs
-from fastrl.networks.forward import forward, unflatten
+from fastrl.networks.forward import Weights, forward, unflatten
 from fastrl.networks.spec import NetworkSpec
 from fastrl.options.feedback import RESTORED_FEEDBACK, Feedback, FeedbackSettings, Rate
 from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
@@ -33,6 +33,7 @@ from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.parts import Group
 from fastrl.training.replay import OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
+from fastrl.training.valuation import Valuer
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of
 from fastrl.updates.transitions import ADAM_EPSILON, Transitions, at_actions, polyak
@@ -74,7 +75,7 @@ class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
     )
 
     def check_together(self) -> None:
-        if self.dueling and (not self.hidden or self.hidden[-1] < 2):
+        if self.dueling and not self.network and (not self.hidden or self.hidden[-1] < 2):
             raise ValueError(f"dueling needs a last hidden layer of at least 2 units, got hidden={self.hidden}")
 
 
@@ -97,7 +98,7 @@ class DQNStep:
     double: bool
     dueling: bool
 
-    def q(self, weights: Tensor, inputs: Tensor, scalars: DQNScalars) -> Tensor:
+    def acting_weights(self, weights: Tensor, scalars: DQNScalars) -> Weights:
         named = unflatten(self.spec, weights)
         if self.dueling:
             # The first half of the last layer gives V, and the second half advantages of mean 0.
@@ -107,7 +108,10 @@ class DQNStep:
             named["out/w"] = tf.where(is_value, mean, output - mean)
             if scalars.output_offset is not None:
                 named["out/w"] += scalars.output_offset
-        return forward(self.spec, named, inputs)
+        return named
+
+    def q(self, weights: Tensor, inputs: Tensor, scalars: DQNScalars) -> Tensor:
+        return forward(self.spec, self.acting_weights(weights, scalars), inputs)
 
     def targets(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> Tensor:
         """reward + discount * Q_target(s', the best action that s' allows)"""
@@ -123,7 +127,8 @@ class DQNStep:
         errors = tf.abs(q - targets)
         quadratic = tf.minimum(errors, scalars.huber_delta)
         loss = batch.weighted_mean(quadratic * (errors - 0.5 * quadratic))
-        return Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
+        own = Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
+        return batch.with_terms(own, self.acting_weights(weights, scalars))
 
     def __call__(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> tuple[DQNState, dict[str, Tensor]]:
         targets = self.targets(state, batch, scalars)
@@ -141,6 +146,8 @@ class DuelingHead:
     def __init__(self, run: Run) -> None:
         self._spec = run.actor.spec
         output = self._spec.named(run.weights)["out/w"]
+        if len(output) < 2:
+            raise ValueError("dueling needs a network with at least 2 features")
         rest = output - self._folded(output)
         is_plain = run.initial_policy is not None and np.abs(rest).max() > 1e-5 * np.abs(output).max()
         self.offset = rest if is_plain else np.zeros_like(rest)
@@ -262,6 +269,7 @@ class DQN(Agent[DQNSettings]):
         nets = run.learned.add(Group(), "nets")
         self.learner = DQNLearner(run, nets)
         self.estimate_q = self._estimate_q
+        run.valuer = Valuer(self._expected_returns)
         self.feedback = Feedback(run, self._rate, nets) if self._rate else None
         self._epsilon = run.learned.add(Share(run, "epsilon"))
         self._rl_importance = run.learned.add(Share(run, "rl_importance"))
@@ -349,6 +357,10 @@ class DQN(Agent[DQNSettings]):
         """By default, the KL divergence of epsilon-greedy from greedy."""
         choices = self.run.actor.spec.outputs
         return self.settings.param_noise_target or -math.log(1 - self.epsilon + self.epsilon / choices)
+
+    def _expected_returns(self, query: Query, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        q = self._estimate_q(query, None).reshape(len(query.rows), -1)
+        return q.max(axis=1, where=query.masks if query.masks.size else True, initial=-np.inf), memories
 
     def _estimate_q(self, query: Query, actions: object) -> np.ndarray:
         actor = self._q_actor()

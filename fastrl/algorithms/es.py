@@ -23,8 +23,9 @@ from fastrl.training import fields as f
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import FittingSettings
 from fastrl.training.fields import same_as, setting
+from fastrl.training.own_code import NetworkSettings
 from fastrl.training.run import Run
-from fastrl.training.settings import GrowthSettings, RunSettings, SamplingSettings
+from fastrl.training.settings import GrowthSettings, KeySettings, RunSettings, SamplingSettings
 
 
 def _standardized(scores: np.ndarray) -> np.ndarray:
@@ -82,7 +83,7 @@ def _check_sigma(name: str, value: object) -> Schedule:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ESSettings(CutoffSettings, GrowthSettings, SearchSettings, RunSettings):
+class ESSettings(CutoffSettings, KeySettings, NetworkSettings, GrowthSettings, SearchSettings, RunSettings):
     total_steps: int = same_as(RunSettings, "total_steps", 10_000_000)
     num_envs: int = same_as(RunSettings, "num_envs", 16)
     activation: str = same_as(RunSettings, "activation", "relu")  # With tanh, Pendulum stays in a local optimum.
@@ -230,8 +231,7 @@ class ES(Agent[ESSettings]):
         self._engine = run.open_engine(max_episode_steps=settings.max_episode_steps)
         policy = Policy(
             *self._engine.spaces,
-            hidden=settings.hidden,
-            activation=settings.activation,
+            **run.architecture,
             action_head=settings.action_head,
             clip_actions=settings.clip_actions,
             seed=settings.seed,

@@ -36,7 +36,7 @@ from fastrl.training.demonstrations import (
     expert_steps_of,
 )
 from fastrl.training.fields import same_as, setting
-from fastrl.training.policy_gradient import TargetKLSettings, learn_from
+from fastrl.training.policy_gradient import PlainPolicySettings, TargetKLSettings, learn_from
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
@@ -133,7 +133,7 @@ class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GAILSettings(GrowthSettings, ImageSettings, MemorySettings, ImitationSettings):
+class GAILSettings(PlainPolicySettings, GrowthSettings, ImageSettings, MemorySettings, ImitationSettings):
     critic_convolutions: str | Convolutions | None = setting(
         None, f.optional(check_convolutions), "The critic's, for images; none means as convolutions."
     )

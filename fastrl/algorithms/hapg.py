@@ -21,9 +21,17 @@ from fastrl.training.advantages import explained_variance
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import BaselineSettings, FittingSettings, ValueRateSettings, new_baseline
 from fastrl.training.fields import same_as, setting
+from fastrl.training.own_code import NetworkSettings, ValueNetworkSettings
 from fastrl.training.run import Rollout, Run
 from fastrl.training.sampling import EpisodeSettings, horizon_of, sampling_policy, table_of
-from fastrl.training.settings import GradientSettings, GrowthSettings, RunSettings, SamplingSettings
+from fastrl.training.settings import (
+    GradientSettings,
+    GrowthSettings,
+    KeySettings,
+    RunSettings,
+    SamplingSettings,
+    ValueKeySettings,
+)
 from fastrl.updates.descent import whole_gradient
 from fastrl.updates.divergence import measure_kl
 from fastrl.updates.models import PolicyAndValue, PolicyModel
@@ -36,6 +44,10 @@ _NO_BONUS = Coefficients(entropy_coef=0.0)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HAPGSettings(
     RewardSettings,
+    ValueKeySettings,
+    KeySettings,
+    ValueNetworkSettings,
+    NetworkSettings,
     GrowthSettings,
     LineSearchSettings,
     TrustRegionSettings,

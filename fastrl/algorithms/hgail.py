@@ -133,6 +133,7 @@ def _levels_above(run: Run[HGAILSettings]) -> list[Policy]:
             code_space,
             hidden=settings.hidden,
             activation=settings.activation,
+            layer_norm=settings.layer_norm,
             orthogonal_init=settings.orthogonal_init,
             value_head=settings.baseline == "shared",
             seed=int(run.rng("levels", i).integers(2**63)),

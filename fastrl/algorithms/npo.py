@@ -28,6 +28,7 @@ from fastrl.training.policy_gradient import (
     KLSettings,
     LearnerClass,
     LossClass,
+    PlainPolicySettings,
     PolicyGradientSettings,
     PolicyOptimization,
     TargetKLSettings,
@@ -89,7 +90,9 @@ class OptimizationSettings(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NPOSettings(GrowthSettings, ImageSettings, MemorySettings, ChoiceSettings, OptimizationSettings):
+class NPOSettings(
+    PlainPolicySettings, GrowthSettings, ImageSettings, MemorySettings, ChoiceSettings, OptimizationSettings
+):
     pass
 
 

@@ -16,7 +16,15 @@ from fastrl.training.advantages import Advantages, EntropySettings, entropy_bonu
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import Baseline, new_baseline
 from fastrl.training.fields import same_as, setting
-from fastrl.training.policy_gradient import KLSettings, PolicyAdam, PolicyGradientSettings, TargetKLSettings, model_of
+from fastrl.training.policy_gradient import (
+    KLSettings,
+    PlainPolicySettings,
+    PolicyAdam,
+    PolicyGradientSettings,
+    TargetKLSettings,
+    model_of,
+    with_any_terms,
+)
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
@@ -37,6 +45,7 @@ class PPOSettings(
     AdversarySettings,
     RelearningSettings,
     RewardSettings,
+    PlainPolicySettings,
     GrowthSettings,
     ImageSettings,
     MemorySettings,
@@ -142,7 +151,7 @@ class PPO(Agent[PPOSettings]):
         self.rewards = Rewards(run)
         self.baseline = run.learned.add(new_baseline(run, run, jointly=True))
         self.advantages = run.add(Advantages(run, run, self.baseline), "reward_scaler")
-        loss = PPOLoss(model_of(run, self.baseline), entropy_bonus(run.settings))
+        loss = with_any_terms(run, PPOLoss(model_of(run, self.baseline), entropy_bonus(run.settings)))
         self.learner = run.learned.add(PPOLearner(run, run, self.baseline, loss))
         self.adversary = Adversary.if_enabled(run, loss.model, self.learner.adam)
         self.student = Student.if_enabled(run, self.collector.engine, self.baseline, loss, self.learner.adam)

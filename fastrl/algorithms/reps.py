@@ -23,14 +23,24 @@ from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.agent import Agent
 from fastrl.training.fields import same_as, setting
+from fastrl.training.own_code import LossTermSettings, NetworkSettings
 from fastrl.training.run import Rollout, Run
 from fastrl.training.sampling import EpisodeSettings, horizon_of, sampling_policy, table_of
-from fastrl.training.settings import GradientSettings, GrowthSettings, MemorySettings, RunSettings, SamplingSettings
+from fastrl.training.settings import (
+    GradientSettings,
+    GrowthSettings,
+    KeySettings,
+    MemorySettings,
+    RunSettings,
+    SamplingSettings,
+)
 from fastrl.updates.descent import whole_gradient
 from fastrl.updates.divergence import measure_kl
 from fastrl.updates.lbfgs import lbfgs
+from fastrl.updates.loss_terms import Terms
 from fastrl.updates.losses import Loss
 from fastrl.updates.models import PolicyModel
+from fastrl.updates.policy_gradient import with_terms
 from fastrl.updates.tables import Minibatch
 
 # Directions in which the features, each of size 1, have a lower variance than this are rounding noise.
@@ -42,7 +52,16 @@ _MOST_WIDENINGS = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class REPSSettings(
-    RewardSettings, GrowthSettings, MemorySettings, EpisodeSettings, SamplingSettings, GradientSettings, RunSettings
+    RewardSettings,
+    LossTermSettings,
+    KeySettings,
+    NetworkSettings,
+    GrowthSettings,
+    MemorySettings,
+    EpisodeSettings,
+    SamplingSettings,
+    GradientSettings,
+    RunSettings,
 ):
     hidden: tuple[int, ...] = same_as(RunSettings, "hidden", (32, 32))
     min_steps: int = setting(
@@ -274,19 +293,21 @@ class WeightedLikelihood:
     """-mean(importance * log p), plus policy_l2 times the average of each weight tensor's mean square."""
 
     policy: PolicyModel
+    terms: Terms | None = None
 
     def __call__(self, weights: Tensor, batch: Minibatch, policy_l2: Tensor) -> Loss:
         actions, _ = self.policy(weights, batch)
         squares = [tf.reduce_mean(tf.square(part)) for part in unflatten(self.policy.spec, weights).values()]
         penalty = policy_l2 * tf.add_n(squares) / len(squares)
         loss = batch.mean(penalty - batch.importance * actions.log_prob(batch.actions))
-        return Loss.of(loss, policy_loss=loss, entropy=batch.mean(actions.entropy()))
+        fit = Loss.of(loss, policy_loss=loss, entropy=batch.mean(actions.entropy()))
+        return with_terms(self.terms, fit, weights, batch) if self.terms else fit
 
 
 def imitate(run: Run[REPSSettings], batch: Batch, importance: np.ndarray) -> Metrics:
     """Fits the policy to the weighted steps, by L-BFGS."""
     table = table_of(run, run.actor, batch, importance=importance)
-    loss = WeightedLikelihood(PolicyModel.of(run.actor))
+    loss = WeightedLikelihood(PolicyModel.of(run.actor), run.terms)
 
     def value_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         gradient = whole_gradient(run.runner, loss, table, weights, run.settings.policy_l2)

@@ -89,7 +89,7 @@ class SACStep:
         entropy = -tf.reduce_mean(log_prob)
         imitation = expert.imitation_loss(actions, q, batch, scalars.shared.imitation_coef)
         loss = imitation - tf.reduce_mean(q) - alpha * entropy
-        return Loss.of(loss, policy_loss=loss, entropy=entropy)
+        return batch.with_terms(Loss.of(loss, policy_loss=loss, entropy=entropy), actor)
 
     def __call__(self, state: SACState, batch: Transitions, scalars: SACScalars) -> tuple[SACState, dict[str, Tensor]]:
         model = self.model

@@ -17,6 +17,7 @@ from fastrl.training.replay import Sample
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
+from fastrl.updates.loss_terms import Terms
 from fastrl.updates.transitions import Minibatches, Transitions
 
 
@@ -51,6 +52,21 @@ def with_delay_and_smoothing(sample: Sample) -> Minibatches:
     )
 
 
+def _actor_metric_names(terms: Terms | None) -> list[str]:
+    return ["policy_loss", *(terms.metric_names if terms else ())]
+
+
+def while_waiting(batch: Transitions) -> dict[str, Tensor]:
+    """The actor's metrics in an update that leaves it alone."""
+    return {name: tf.constant(0.0) for name in _actor_metric_names(batch.terms)}
+
+
+def despite_waiting(sample: Sample, outputs: Outputs) -> Outputs:
+    """Means are taken over all updates, the waiting ones included, so the actor's metrics make up for those."""
+    delay = sample.run.settings_of(DelaySettings).policy_delay
+    return outputs | {name: outputs[name] * delay for name in _actor_metric_names(sample.run.terms)}
+
+
 @dataclasses.dataclass(frozen=True)
 class TD3Step:
     """One update of algorithm 1. The batch brings `target_noise` and `actor_number`."""
@@ -68,15 +84,15 @@ class TD3Step:
         next_value = self.model.least_q(state.critics_target, next_inputs, next_actions)
         state, metrics = ddpg.improve_critics(state, inputs, next_value, batch, scalars)
 
-        def move() -> tuple[AdamState, Tensor, Tensor, Tensor]:
-            moved, loss = ddpg.improve_actor(state, inputs, batch.actor_number, batch, scalars)
-            return moved.actor, moved.actor_target, moved.critics_target, loss
+        def move() -> tuple[AdamState, Tensor, Tensor, dict[str, Tensor]]:
+            moved, actor_metrics = ddpg.improve_actor(state, inputs, batch.actor_number, batch, scalars)
+            return moved.actor, moved.actor_target, moved.critics_target, actor_metrics
 
-        def wait() -> tuple[AdamState, Tensor, Tensor, Tensor]:
-            return state.actor, state.actor_target, state.critics_target, tf.constant(0.0)
+        def wait() -> tuple[AdamState, Tensor, Tensor, dict[str, Tensor]]:
+            return state.actor, state.actor_target, state.critics_target, while_waiting(batch)
 
-        actor, actor_target, critics_target, policy_loss = tf.cond(batch.actor_number > 0, move, wait)
-        return DDPGState(actor, state.critics, actor_target, critics_target), metrics | {"policy_loss": policy_loss}
+        actor, actor_target, critics_target, actor_metrics = tf.cond(batch.actor_number > 0, move, wait)
+        return DDPGState(actor, state.critics, actor_target, critics_target), metrics | actor_metrics
 
 
 class TD3Learner:
@@ -87,9 +103,7 @@ class TD3Learner:
 
     def learn(self, sample: Sample) -> Outputs:
         scalars = self.networks.scalars(sample, expert.imitation_coef(self.run, sample))
-        outputs = self.networks.update(self.step, with_delay_and_smoothing(sample), scalars)
-        # Its mean is taken over all updates, the waiting ones included.
-        return outputs | {"policy_loss": outputs["policy_loss"] * self.run.settings.policy_delay}
+        return despite_waiting(sample, self.networks.update(self.step, with_delay_and_smoothing(sample), scalars))
 
 
 @DDPG.register

@@ -9,13 +9,14 @@ from fastrl._base.buffers import frozen
 from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl.algorithms.ddpg import DDPGSettings
-from fastrl.algorithms.td3 import DelaySettings, with_delay_and_smoothing
+from fastrl.algorithms.td3 import DelaySettings, despite_waiting, while_waiting, with_delay_and_smoothing
 from fastrl.envs.source import EnvLike
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.player.rows import RowProgram
 from fastrl.graphs.seam import Outputs
 from fastrl.networks.embeddings import EmbeddingNetworks, uniform_weights
 from fastrl.networks.spec import check_hidden
+from fastrl.networks.torso import Torso
 from fastrl.options.policy_checkpoints import PolicyCheckpoints, PolicyCheckpointSettings
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, Query, actor_of, architecture_of
@@ -30,6 +31,7 @@ from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.replay import OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
+from fastrl.training.valuation import Valuer
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of
 from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
@@ -40,9 +42,16 @@ _NO_RANGE = (1e30, -1e30)
 _PROGRAM = "_stored_program"
 
 
+def _no_network(name: str, value: object) -> None:
+    """That of an initial policy is TD7's own encoder, which the sizes describe."""
+    if not isinstance(value, Torso | None):
+        raise ValueError(f"TD7 is made of its own encoders and networks, so it takes no {name}; use TD3, SAC or TQC")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD7Settings(PolicyCheckpointSettings, DelaySettings, OffPolicySettings):
     hidden: tuple[int, ...] = same_as(OffPolicySettings, "hidden", (256, 256))
+    network: None = setting(None, _no_network, "TD7 takes no network of your own.")
     normalize_observations: bool = same_as(OffPolicySettings, "normalize_observations", False)
     learning_rate: Schedule = same_as(OffPolicySettings, "learning_rate", 3e-4)
     learning_starts: int = same_as(OffPolicySettings, "learning_starts", 25_000)
@@ -122,10 +131,14 @@ class TD7Step:
         priorities = tf.maximum(tf.maximum(first, second), 1.0)
         return Loss.of(loss, value_loss=loss / 2, q_mean=tf.reduce_mean(estimates[0]), errors=priorities)
 
-    def policy_loss(self, actor: Tensor, critics: Tensor, encoders: Tensor, inputs: Tensor, embedding: Tensor) -> Loss:
+    def policy_loss(
+        self, actor: Tensor, critics: Tensor, encoders: Tensor, inputs: Tensor, embedding: Tensor, batch: Transitions
+    ) -> Loss:
         """Minus the mean of both critics. The gradient also flows through the embedding of the action."""
         actions = self.model.action(actor, inputs, embedding)
-        return Loss.of(-tf.reduce_mean(tf.add_n(self.model.q(critics, encoders, inputs, embedding, actions))) / 2)
+        loss = -tf.reduce_mean(tf.add_n(self.model.q(critics, encoders, inputs, embedding, actions))) / 2
+        acting = tf.concat([encoders[: self.model.state_encoder.size], actor], axis=0)
+        return batch.with_terms(Loss.of(loss, policy_loss=loss), acting)
 
     def with_moved_targets(self, state: TD7State, tau: Tensor) -> TD7State:
         return state._replace(
@@ -154,15 +167,19 @@ class TD7Step:
         )
         critics = state.critics.step(gradient, batch.number, scalars.critics, ADAM_EPSILON)
 
-        def improve_actor() -> tuple[AdamState, Tensor]:
-            slope, loss = gradient_of(self.policy_loss, state.actor.weights, critics.weights, fixed, inputs, embedding)
-            return state.actor.step(slope, batch.actor_number, scalars.actor, ADAM_EPSILON), loss.total
+        def improve_actor() -> tuple[AdamState, dict[str, Tensor]]:
+            slope, loss = gradient_of(
+                self.policy_loss, state.actor.weights, critics.weights, fixed, inputs, embedding, batch
+            )
+            return state.actor.step(slope, batch.actor_number, scalars.actor, ADAM_EPSILON), loss.metrics
 
-        actor, policy_loss = tf.cond(batch.actor_number > 0, improve_actor, lambda: (state.actor, tf.constant(0.0)))
+        actor, actor_metrics = tf.cond(
+            batch.actor_number > 0, improve_actor, lambda: (state.actor, while_waiting(batch))
+        )
         new = state._replace(actor=actor, critics=critics, encoders=encoders, target_range=tf.stack([least, greatest]))
         # Only what may move goes through the condition, since all that does is copied.
         moved = tf.cond(batch.targets_move, lambda: self.with_moved_targets(new, scalars.tau)[3:], lambda: new[3:])
-        metrics = encoder_loss.metrics | value_loss.metrics | {"policy_loss": policy_loss}
+        metrics = encoder_loss.metrics | value_loss.metrics | actor_metrics
         return TD7State(actor, critics, encoders, *moved), metrics
 
 
@@ -219,7 +236,7 @@ class TD7Learner:
         )
         outputs = self.nets.update(self.step, minibatches, scalars)
         self.run.updates += minibatches.count
-        return outputs | {"policy_loss": outputs["policy_loss"] * settings.policy_delay}
+        return despite_waiting(sample, outputs)
 
     def acting_weights(self) -> np.ndarray:
         state = self.nets.state
@@ -264,6 +281,7 @@ class TD7(Agent[TD7Settings]):
         run.start(policy)
         self.learner = TD7Learner(run, model)
         self.estimate_q = self.learner.q
+        run.valuer = Valuer(lambda query, memories: (self.learner.q(query, None).ravel(), memories))
         self._explored_with: tuple[TD7State, Actor] | None = None
         self.explorer = run.add(Explorer(run, self._exploration), "exploration")
         self.replay = Replay(run, engine, self.explorer)

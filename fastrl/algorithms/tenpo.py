@@ -279,6 +279,7 @@ class TENPO(Agent[TENPOSettings]):
                 engines.append(opened.enter_context(contextlib.closing(engine)))
             self.horizon = max(horizon_of(run, source, self._episodes) for source in sources)
             run.envs = self.engines = TaskEngines(engines, settings.latent_size)
+            run.observation_space = self.engines.task_spaces[0]
             opened.pop_all()
 
     def _numbered(self, description: object) -> tuple[int, ...]:

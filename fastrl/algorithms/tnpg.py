@@ -11,7 +11,7 @@ from fastrl.training.advantages import EntropySettings
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import ValueRateSettings
 from fastrl.training.fields import same_as
-from fastrl.training.policy_gradient import PolicyGradientSettings, PolicyOptimization, learn_from
+from fastrl.training.policy_gradient import PlainPolicySettings, PolicyGradientSettings, PolicyOptimization, learn_from
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
@@ -20,6 +20,7 @@ from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettin
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TNPGSettings(
     RewardSettings,
+    PlainPolicySettings,
     GrowthSettings,
     ImageSettings,
     MemorySettings,

@@ -17,7 +17,13 @@ from fastrl.training.advantages import EntropySettings
 from fastrl.training.agent import Agent
 from fastrl.training.baselines import Baseline, ValueRateSettings
 from fastrl.training.fields import setting
-from fastrl.training.policy_gradient import PolicyGradientSettings, PolicyOptimization, learn_from, loss_scalars
+from fastrl.training.policy_gradient import (
+    PlainPolicySettings,
+    PolicyGradientSettings,
+    PolicyOptimization,
+    learn_from,
+    loss_scalars,
+)
 from fastrl.training.run import Run
 from fastrl.training.sampling import Collector, RolloutSettings, sampling_policy
 from fastrl.training.settings import GrowthSettings, ImageSettings, MemorySettings
@@ -83,6 +89,7 @@ class PenaltySettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TRPOSettings(
     RewardSettings,
+    PlainPolicySettings,
     GrowthSettings,
     ImageSettings,
     MemorySettings,

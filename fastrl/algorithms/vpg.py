@@ -13,6 +13,7 @@ from fastrl.training.baselines import Baseline, FittingSettings, ValueRateSettin
 from fastrl.training.fields import same_as
 from fastrl.training.policy_gradient import (
     KLSettings,
+    PlainPolicySettings,
     PolicyAdam,
     PolicyGradientSettings,
     PolicyOptimization,
@@ -32,6 +33,7 @@ from fastrl.updates.tables import Minibatch, Table
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VPGSettings(
     RewardSettings,
+    PlainPolicySettings,
     GrowthSettings,
     ImageSettings,
     MemorySettings,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import reprlib
 import types
@@ -16,6 +17,7 @@ from fastrl.envs.source import ENGINES
 from fastrl.envs.spaces import Options
 from fastrl.runs.config import parse_env_kwargs
 from fastrl.training.fields import fields_of
+from fastrl.training.own_code import CODE_SETTINGS
 
 # Keyword arguments by name, as flags and config files give them.
 Arguments = dict[str, Any]
@@ -87,12 +89,38 @@ class SettingType(click.ParamType):
                     return value.lower() == "true"
                 if kind in (int, float, str):
                     return _whole_number(value) if kind is int else kind(value)
+        if typing.get_origin(self.kinds[0]) is Callable:
+            return value  # Its setting's own check says that only a flag can name code.
         self.fail(f"expected {self._expected()}, got {reprlib.repr(value)}", param, ctx)
 
     def _expected(self) -> str:
         if self.name == "list":
             return "a list such as 64,64" if typing.get_args(self.kinds[0])[0] is int else "a list as a,b or as JSON"
         return {"integer": "a whole number", "boolean": "true or false"}.get(self.name, "a number")
+
+
+class _CodeType(click.ParamType):
+    """Imports what the user has typed. No file's text may come here."""
+
+    name = "module:name"
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        module, _, attribute = str(value).partition(":")
+        if not all(word.isidentifier() for word in (*module.split("."), attribute)) or module.endswith(".py"):
+            self.fail(f"expected MODULE:NAME, such as nets:residual for nets.py; got {reprlib.repr(value)}", param, ctx)
+        try:
+            members = vars(importlib.import_module(module))
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):  # The module's own import failed.
+                raise
+            self.fail(f"there is no module {module!r} in this folder or among the installed ones", param, ctx)
+        if attribute not in members:
+            self.fail(f"{module} has no {attribute!r}; {checks.suggestion(attribute, members)}", param, ctx)
+        return members[attribute]
+
+
+def flag_type(field: dataclasses.Field[object]) -> click.ParamType:
+    return _CodeType() if field.name in CODE_SETTINGS else SettingType(field.type)
 
 
 def _setting_option(field: dataclasses.Field[object]) -> click.Option:
@@ -102,7 +130,7 @@ def _setting_option(field: dataclasses.Field[object]) -> click.Option:
     about = f"{field.metadata['help']}  [default: {shown}]"
     if field.type is bool:
         return click.Option([f"--{flag}/--no-{flag}"], default=None, help=about)
-    return click.Option([f"--{flag}"], type=SettingType(field.type), help=about)
+    return click.Option([f"--{flag}"], type=flag_type(field), help=about)
 
 
 def setting_options(settings_class: type) -> list[click.Option]:

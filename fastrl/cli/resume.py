@@ -16,6 +16,7 @@ from fastrl.cli.options import (
     cluster_option,
     env_option,
     env_options,
+    flag_type,
     jobs_option,
     quiet_option,
     typed_values,
@@ -31,6 +32,7 @@ from fastrl.storage.checkpoints import CHECKPOINT_NAME, checkpoint_file, interpr
 from fastrl.training.agent import AnyAgent
 from fastrl.training.arguments import require_changeable, require_known
 from fastrl.training.fields import Change, declared
+from fastrl.training.own_code import CODE_SETTINGS
 
 
 def _loaded(run: Path, at_least: int = 0, **changes: Any) -> AnyAgent:
@@ -45,7 +47,7 @@ def _read_settings(algorithm: type[AnyAgent], typed: Arguments) -> Arguments:
     settings = {}
     for name, text in typed.items():
         try:
-            settings[name] = SettingType(fields[name].type).convert(text, None, None)
+            settings[name] = flag_type(fields[name]).convert(text, None, None)
         except click.BadParameter as error:
             raise ValueError(f"--{name.replace('_', '-')}: {error.message}") from None
     return settings
@@ -76,7 +78,9 @@ def _resume_seeds(
     cluster = changes.pop("cluster", None)
     algorithm = ALGORITHMS[str(config.algorithm)]
     changes |= _read_settings(algorithm, typed)
-    lasting = {name: changes[name] for name in changes if name in declared(algorithm.settings_class)}
+    lasting = {
+        name: changes[name] for name in changes if name in declared(algorithm.settings_class).keys() - CODE_SETTINGS
+    }
     require_changeable(algorithm.settings_class(**config.settings), lasting, Change.ON_LOAD)
     algorithm.settings_class(**config.settings | lasting)  # A bad value must not reach the config.
     lasting.pop("threads", None)  # They belong to this machine.

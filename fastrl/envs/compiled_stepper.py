@@ -22,21 +22,25 @@ class CompiledStepper(Stepper):
     def close(self) -> None:
         """There is nothing to release."""
 
+    def _rows(self) -> np.ndarray:
+        """Any parts that are left out come last."""
+        return self._episodes.observations[:, : self._observations.size].copy()
+
     def _reset(self, reset_seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         for env, seed in enumerate(reset_seeds):
             self._episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
         self._lockstep.advance(np.ones(self.num_envs, bool))
-        return self._episodes.observations.copy(), self.allowed()
+        return self._rows(), self.allowed()
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         valid = np.ones(self.num_envs, bool) if active is None else active.copy()
         rewards, terminated, truncated = self._lockstep.advance(~valid, actions)
-        successors = self._episodes.observations.copy()
+        successors = self._rows()
         successor_masks = self.allowed()
         info = self._runtime.info(self._episodes.states[:, self._runtime.layout.logged_columns], self.info_keys)
         if (ended := terminated | truncated).any():
             self._lockstep.advance(ended)
-        observations = self._episodes.observations.copy()
+        observations = self._rows()
         masks = self.allowed()
         return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks)
 

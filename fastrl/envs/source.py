@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from fastrl._base import checks
 from fastrl._base.threads import thread_count
 from fastrl.envs import registry
 from fastrl.envs.compiled import EnvDefinition, layout_for
+from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
 from fastrl.envs.mujoco.library import NoTwinError
@@ -23,7 +25,7 @@ from fastrl.envs.mujoco.models import with_usable_xml_file, xml_path
 from fastrl.envs.mujoco.own_model import MujocoEnv
 from fastrl.envs.mujoco.rendering import RenderedEnv
 from fastrl.envs.mujoco.tasks import TASKS
-from fastrl.envs.spaces import Options, ordered_like
+from fastrl.envs.spaces import Options, only_parts, ordered_like
 from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
 from fastrl.envs.time_limits import declared_limit
 from fastrl.envs.vector_stepper import VectorStepper
@@ -65,7 +67,7 @@ def _make_wrapped(make: Callable[[], gymnasium.Env], wrapper: _Wrap) -> gymnasiu
 
 
 class EnvSource:
-    """An environment as the user gave it. It is `compiled`, or else `open` steps it in Python."""
+    """An environment as the user gave it. It may be `compiled`, and `open` steps it from Python."""
 
     def __init__(
         self, env: EnvLike, env_kwargs: Mapping[str, Any] | None = None, engine: str = "auto", workers: int = 0
@@ -85,6 +87,7 @@ class EnvSource:
         self._owned = False
         self._robot: MujocoEnv | None = None  # which Python steps, and so can draw
         self._part_order: gymnasium.Space | None = None
+        self._kept_parts: Mapping[str, Sequence[str]] = {}
         if isinstance(env, str):
             self._from_id(env, engine)
         elif isinstance(env, _EnvObject):
@@ -126,6 +129,19 @@ class EnvSource:
         ):
             ordered = ordered_like(self.compiled.observation_space, space)
             self.compiled = dataclasses.replace(self.compiled, observation_space=ordered)
+
+    def keep_parts(self, keys: Mapping[str, Sequence[str]]) -> None:
+        """Leave out all other parts of Dict observations. The keys come by the name of the argument that gave them."""
+        self._kept_parts = keys
+        if self.compiled:  # It fills in all its parts, so those that are kept come first.
+            space = self.compiled.observation_space
+            self.part_order = gymnasium.spaces.Dict([*{**self.kept(space), **space}.items()])  # type: ignore[dict-item]
+
+    def kept(self, space: gymnasium.Space) -> gymnasium.Space:
+        """What is left of the environment's observation space."""
+        for name, keys in self._kept_parts.items():
+            only_parts(space, keys, name)
+        return only_parts(space, [*dict.fromkeys(itertools.chain(*self._kept_parts.values()))] or None)
 
     def _given_limit(self) -> int | None:
         """What is known without making an environment."""
@@ -234,12 +250,18 @@ class EnvSource:
     def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
         stepper = self._new_stepper(num_envs, info_keys)
         self.time_limit = self.time_limit or stepper.time_limit
-        if self.part_order is not None:
-            stepper.order_like(self.part_order)
+        try:
+            space = self.kept(stepper.observation_space)
+            stepper.observe(space if self.part_order is None else ordered_like(space, self.part_order))
+        except BaseException:
+            stepper.close()
+            raise
         self.part_order = stepper.observation_space  # Later ones, also in other processes, must agree with this.
         return stepper
 
     def _new_stepper(self, num_envs: int, info_keys: Sequence[str]) -> Stepper:
+        if self.compiled:
+            return CompiledStepper(self.compiled, num_envs, info_keys)
         if isinstance(self._instance, VectorEnv):
             return VectorStepper(self._instance, info_keys, self._owned)
         if self._factory and self.workers:

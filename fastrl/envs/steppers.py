@@ -11,7 +11,7 @@ import numpy as np
 from fastrl._base.errors import NonFiniteError
 from fastrl.envs import results, time_limits
 from fastrl.envs.masks import MaskCodec
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, ordered_like
+from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.envs.workers import Workers, shares
 
 
@@ -37,7 +37,6 @@ class Stepper(abc.ABC):
         self.time_limit = time_limit
         self.observation_space, self.action_space = spaces
         self.info_keys = info_keys
-        self._observations = ObservationCodec(self.observation_space)
         self._actions = ActionCodec(self.action_space)
         self._masks = MaskCodec(self.action_space)
 
@@ -45,10 +44,15 @@ class Stepper(abc.ABC):
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         return self.observation_space, self.action_space
 
-    def order_like(self, space: gymnasium.Space) -> None:
-        """Flatten the parts of Dict observations in the order that they have in `space`."""
-        self.observation_space = ordered_like(self.observation_space, space)
-        self._observations = ObservationCodec(self.observation_space)
+    @functools.cached_property
+    def _observations(self) -> ObservationCodec:
+        """Not made at once, since parts that it would refuse may yet be left out."""
+        return ObservationCodec(self.observation_space)
+
+    def observe(self, space: gymnasium.Space) -> None:
+        """Flatten only the parts of observations that `space` has, and in its order."""
+        self._observations = ObservationCodec(space)
+        self.observation_space = space
 
     def reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Start new episodes in the first len(seeds) environments, or in all where that is the only way.
@@ -183,11 +187,11 @@ class WorkerStepper(Stepper):
         everyone = dict.fromkeys(self._shares, ())
         spaces = _common_spaces(self._workers.call("spaces", everyone))
         super().__init__(num_envs, spaces, info_keys, time_limits.longest(self._workers.call("time_limit", everyone)))
-        self.order_like(self.observation_space)  # Each worker has made its own, perhaps from a set.
 
-    def order_like(self, space: gymnasium.Space) -> None:
-        super().order_like(space)
-        self._workers.call("order_like", dict.fromkeys(self._shares, (space,)))
+    def observe(self, space: gymnasium.Space) -> None:
+        """Each worker has made its own space, perhaps from a set, so this is needed even if nothing is left out."""
+        super().observe(space)
+        self._workers.call("observe", dict.fromkeys(self._shares, (space,)))
 
     def close(self) -> None:
         self._workers.close()

@@ -10,12 +10,14 @@ import numpy as np
 from fastrl._base import user_lines
 from fastrl.graphs.library import Tensor, tf
 
+# Few layers have this many units, so in a trial an axis of this length is very likely the rows.
+TRIAL_ROWS = 7
 # TensorFlow's own words for these mistakes advise AutoGraph or eager execution, which are no remedy here.
 _ADVICE = {
     "as a Python `bool`": "a tensor has no value while it is traced; choose with tf.where in place of if, and or max()",
     "to a numpy array": "NumPy cannot compute with a tensor; use TensorFlow's operation of that name",
     "has no attribute 'numpy'": "a tensor has no value while it is traced; use TensorFlow's operations on it",
-    "not SymbolicTensor": "the math module cannot compute with a tensor; use TensorFlow's operation of that name",
+    "Tensor' object cannot be interp": "Python and its math module cannot compute with a tensor; use TensorFlow",
     "not 'SymbolicTensor'": "a tensor has no value while it is traced; use TensorFlow's operations on it",
     "Iterating over a symbolic": "a tensor cannot be looped over; use tf.unstack, or operate on all its rows at once",
     "does not support item assignment": "a tensor never changes; make a new one with tf.concat or tf.where",
@@ -50,14 +52,14 @@ def concrete(function: Callable[..., object], *shapes: Sequence[int]) -> Tensor:
     return tf.function(function, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
 
 
-def refuse_state(role: str, graph: Tensor, instead_of_variables: str) -> None:
+def refuse_state(role: str, graph: Tensor, instead_of_variables: str, instead_of_noise: str = "") -> None:
     """A function that draws random numbers or reads variables would not give the same twice."""
     for operation in graph.get_operations():
         where = place_of(operation)
         if any(tensor.dtype == tf.resource for tensor in operation.inputs):
             raise TypeError(f"{role} reads a tf.Variable{where}, which fastrl cannot save; {instead_of_variables}")
         if operation.type.startswith(("Random", "TruncatedNormal", "Multinomial")):
-            raise ValueError(f"{role} draws random numbers{where}, so it could not be repeated or resumed")
+            raise ValueError(f"{role} draws random numbers{where}, which no resume would repeat{instead_of_noise}")
 
 
 def ancestors_of(tensor: Tensor) -> set[Tensor]:
@@ -86,3 +88,26 @@ def fingerprints(graph: Tensor) -> list[str]:
             digest.update(np.asarray(captured[operation]).tobytes())
         digests.append(digest.hexdigest())
     return digests
+
+
+def require_same(role: str, function: object, graph: Tensor, earlier: Sequence[str]) -> None:
+    """`earlier` are the fingerprints of the function's first graph."""
+    for operation, now, before in itertools.zip_longest(graph.get_operations(), fingerprints(graph), earlier):
+        if now != before:
+            where = (operation and place_of(operation)) or user_lines.place_of_function(function)
+            raise ValueError(
+                f"{role} computes something else than in its first call{where}; it must not draw NumPy's random"
+                " numbers, or read a variable that changes"
+            )
+
+
+def require_gradient(role: str, function: object, value: Tensor, weights: Tensor) -> None:
+    """To be called while both are being traced."""
+    where = user_lines.place_of_function(function)
+    with user_lines.blaming(f"the gradient of {role}", function):
+        (gradient,) = tf.gradients(value, [weights])
+    if gradient is None:
+        raise ValueError(
+            f"{role}{where} has no gradient, so it would change nothing; it must use the policy, and not only through"
+            " tf.argmax, a comparison, a cast to integers or tf.stop_gradient"
+        )

@@ -10,7 +10,7 @@ from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.player.rows import RowProgram
 from fastrl.networks.forward import forward, unflatten
 from fastrl.networks.spec import InputScaling, NetworkSpec
-from fastrl.networks.torso import Torso
+from fastrl.networks.torso import Source, Start, Torso
 
 LEAST_MEAN = 1e-8
 CRITICS = 2
@@ -143,7 +143,13 @@ class EmbeddingNetworks:
         shapes = tuple((f"{name}/{key}", shape) for name, spec in named.items() for key, shape in spec.shapes.items())
         size = self.state_encoder.size + self.actor_input.size
         inputs = self.state_encoder.inputs
-        program = program or RowProgram.lowered(_ActorInputs(self.state_encoder, self.actor_input), size, inputs)
+        function = _ActorInputs(self.state_encoder, self.actor_input)
+        program = program or RowProgram.lowered(function, size, inputs)
         if (program.inputs.size, program.weights.size, program.outputs.size) != (inputs, size, self.actor.inputs):
             raise ValueError("the stored policy's encoder does not have the sizes that the settings name")
-        return Torso(inputs, self.actor.inputs, shapes, chain=None, program=program)
+
+        def graph(weights: dict[str, Tensor], rows: Tensor) -> Tensor:
+            return function(tf.concat([tf.reshape(weights[name], [-1]) for name, _ in shapes], axis=0), rows)
+
+        source = Source(function, graph, (Start(),) * len(shapes))
+        return Torso(inputs, self.actor.inputs, shapes, chain=None, program=program, source=source)

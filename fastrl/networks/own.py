@@ -16,12 +16,11 @@ from fastrl.graphs import user_graphs
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.player.errors import NotLowered
 from fastrl.graphs.player.rows import RowProgram
+from fastrl.graphs.user_graphs import TRIAL_ROWS
 from fastrl.networks.layers import Layers, Ledger
 from fastrl.networks.torso import Dense, Kind, Part, Source, Torso
 
 NetworkFunction = Callable[[Layers, Tensor], Tensor]
-# Few layers have this many units, so an axis of this length is very likely the rows.
-_ROWS = 7
 _OWN_WEIGHTS = "make weights with layers.dense, layers.conv or layers.weight"
 _ACTIVATION_OPERATIONS = {"Tanh": "tanh", "Relu": "relu", "Elu": "elu", "LeakyRelu": "lrelu"}
 
@@ -54,7 +53,7 @@ class _Call:
     def features(self, ledger: Ledger, rows: Tensor) -> Tensor:
         parts = {part.name: tf.reshape(rows[:, part.start : part.stop], [-1, *part.shape]) for part in self.parts}
         first, *others = self.parts
-        is_one_image = first.kind is Kind.IMAGE and all(part.kind is Kind.ACTION for part in others)
+        is_one_image = first.kind is Kind.IMAGE and all(part.kind is Kind.CRITICS for part in others)
         with user_graphs.running(self.role, self.function, _OWN_WEIGHTS):
             features = self.function(Layers(ledger, parts), parts[first.name] if is_one_image else rows)
         expected = f"{self.role}{self.where} must return a float32 tensor of the shape (rows, features)"
@@ -76,21 +75,13 @@ class _Call:
             tensors.extend([rows, self.features(ledger, rows)])
             return tensors[-1]
 
-        graph = user_graphs.concrete(traced, (_ROWS, self.inputs)).graph
+        graph = user_graphs.concrete(traced, (TRIAL_ROWS, self.inputs)).graph
         user_graphs.refuse_state(self.role, graph, _OWN_WEIGHTS)
         return _Draft(ledger, tensors[0], tensors[1], user_graphs.fingerprints(graph))
 
     def require_unchanged(self, fingerprints: Sequence[str]) -> None:
         """Acting keeps the first trace, so training on another would be wrong without any sign of it."""
-        draft = self.draft()
-        pairs = itertools.zip_longest(draft.features.graph.get_operations(), draft.fingerprints, fingerprints)
-        for operation, now, before in pairs:
-            if now != before:
-                raise ValueError(
-                    f"{self.role} computes something else than in its first call"
-                    f"{user_graphs.place_of(operation) or self.where}; it must not draw NumPy's random numbers,"
-                    " or read a variable that changes"
-                )
+        user_graphs.require_same(self.role, self.function, self.draft().features.graph, fingerprints)
 
 
 def _unflattened(ledger: Ledger, flat: Tensor) -> dict[str, Tensor]:
@@ -134,10 +125,10 @@ def _agree(first: np.ndarray, second: np.ndarray) -> bool:
 
 def _unread_parts(call: _Call, ledger: Ledger) -> list[str]:
     """Refuses a function whose rows are not independent, since acting takes them one at a time."""
-    inputs, others = np.random.default_rng(1).standard_normal((2, _ROWS, call.inputs), np.float32)
+    inputs, others = np.random.default_rng(1).standard_normal((2, TRIAL_ROWS, call.inputs), np.float32)
     for part in (part for part in call.parts if part.kind is Kind.IMAGE):
         inputs[:, part.start : part.stop] = np.abs(np.tanh(inputs[:, part.start : part.stop]))
-    trial = _Trial(call, ledger, _ROWS)
+    trial = _Trial(call, ledger, TRIAL_ROWS)
     results = trial(inputs)
     among_others = trial(np.concatenate([inputs[:1], others[1:]]))
     if not _agree(results[-1][0], among_others[-1][0]):
@@ -227,15 +218,20 @@ def check_network(name: str, value: object) -> NetworkFunction | Torso:
     raise TypeError(f"{name} must be a function of (layers, observation), got {reprlib.repr(value)}{remedy}")
 
 
+def joint_layers(torso: Torso, inputs: int) -> tuple[int, ...]:
+    """Inputs that a torso does not take, such as a code, join its features in one hidden layer of ours."""
+    return (min(max(torso.features, 64), 256),) if torso.inputs < inputs else ()
+
+
 def torso_of(role: str, function: NetworkFunction, parts: Sequence[Part]) -> Torso:
-    """The function on those parts, which lie end to end. An action that it does not read is left out."""
+    """The function on those parts, which lie end to end. It gets a critic's further inputs only if it reads them."""
     call = _Call(role, function, tuple(parts))
     draft = call.draft()
     call.require_unchanged(draft.fingerprints)
     _require_all_in_use(call, draft)
     unread = _unread_parts(call, draft.ledger)
-    if parts[-1].kind is Kind.ACTION and parts[-1].name in unread:
-        return torso_of(role, function, parts[:-1])
+    if any(part.kind is Kind.CRITICS and part.name in unread for part in parts):
+        return torso_of(role, function, [part for part in parts if part.kind is not Kind.CRITICS])
     if unread:
         warnings.warn(f"{role}{call.where} does not read the observation's {', '.join(unread)}", stacklevel=2)
 

@@ -23,7 +23,7 @@ Shape = tuple[int, ...]
 class Kind(enum.Enum):
     PLAIN = enum.auto()
     IMAGE = enum.auto()
-    ACTION = enum.auto()  # that a critic scores
+    CRITICS = enum.auto()  # a critic's further input, such as the action
 
 
 class Part(NamedTuple):

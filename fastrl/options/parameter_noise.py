@@ -53,7 +53,7 @@ def perturbable_weights(spec: NetworkSpec, layers: tuple[str, ...] | None) -> np
         raise ValueError("param_noise_layers must name at least one layer, or be None for all")
     mask = np.zeros(spec.size, np.float32)
     parts = spec.named(mask)
-    for layer in layers or [name for name in spec.layer_names if not name.startswith("conv")]:
+    for layer in layers or [name for name in spec.layer_names if parts[f"{name}/w"].ndim == 2]:
         checks.choice("layer in param_noise_layers", layer, spec.layer_names)
         parts[f"{layer}/w"][:] = parts[f"{layer}/b"][:] = 1
     return mask

@@ -30,7 +30,7 @@ from fastrl.envs.spaces import (
     rebuild_space,
 )
 from fastrl.networks.encoder import Convolutions
-from fastrl.networks.own import NetworkFunction, check_network, torso_of
+from fastrl.networks.own import NetworkFunction, check_network, joint_layers, torso_of
 from fastrl.networks.spec import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
@@ -63,11 +63,6 @@ def check_keys(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(listed, list | tuple) or not listed or not all(isinstance(key, str) for key in listed):
         raise TypeError(f"{name} must name one or more parts of a Dict observation, got {reprlib.repr(value)}")
     return tuple(dict.fromkeys(listed))
-
-
-def joint_layers(hidden: tuple[int, ...]) -> tuple[int, ...]:
-    """Inputs that a user's network does not take, such as a code, join its features in one layer of ours."""
-    return (hidden or DEFAULT_HIDDEN)[-1:]
 
 
 def _streams(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -139,9 +134,11 @@ class Policy:
         torso = None if network is None else check_network("network", network)
         if torso is not None and not isinstance(torso, Torso):
             torso = torso_of("network", torso, parts_of(self._observation_space, encoder.image if encoder else None))
-            if sizes not in ((), DEFAULT_HIDDEN) and not guided:
+            if sizes not in ((), DEFAULT_HIDDEN):
                 warnings.warn("hidden does nothing beside network", stacklevel=2)
-            sizes = joint_layers(sizes) if guided else ()
+            sizes = ()
+        if torso is not None:
+            sizes = sizes or joint_layers(torso, inputs)
         spec = NetworkSpec(
             inputs,
             sizes,
@@ -415,10 +412,6 @@ def widened(policy: Policy, space: Space) -> Policy:
 
 def _is_alike(first: Space, second: Space) -> bool:
     return layout(first) == layout(second)
-
-
-def keys_of(policy: Policy) -> tuple[str, ...] | None:
-    return policy._keys
 
 
 def with_torso(policy: Policy, torso: Torso | None) -> Policy:

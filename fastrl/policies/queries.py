@@ -74,12 +74,19 @@ def next_state(actor: Actor, query: Query, memories: np.ndarray) -> np.ndarray:
     return np.concatenate([memories, stacks], axis=1, dtype=np.float32).reshape(*query.batch_shape, actor.state_size)
 
 
-def check_outputs(actor: Actor, outputs: object, action_given: bool) -> list[str]:
+def output_names(outputs: object) -> list[str]:
     if not isinstance(outputs, str | list | tuple):
         raise TypeError(f"outputs must be a name or a list of names, got {reprlib.repr(outputs)}")
-    names = [checks.choice("output", name, OUTPUTS) for name in ([outputs] if isinstance(outputs, str) else outputs)]
+    return [checks.choice("output", name, OUTPUTS) for name in ([outputs] if isinstance(outputs, str) else outputs)]
+
+
+def check_outputs(actor: Actor, outputs: object, action_given: bool) -> list[str]:
+    names = output_names(outputs)
     if "value" in names and not actor.spec.value_head:
-        raise ValueError("the output 'value' needs a policy with value_head=True, as baseline='shared' trains")
+        raise ValueError(
+            "the output 'value' needs a policy with value_head=True, as baseline='shared' trains;"
+            " agent.query gives that of any value network"
+        )
     if "entropy" in names and actor.head.kind == heads.TANH_GAUSSIAN:
         raise ValueError(
             "the output 'entropy' needs a categorical or a Gaussian policy; a tanh_gaussian's has no closed form,"

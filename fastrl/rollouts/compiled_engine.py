@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from gymnasium import Space
 
 from fastrl._base import seeds
 from fastrl._base.buffers import aligned_zeros
@@ -32,8 +33,10 @@ class CompiledEngine:
         threads: int,
         max_episode_steps: int | None,
         info_keys: Sequence[str] = (),
+        kept: Space | None = None,
     ) -> None:
-        self.spaces = env.observation_space, env.action_space
+        """`kept` has the leading parts of the environment's observations, if actors are to see only those."""
+        self.spaces = kept or env.observation_space, env.action_space
         self._runtime = Runtime(env, max_episode_steps)
         self._threads = threads
         self._info_keys = info_keys

@@ -14,7 +14,7 @@ from fastrl._ext.rollout import Outcomes, Population
 from fastrl.envs.results import SUCCESS_KEY, succeeded
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import numeric
-from fastrl.policies.policy import Policy, actor_of, check_fits
+from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.populations import from_vectors, unperturbed
 
@@ -127,6 +127,13 @@ def checked_policy(policy: object) -> Policy:
     return policy
 
 
+def observe_as(policy: Policy, source: EnvSource) -> None:
+    """Makes the environment give the parts of its observations that the policy has, in the policy's order."""
+    if keys := architecture_of(policy)["keys"]:
+        source.keep_parts({"the policy's keys": keys})
+    source.part_order = policy.observation_space
+
+
 def episode_streams(seed: int, episodes: int, repeats: int = 1) -> np.ndarray:
     count = checks.integer("episodes", episodes, 1)
     checks.fits_in_memory(f"episodes={count}", 64 * count * repeats)
@@ -148,7 +155,7 @@ def play_episodes(
         num_envs = source.fixed_num_envs or min(len(population.offsets), max(_DEFAULT_NUM_ENVS, source.workers))
     actor = actor_of(policy)
     num_envs = source.check_num_envs(num_envs)
-    source.part_order = policy.observation_space
+    observe_as(policy, source)
     runner = open_engine(source, num_envs, 0, thread_count(threads), info_keys, limit, stepped=actor.needs_python)
     with contextlib.closing(runner):
         check_fits(policy, *runner.spaces)

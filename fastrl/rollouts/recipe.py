@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
     def open(self, count: int, threads: int = 1, first_env: int = 0) -> LocalEngine:
         """For `count` of the environments. A compiled engine's part comes with its state, not from `first_env`."""
         if self.source.compiled and self.runs_in_kernel:
-            return CompiledEngine(
-                self.source.compiled, count, self.seed, threads, self.max_episode_steps, self.info_keys
-            )
+            env = self.source.compiled
+            kept = self.source.kept(env.observation_space)
+            return CompiledEngine(env, count, self.seed, threads, self.max_episode_steps, self.info_keys, kept)
         return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env)

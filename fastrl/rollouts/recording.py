@@ -9,13 +9,12 @@ import numpy as np
 from gymnasium import Space
 
 from fastrl._base import checks, seeds
-from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.layout import decoded
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import ActionCodec, Observation, ObservationCodec
 from fastrl.envs.steppers import Stepper
 from fastrl.policies.policy import Policy, check_fits
-from fastrl.rollouts.evaluation import checked_policy
+from fastrl.rollouts.evaluation import checked_policy, observe_as
 from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS
 from fastrl.storage.demonstrations.steps import Demonstrations
 
@@ -85,11 +84,11 @@ def record_demonstrations(
     checks.fits_in_memory(f"episodes={count}", count * row_bytes)
     reset_seeds = seeds.generator(seed, "demonstrations").integers(2**30, size=count)
     source = EnvSource(env, env_kwargs, engine, workers)
-    source.part_order = policy.observation_space
+    observe_as(policy, source)
     width = source.check_num_envs(source.fixed_num_envs or min(count, _NUM_ENVS))
     steps = []
     rows = 0
-    stepper = CompiledStepper(source.compiled, width) if source.compiled else source.open(width)
+    stepper = source.open(width)
     with contextlib.closing(stepper):
         check_fits(policy, *stepper.spaces)
         for first in range(0, count, width):

@@ -103,10 +103,9 @@ class SteppedEngine:
     @contextlib.contextmanager
     def _open(self) -> Iterator[Stepper]:
         if self._stepper is None:
-            compiled = self._source.compiled
             count = self._num_envs
             keys = self._info_keys
-            self._stepper = CompiledStepper(compiled, count, keys) if compiled else self._source.open(count, keys)
+            self._stepper = self._source.open(count, keys)
         try:
             yield self._stepper
         except BaseException:

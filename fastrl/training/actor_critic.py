@@ -12,16 +12,20 @@ from fastrl._base import checks
 from fastrl._base.schedules import Numbers, Schedule
 from fastrl.envs.spaces import ActionCodec
 from fastrl.graphs.seam import Outputs, Step
-from fastrl.networks.spec import check_hidden
-from fastrl.policies.critic import Critic, critic_spec, summary_spec
+from fastrl.networks.spec import NetworkSpec, check_hidden
+from fastrl.policies.critic import Critic
 from fastrl.policies.heads import to_unit
 from fastrl.policies.players import players_of
 from fastrl.policies.policy import Policy, Query
+from fastrl.policies.value_specs import ValueShape, value_spec
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
 from fastrl.training.nets import Nets, StateT
+from fastrl.training.own_code import ValueNetworkSettings
 from fastrl.training.replay import OffPolicySettings, Sample
 from fastrl.training.run import Run
+from fastrl.training.settings import ValueKeySettings
+from fastrl.training.valuation import Valuer
 from fastrl.training.windows import Remembering
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamScalars
@@ -29,7 +33,7 @@ from fastrl.updates.transitions import Minibatches
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(OffPolicySettings):
+class ActorCriticSettings(ValueKeySettings, ValueNetworkSettings, OffPolicySettings):
     value_hidden: tuple[int, ...] | None = setting(
         None, f.optional(check_hidden), "Sizes of a critic's hidden layers; none means as hidden."
     )
@@ -65,6 +69,12 @@ def unit_actions_for(run: Run, query: Query, actions: object) -> np.ndarray:
     return to_unit(actor.head, ActionCodec(run.policy.action_space).encode(actions, query.batch_shape))
 
 
+def _summary_spec(run: Run) -> NetworkSpec:
+    """The recurrent network, like the actor's, by which a critic sums up the observations so far."""
+    spec = value_spec(run.actor.spec, run.observation_space, ValueShape(keys=run.value_keys))
+    return dataclasses.replace(spec, outputs=spec.recurrent_size)
+
+
 class ActorAndCritics(Generic[StateT]):
     """The networks, and their weights. The run's policy follows the actor.
 
@@ -81,9 +91,9 @@ class ActorAndCritics(Generic[StateT]):
     ) -> None:
         settings = run.settings
         actor = run.actor
-        critic = critic_spec(actor, settings.hidden if settings.value_hidden is None else settings.value_hidden)
+        critic = run.value_spec(actor.spec, settings.value_hidden, actor.spec.recurrent_size, actor.action_size)
         critic = dataclasses.replace(critic, outputs=quantiles or 1)
-        summary = summary_spec(actor)
+        summary = _summary_spec(run) if actor.spec.recurrent else None
         self._run = run
         self._quantiles = quantiles
         self.model = ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary)
@@ -96,7 +106,9 @@ class ActorAndCritics(Generic[StateT]):
             warnings.warn("players share out the grown layers anew, so the policy loses its skill", stacklevel=4)
         run.weights = run.weights * self.connections
         self.nets = run.learned.add(Nets(run, first_state(run.weights, critics)), "nets")
-        run.attachments["critic"] = lambda: self.critic().to_tree()
+        if not (critic.spans or actor.spec.spans):  # Otherwise it cannot advise on what the policy sees.
+            run.attachments["critic"] = lambda: self.critic().to_tree()
+        run.valuer = Valuer(self._expected_returns, critic_count * actor.spec.memory_size)
         run.after_loading.append(self._publish)
 
     def _publish(self) -> None:
@@ -155,6 +167,15 @@ class ActorAndCritics(Generic[StateT]):
             estimates.append(alone.q(rows, np.concatenate([trace.outputs, unit], axis=1)))
             next_memories.append(trace.next_memories)
         return np.min(estimates, axis=0), np.concatenate(next_memories, axis=1)
+
+    def _expected_returns(self, query: Query, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actor = self._run.actor
+        workspace = actor.new_workspace(rows=len(query.rows))
+        workspace.memories[:] = query.memories
+        unit = actor.act(query.rows, query.masks, None, workspace).samples
+        if self.model.summary:
+            return self.recurrent_q(query.rows, unit, memories)
+        return self.critic().q(query.rows, unit), memories
 
     def unit_actions(self, query: Query, actions: object) -> np.ndarray:
         if self.model.players and isinstance(actions, tuple):  # One entry for each player, as in a Tuple observation.

@@ -10,15 +10,19 @@ from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import RewardScaler, center_advantages, gae
+from fastrl.arrays.statistics import VARIANCE_EPSILON
 from fastrl.policies import distributions
 from fastrl.policies.actor import Actor
+from fastrl.policies.coded import CodedPolicy
+from fastrl.policies.queries import Query
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
-from fastrl.training.baselines import Baseline, BaselineSettings, Values
+from fastrl.training.baselines import Baseline, BaselineSettings, LinearBaseline, ValueNetwork, Values
 from fastrl.training.fields import setting
 from fastrl.training.run import Run
 from fastrl.training.sampling import table_of
 from fastrl.training.trainees import Trainee
+from fastrl.training.valuation import Valuer
 from fastrl.updates.policy_gradient import EntropyBonus
 from fastrl.updates.tables import Table
 
@@ -116,6 +120,22 @@ class Advantages:
         self._baseline = baseline
         self._scaler = RewardScaler(lanes or run.settings.num_envs)
         run.keep_in_step(self._follow_settings)
+        takes_codes = isinstance(run.policy, CodedPolicy) or run.policy.observation_space != run.observation_space
+        if trainee is run and not takes_codes and not isinstance(baseline, LinearBaseline):
+            memory_size = baseline.spec.memory_size if isinstance(baseline, ValueNetwork) else 0
+            run.valuer = Valuer(self._expected_returns, memory_size)
+
+    def _expected_returns(self, query: Query, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With the scaling of the rewards undone."""
+        actor = self._trainee.actor
+        if isinstance(self._baseline, ValueNetwork):
+            trace = self._baseline.spec.trace(self._baseline.weights, actor.scaling, query.rows, 1, memories)
+            memories = trace.next_memories
+        else:
+            trace = actor.spec.trace(actor.weights, actor.scaling, query.rows, 1, query.memories)
+        is_scaled = self._run.settings_of(BaselineSettings).normalize_rewards
+        unit = math.sqrt(self._scaler.stats.var + VARIANCE_EPSILON) if is_scaled else 1.0
+        return trace.outputs[:, -1] * unit, memories
 
     def _follow_settings(self) -> None:
         self._scaler.gamma = self._run.settings_of(BaselineSettings).gamma

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._base.interrupts import DeferredSignals
@@ -18,14 +19,15 @@ from fastrl._base.schedules import Numbers
 from fastrl._base.treefile import Tree, write_tree
 from fastrl._base.values import is_false
 from fastrl.envs.source import EnvLike, EnvSource
-from fastrl.policies.policy import Policy
+from fastrl.policies.policy import Policy, narrowed
+from fastrl.policies.queries import Recalled
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.progress import Progress
 from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
-from fastrl.training import arguments, fields, warm_start
+from fastrl.training import arguments, fields, valuation, warm_start
 from fastrl.training.periodic_evaluation import PeriodicEvaluation, Task, not_evaluated
 from fastrl.training.run import Run
 from fastrl.training.settings import RunSettings, paths_among
@@ -162,7 +164,30 @@ class Agent(abc.ABC, Generic[SettingsT]):
     @property
     def policy(self) -> Policy:
         """The policy as it is now. Further training does not change it."""
-        return self.run.policy
+        return narrowed(self.run.policy)
+
+    def query(
+        self,
+        observation: object,
+        outputs: str | Sequence[str],
+        *,
+        action: ArrayLike | None = None,
+        state: ArrayLike | None = None,
+        episode_start: ArrayLike | None = None,
+        rng: np.random.Generator | None = None,
+        mask: ArrayLike | None = None,
+    ) -> Tree:
+        """As `Policy.query`, with the "value" of the agent's own value function: the discounted return it expects.
+
+        That is in the units of the rewards. For a critic it is Q of the policy's action without noise. The observation
+        needs the parts that the value function sees, and the state also holds that one's memory.
+        """
+        if self.run.valuer is None:
+            raise ValueError(
+                f"this {type(self).__name__} has no value function of an observation alone; use agent.policy.query"
+            )
+        recalled = Recalled(state, episode_start)
+        return valuation.ask(self.run.policy, self.run.valuer, observation, outputs, action, recalled, rng, mask)
 
     @property
     def policies(self) -> list[Policy]:
@@ -402,6 +427,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
             "seconds": seconds_before + seconds,
             "steps_per_second": (run.steps - steps_before) / seconds,
         }
+        if run.terms:
+            ends = metrics["steps"]
+            starts = np.append(steps_before, ends[:-1]) if isinstance(ends, np.ndarray) else steps_before
+            for term, weight in zip(run.terms.terms, run.term_weights(starts).T.tolist(), strict=True):
+                metrics[f"loss_weight/{term.name}"] = weight
         if not isinstance(metrics["steps"], np.ndarray):
             return metrics
         ordinals = np.arange(1, len(metrics["steps"]) + 1)

@@ -159,14 +159,15 @@ class LinearBaseline:
     def __init__(self, run: Run, like: NetworkSpec) -> None:
         if like.encoder:
             raise ValueError("baseline='linear' does not take images; use 'network'")
-        size = 2 * like.inputs + 4
+        seen = run.value_spec(dataclasses.replace(like, torso=None), ())
+        self._columns = seen.columns if seen.spans else slice(None)
+        size = 2 * seen.seen + 4
         checks.fits_in_memory(f"baseline='linear' on {like.inputs:,} inputs", 32 * size**2)
         self._run = run
         self.weights = np.zeros(size)
 
-    @staticmethod
-    def _features(observations: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        clipped = np.clip(observations.astype(np.float64), -FEATURE_CLIP, FEATURE_CLIP)
+    def _features(self, observations: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        clipped = np.clip(observations[:, self._columns].astype(np.float64), -FEATURE_CLIP, FEATURE_CLIP)
         time = steps / 100
         return np.column_stack([clipped, clipped**2, time, time**2, time**3, np.ones(len(time))])
 
@@ -227,7 +228,7 @@ class ValueNetwork:
         self, run: Run, trainee: Trainee, like: NetworkSpec, lanes: int, jointly: bool, rng: np.random.Generator
     ) -> None:
         hidden = run.settings_of(BaselineSettings).value_hidden
-        self.spec = dataclasses.replace(like, hidden=like.hidden if hidden is None else hidden, outputs=1, log_stds=0)
+        self.spec = run.value_spec(like, hidden)
         self.jointly = jointly
         self.weights = self.spec.initial_weights(rng, 1.0, orthogonal=run.settings_of(SamplingSettings).orthogonal_init)
         self._threads = run.threads

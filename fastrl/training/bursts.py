@@ -58,7 +58,9 @@ class _MinibatchesAhead(Minibatches):
     burst: "_Burst"
 
     def scan(self, runner: Runner, step: Step, state: State, scalars: object, actor: Actor) -> tuple[State, Outputs]:
-        return self.burst.play(OnTransitions(step), state, {**self.columns, "number": self.numbers}, scalars)
+        return self.burst.play(
+            OnTransitions(step, self.terms), state, {**self.columns, "number": self.numbers}, scalars
+        )
 
 
 class _Burst:

@@ -1,5 +1,6 @@
 """The one loop of the algorithms with a replay: explore and store, then learn from what is drawn."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -21,6 +22,15 @@ class Pacer(Protocol):
         """How many are due now."""
 
 
+def _learn_with_terms(learn: Callable[[Sample], Outputs], sample: Sample) -> Outputs:
+    terms = sample.run.terms
+    assert terms
+    outputs = learn(sample.with_terms(terms))
+    if not outputs.keys() >= set(terms.metric_names):
+        raise ValueError("this algorithm's step leaves loss_terms out of its loss; batch.with_terms adds them")
+    return outputs
+
+
 class OffPolicyLoop:
     """`learn(sample)` takes the updates, and returns their outputs.
 
@@ -40,7 +50,7 @@ class OffPolicyLoop:
         in_bursts: bool = True,
     ) -> None:
         self._replay = replay
-        self._learn = learn
+        self._learn = functools.partial(_learn_with_terms, learn) if run.terms else learn
         self._watch = watch
         self._after_learning = after_learning
         self._pacer = pacer

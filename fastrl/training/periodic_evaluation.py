@@ -14,7 +14,7 @@ from fastrl._base.treefile import Tree
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, check_fits
 from fastrl.policies.serialization import policy_from_tree
-from fastrl.rollouts.evaluation import evaluate, pooled
+from fastrl.rollouts.evaluation import evaluate, observe_as, pooled
 from fastrl.storage.history import Metrics
 from fastrl.training.settings import RunSettings
 
@@ -104,14 +104,14 @@ class PeriodicEvaluation:
         for policy, env, kwargs in self._on_own_envs(tasks):
             with _global_randomness_kept():
                 source = EnvSource(env, kwargs, **self._placement())
-                source.part_order = policy.observation_space
+                observe_as(policy, source)
                 if _simulators(source.instance) & in_use:
                     raise ValueError(
                         "eval_every needs an environment apart from the one in training: give the agent an id or a"
                         " factory that makes a new one each time, or pass learn(eval_env=...)"
                     )
                 if source.compiled:
-                    check_fits(policy, source.compiled.observation_space, source.compiled.action_space)
+                    check_fits(policy, source.kept(source.compiled.observation_space), source.compiled.action_space)
                 elif not source.workers:
                     with contextlib.closing(source.open(1)) as stepper:
                         check_fits(policy, stepper.observation_space, stepper.action_space)

@@ -15,23 +15,36 @@ from fastrl.training import fields as f
 from fastrl.training.advantages import Advantages, AdvantageSettings, EntropySettings, entropy_bonus
 from fastrl.training.baselines import Baseline, BaselineSettings, FittingSettings, ValueHead, ValueNetwork, new_baseline
 from fastrl.training.fields import setting
+from fastrl.training.own_code import LossTermSettings, NetworkSettings, ValueNetworkSettings
 from fastrl.training.parts import Group
 from fastrl.training.run import Rollout, Run
-from fastrl.training.settings import GradientSettings, RunSettings, SamplingSettings
+from fastrl.training.settings import GradientSettings, KeySettings, RunSettings, SamplingSettings, ValueKeySettings
 from fastrl.training.trainees import Trainee
 from fastrl.updates.adam import AdamState
 from fastrl.updates.descent import DescentScalars, adam_scalars, means_of, moments_of, new_moments
 from fastrl.updates.divergence import measure_kl
 from fastrl.updates.models import Acting, PolicyAndValue, PolicyModel
-from fastrl.updates.policy_gradient import EntropyBonus, PolicyLoss
+from fastrl.updates.policy_gradient import EntropyBonus, LossWithTerms, PolicyLoss
 from fastrl.updates.tables import Pieces, Table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(
-    AdvantageSettings, FittingSettings, BaselineSettings, SamplingSettings, GradientSettings, RunSettings
+    AdvantageSettings,
+    FittingSettings,
+    ValueNetworkSettings,
+    BaselineSettings,
+    NetworkSettings,
+    SamplingSettings,
+    GradientSettings,
+    RunSettings,
 ):
     """The groups that every algorithm of the NPO family has."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlainPolicySettings(LossTermSettings, ValueKeySettings, KeySettings):
+    """Those that it has if its policy sees observations alone, without a code or a latent."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +89,10 @@ def model_of(trainee: Trainee, baseline: Baseline, policy: Acting | None = None)
     return PolicyAndValue(policy or PolicyModel.of(trainee.actor), network, isinstance(baseline, ValueHead))
 
 
+def with_any_terms(run: Run, loss: PolicyLoss) -> PolicyLoss:
+    return LossWithTerms(loss, run.terms) if run.terms else loss
+
+
 def loss_scalars(run: Run, loss: PolicyLoss) -> tuple:
     """An entropy bonus that is in the reward does not count again in the loss."""
     if run.settings.entropy_method == "regularized":
@@ -100,7 +117,8 @@ class PolicyOptimization:
     ) -> None:
         self.baseline = learned.add(new_baseline(run, trainee, jointly=jointly))
         self.advantages = Advantages(run, trainee, self.baseline)
-        self.loss = loss(model_of(trainee, self.baseline), entropy_bonus(run.settings_of(EntropySettings)))
+        own = loss(model_of(trainee, self.baseline), entropy_bonus(run.settings_of(EntropySettings)))
+        self.loss = with_any_terms(run, own)
         self.learner = learned.add(learner(run, trainee, self.baseline, self.loss))
 
     @classmethod

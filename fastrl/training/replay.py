@@ -24,9 +24,19 @@ from fastrl.training import fields as f
 from fastrl.training.baselines import FittingSettings
 from fastrl.training.exploration import Explorer
 from fastrl.training.fields import same_as, setting
+from fastrl.training.own_code import LossTermSettings, NetworkSettings
 from fastrl.training.run import Rollout, Run
-from fastrl.training.settings import GradientSettings, GrowthSettings, ImageSettings, MemorySettings, RunSettings
+from fastrl.training.settings import (
+    GradientSettings,
+    GrowthSettings,
+    ImageSettings,
+    KeySettings,
+    MemorySettings,
+    RunSettings,
+    SamplingSettings,
+)
 from fastrl.training.windows import Remembering, WindowBuffer, WindowShape
+from fastrl.updates.loss_terms import Terms
 from fastrl.updates.transitions import Minibatches
 
 PRIORITY_FLOOR = 1e-6
@@ -48,7 +58,9 @@ COLUMNS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSettings):
+class OffPolicySettings(
+    LossTermSettings, KeySettings, NetworkSettings, GrowthSettings, ImageSettings, GradientSettings, RunSettings
+):
     """What every algorithm with a replay buffer has."""
 
     total_steps: int = same_as(RunSettings, "total_steps", 100_000)
@@ -57,7 +69,7 @@ class OffPolicySettings(GrowthSettings, ImageSettings, GradientSettings, RunSett
     observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
     min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 1e-3)
-    layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.")
+    layer_norm: bool = same_as(SamplingSettings, "layer_norm")
     buffer_size: int | None = setting(
         1_000_000, f.optional(f.count), "Steps that the replay buffer keeps; none means all."
     )
@@ -116,6 +128,7 @@ class Cycle:
         self.learning_rate = run.scheduled_at(run.settings.learning_rate, start)
         # The run's own metrics, where they change within the cycle.
         self.counters: Mapping[str, Numbers] = {}
+        self._term_names = run.terms.metric_names if run.terms else []
         self._recorded: dict[str, list[Numbers]] = {}
 
     def record(self, outputs: Mapping[str, Numbers]) -> None:
@@ -128,8 +141,8 @@ class Cycle:
             self._recorded.setdefault(name, []).append(mean)
 
     def means(self, *names: str) -> dict[str, Numbers]:
-        """NaN for those that nothing has recorded."""
-        recorded = {name: self._recorded.get(name, [math.nan]) for name in names}
+        """Those of any loss terms follow. NaN for those that nothing has recorded."""
+        recorded = {name: self._recorded.get(name, [math.nan]) for name in (*names, *self._term_names)}
         return {**self.counters, **{name: sum(values) / len(values) for name, values in recorded.items()}}
 
 
@@ -168,6 +181,21 @@ class Sample:
         by_window = np.arange(starts.size).reshape(starts.shape).T.ravel()
         memories = columns["memories"][index, by_window, 0]
         return actor.spec.trace(weights, actor.scaling, rows[by_window], 1, memories, ~starts.T.ravel()).outputs
+
+    def with_terms(self, terms: Terms) -> "Sample":
+        """With the user's loss terms, and the columns that they need, in its minibatches."""
+        minibatches = self.minibatches
+        runs = len(self.updates_before)
+        each = minibatches.length // runs
+        weights = self.run.term_weights(np.atleast_1d(self.cycle.start))
+        columns = {"term_weights": weights.repeat(each, axis=0)}
+        if "term_noise" in terms.columns:
+            shape = each, *minibatches.columns["observations"].shape[1:]
+            rngs = (self.run.rng("term noise", before) for before in self.updates_before)
+            columns["term_noise"] = np.concatenate([rng.standard_normal(shape, np.float32) for rng in rngs])
+        return dataclasses.replace(
+            self, minibatches=dataclasses.replace(minibatches.with_columns(**columns), terms=terms)
+        )
 
     def action_noise(self, count: int) -> np.ndarray:
         """That many standard normal arrays, each shaped like the minibatches' actions."""

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from fastrl._base import checks, seeds
 from fastrl._base.errors import NonFiniteError
@@ -22,20 +23,36 @@ from fastrl.arrays import RunningStats
 from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.graphs import trees
+from fastrl.graphs.reference import use_threads
 from fastrl.graphs.runner import Runner
+from fastrl.networks.spec import NetworkSpec
+from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
-from fastrl.policies.images import image_parts
-from fastrl.policies.policy import Policy, actor_of, check_fits
+from fastrl.policies.images import has_one_image, image_parts
+from fastrl.policies.policy import Policy, actor_of, check_fits, widened
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
+from fastrl.policies.value_specs import ValueShape, value_spec
 from fastrl.rollouts.engines import Engine, open_engine
 from fastrl.storage.changes import Changes
 from fastrl.storage.episodes import Ended, EpisodeLog
 from fastrl.storage.history import History, shared_steps
-from fastrl.training import fields, warm_start
+from fastrl.training import fields, own_code, terms, warm_start
+from fastrl.training.own_code import LossTermSettings, NetworkSettings, ValueNetworkSettings
 from fastrl.training.parts import Checked, Group, PartT
 from fastrl.training.periodic_evaluation import checked_best
 from fastrl.training.recent_episodes import RecentEpisodes
-from fastrl.training.settings import GradientSettings, GrowthSettings, ImageSettings, MemorySettings, RunSettings
+from fastrl.training.settings import (
+    GradientSettings,
+    GrowthSettings,
+    ImageSettings,
+    KeySettings,
+    MemorySettings,
+    RunSettings,
+    SamplingSettings,
+    ValueKeySettings,
+)
+from fastrl.training.valuation import Valuer
+from fastrl.updates.loss_terms import Terms
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings, covariant=True)
 GroupT = TypeVar("GroupT")
@@ -102,6 +119,10 @@ class Run(Generic[SettingsT]):
         self.attachments: dict[str, Callable[[], Tree | None]] = {}
         # Arguments that no file can hold, besides those among the settings.
         self.objects_given: set[str] = set()
+        self.terms: Terms | None = None
+        self.value_torso: Torso | None = None  # that of the setting value_network
+        # The value function, where the algorithm has one of observations alone.
+        self.valuer: Valuer | None = None
         self.learned = Group()
         self._undone_together = [self.learned]
         self._parts = Group()
@@ -112,6 +133,10 @@ class Run(Generic[SettingsT]):
         self.runner = Runner(self.settings_of(GradientSettings).runner, settings.threads)
         if isinstance(settings, GradientSettings):
             self.add(self.runner, "graph")
+        if own_code.places_of(settings):
+            use_threads(settings.threads)  # Trying out that code starts TensorFlow, which settles its threads.
+        if policy_keys := self.settings_of(KeySettings).policy_keys:
+            source.keep_parts({"policy_keys": policy_keys, "value_keys": self.value_keys or policy_keys})
 
     @property
     def settings(self) -> SettingsT:
@@ -211,34 +236,95 @@ class Run(Generic[SettingsT]):
         if not self.source.compiled:
             return False
         images = self.settings_of(ImageSettings)
-        space = self.source.compiled.observation_space
-        frames, _ = image_parts(space, images.convolutions, images.image_size, images.frame_stack, images.join_after)
+        space = self.source.kept(self.source.compiled.observation_space)
+        convolutions = images.convolutions
+        if convolutions is None and self.settings_of(NetworkSettings).network and has_one_image(space):
+            convolutions = ()
+        frames, _ = image_parts(space, convolutions, images.image_size, images.frame_stack, images.join_after)
         return frames is not None
+
+    @functools.cached_property
+    def observation_space(self) -> Space:
+        """That of the environments. An algorithm whose `envs` add a latent to it assigns this."""
+        return self.envs.spaces[0]
+
+    @property
+    def value_keys(self) -> tuple[str, ...] | None:
+        return self.settings_of(ValueKeySettings).value_keys or self.settings_of(KeySettings).policy_keys
+
+    @property
+    def _inputs(self) -> Tree:
+        """The arguments of a Policy that decide what its network sees."""
+        images = self.settings_of(ImageSettings)
+        arguments = {field.name: getattr(images, field.name) for field in fields.fields_of(ImageSettings)}
+        return arguments | {"keys": self.settings_of(KeySettings).policy_keys}
+
+    @functools.cached_property
+    def _torso(self) -> Torso | None:
+        """The user's network on the environment's observations. It is traced once for all of a run's policies."""
+        network = self.settings_of(NetworkSettings).network
+        if callable(network):
+            policy = Policy(self.observation_space, spaces.Discrete(1), network=network, **self._inputs)
+            return actor_of(policy).spec.torso
+        if network and not network.source and isinstance(self._settings, GradientSettings):
+            raise ValueError("initial_policy has a network of your own, whose gradient needs it again as network=")
+        return network
 
     @property
     def architecture(self) -> Tree:
         """The settings of the network's shape, as arguments of a Policy."""
         memory = self.settings_of(MemorySettings)
-        images = self.settings_of(ImageSettings)
         return {
-            "hidden": self._settings.hidden,
+            "hidden": () if self._torso else self._settings.hidden,
+            "network": self._torso,
             "activation": self._settings.activation,
             "recurrent": memory.recurrent,
             "recurrent_size": memory.recurrent_size,
-            **{field.name: getattr(images, field.name) for field in fields.fields_of(ImageSettings)},
+            **self._inputs,
         }
+
+    def value_spec(
+        self, policy: NetworkSpec, hidden: tuple[int, ...] | None, summary: int = 0, actions: int = 0
+    ) -> NetworkSpec:
+        """As the function of that name, for the run's settings. `hidden` is the algorithm's value_hidden."""
+        network = self.settings_of(ValueNetworkSettings).value_network
+        spec = value_spec(
+            policy, self.observation_space, ValueShape(hidden, network, self.value_keys), summary, actions
+        )
+        if network and spec.torso:
+            self.value_torso = spec.torso
+            self.attachments["value_network"] = spec.torso.to_tree
+        if spec.convolutional:
+            self.runner.expect("Conv2D")
+        return spec
 
     def start(self, policy: Policy, standardize: Callable[[Policy], Policy] | None = None) -> None:
         """With a new policy, which takes the weights of any initial one. `standardize` replaces `standardized`."""
+        if self.initial_policy:
+            policy = warm_start.transfer(self.initial_policy, policy, self.settings_of(GrowthSettings).grow_policy)
+        policy = widened(policy, self.observation_space)
         self.observation_stats = self.add(RunningStats(actor_of(policy).spec.inputs), "observations")
         if self.initial_policy:
-            grow = self.settings_of(GrowthSettings).grow_policy
-            policy = warm_start.transfer(self.initial_policy, policy, self.observation_stats, grow)
+            warm_start.inherit_statistics(policy, self.observation_stats)
         if actor_of(policy).spec.convolutional:
             self.runner.expect("Conv2D")
         self.policy = policy
         self._standardize = standardize or self.standardized
         self.adopt_observation_stats()
+        self._start_terms()
+
+    def _start_terms(self) -> None:
+        if given := self.settings_of(LossTermSettings).loss_terms:
+            own_code.require_functions(given)
+            is_sampling = isinstance(self._settings, SamplingSettings)
+            further = ["advantages"] if hasattr(self._settings, "gae_lambda") else []
+            self.terms = terms.terms_for(self.policy, given, is_sampling, further)
+        self.keep_in_step(lambda: terms.require_same_terms(self.terms, self.settings_of(LossTermSettings).loss_terms))
+
+    def term_weights(self, steps: int | np.ndarray) -> np.ndarray:
+        """Those of the loss terms after that many steps, along a last axis."""
+        given = self.settings_of(LossTermSettings).loss_terms
+        return np.stack([self.scheduled_at(term.weight, steps) for term in given], axis=-1)
 
     def standardized(self, policy: Policy) -> Policy:
         """A policy that scales its inputs by the run's statistics."""
@@ -265,9 +351,11 @@ class Run(Generic[SettingsT]):
     def require_finite(self, *results: object) -> None:
         """Each is an array or a number, or a tuple or dict of them."""
         if not all(np.isfinite(leaf).all() for leaf in trees.leaves_of(results)):
+            places = " or ".join(own_code.places_of(self._settings))
+            own = f", or look for a value or a slope that is not finite, such as sqrt's at 0, in {places}"
             raise NonFiniteError(
                 f"the update after step {self.steps:,} made the weights NaN or infinite, and was discarded;"
-                " lower learning_rate, or scale the rewards and observations"
+                f" lower learning_rate, or scale the rewards and observations{own if places else ''}"
             )
 
     def count(self, *rollouts: Rollout) -> None:
@@ -339,6 +427,8 @@ class Run(Generic[SettingsT]):
                 Checked(self.learned, "state").load_state_dict(state["learner"])
                 self.policy = policy
                 self._parts.load_state_dict(state["parts"])
+                if self.actor.spec.spans:  # A stored policy has no scaling for the parts that it does not see.
+                    self.adopt_observation_stats()
                 episodes_go_on = self.envs.load_state_dict(state["envs"])
         except (KeyError, TypeError, ValueError) as error:
             self._parts.load_state_dict(parts_before)

@@ -17,6 +17,7 @@ from fastrl.training.baselines import BaselineSettings, FittingSettings
 from fastrl.training.fields import setting
 from fastrl.training.run import Rollout, Run
 from fastrl.training.settings import MemorySettings, SamplingSettings
+from fastrl.updates.loss_terms import Terms
 from fastrl.updates.tables import Table
 
 UNKNOWN_HORIZON = 1000
@@ -67,6 +68,7 @@ def sampling_policy(run: Run, spaces: tuple[Space, Space] | None = None, seed: i
         action_head=sampling.action_head,
         initial_log_std=sampling.initial_log_std,
         clip_actions=sampling.clip_actions,
+        layer_norm=sampling.layer_norm,
         orthogonal_init=sampling.orthogonal_init,
         value_head=run.settings_of(BaselineSettings).baseline == "shared",
         seed=run.settings.seed if seed is None else seed,
@@ -91,12 +93,22 @@ class Collector:
         return Rollout(*self.engine.collect(self._run.actor, self.steps))
 
 
+def _term_columns(run: Run, terms: Terms, batch: Batch) -> dict[str, np.ndarray]:
+    columns = {"term_weights": np.tile(run.term_weights(run.steps), (*batch.valid.shape, 1))}
+    columns |= {name: getattr(batch, name) for name in ("next_observations", "rewards") if name in terms.columns}
+    if "term_noise" in terms.columns:
+        columns["term_noise"] = run.rng("term noise", run.steps).standard_normal(batch.observations.shape, np.float32)
+    return columns
+
+
 def table_of(run: Run, actor: Actor, batch: Batch, **columns: np.ndarray) -> Table:
     """The actor's batch as a loss reads it, with further columns."""
     columns = {"actions": batch.samples, "log_probs": batch.log_probs, **columns}
     # Compiling for masks and reading them costs time, so it waits until an environment forbids something.
     if batch.masks.size and not batch.masks[batch.valid].all():
         columns["masks"] = batch.masks
+    if run.terms:
+        columns |= _term_columns(run, run.terms, batch)
     if not actor.spec.recurrent:
         return Table(batch.observations, actor.scaling, batch.valid, columns)
     columns |= {"memories": batch.memories, "starts": sequence_starts(batch)}

@@ -18,7 +18,7 @@ from fastrl.networks.encoder import Convolutions, check_convolutions
 from fastrl.networks.spec import ACTIVATIONS, CELLS, check_hidden
 from fastrl.policies.heads import SQUASHED_HEADS, is_binned
 from fastrl.policies.images import check_image_size
-from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE, Policy
+from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE, Policy, check_keys
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
 
@@ -49,7 +49,13 @@ def _has_cell(settings: object) -> bool:
     return any(value for name, value in vars(settings).items() if name.endswith("recurrent"))
 
 
+def _has_built_in_layers(settings: object) -> bool:
+    others = ("value_hidden", "inference_hidden", "codes", "expert")
+    return not getattr(settings, "network", None) or any(getattr(settings, name, None) for name in others)
+
+
 _MEMORY = f.Need("recurrent", _has_cell)
+BUILT_IN = f.Need("the built-in layers, which network replaces", _has_built_in_layers)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,8 +75,8 @@ class RunSettings:
         "Threads to use; none means every core.",
         change=f.ON_LOAD,
     )
-    hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the policy's hidden layers.")
-    activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.")
+    hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the policy's hidden layers.", needs=BUILT_IN)
+    activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.", needs=BUILT_IN)
     normalize_observations: bool = setting(True, f.flag, "Standardise observations by running statistics.")
     observation_clip: float = setting(
         10.0,
@@ -144,6 +150,24 @@ class GrowthSettings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class KeySettings:
+    policy_keys: tuple[str, ...] | None = setting(
+        None, f.optional(check_keys), "The parts of a Dict observation that the policy sees; none means all."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValueKeySettings:
+    value_keys: tuple[str, ...] | None = setting(
+        None, f.optional(check_keys), "The parts that the value function sees; none means as policy_keys."
+    )
+
+    def check_together(self) -> None:
+        if self.value_keys and getattr(self, "baseline", None) == "shared":
+            raise ValueError("value_keys needs a value function of its own, which baseline='shared' is not")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class MemorySettings:
     recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell after the hidden layers.")
     recurrent_size: int = setting(DEFAULT_RECURRENT_SIZE, f.count, "Units of the recurrent cell.", needs=_MEMORY)
@@ -169,6 +193,7 @@ class SamplingSettings:
         "scaled", _action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
     )
     clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
+    layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.", needs=BUILT_IN)
     orthogonal_init: bool = setting(
         False,
         f.flag,

@@ -20,7 +20,7 @@ from fastrl.training.settings import policy_or_path
 # How many observations the old statistics count for, so that the first batch does not replace them.
 INHERITED_COUNT = 1e5
 NEW_INPUT_STD = 0.001
-_FREE = ("initial_log_std", "clip_actions")
+_FREE = ("initial_log_std", "clip_actions", "keys")
 
 
 def policy_named_by(initial_policy: object) -> Policy | None:
@@ -31,7 +31,9 @@ def policy_named_by(initial_policy: object) -> Policy | None:
 
 
 def _shape_of(policy: Policy) -> Tree:
-    return {name: value for name, value in architecture_of(policy).items() if name != "initial_log_std"}
+    shape = architecture_of(policy)
+    del shape["initial_log_std"]
+    return shape | {"policy_keys": shape.pop("keys")}
 
 
 def settings_of(policy: Policy | None, names: Collection[str]) -> Tree:
@@ -78,8 +80,13 @@ def in_place_of(own: Policy, given: Policy) -> Policy:
     return given.with_expert(guide.expert) if isinstance(guide, Guide) else given
 
 
-def transfer(initial: Policy, fresh: Policy, stats: RunningStats, grow: bool = False) -> Policy:
-    """`fresh` with the weights and observation statistics of `initial`, which also go into `stats`."""
+def inherit_statistics(policy: Policy, stats: RunningStats) -> None:
+    squared_deviations = INHERITED_COUNT * policy.observation_std.astype(np.float64) ** 2
+    stats.merge_moments([INHERITED_COUNT], [policy.observation_mean], [squared_deviations])
+
+
+def transfer(initial: Policy, fresh: Policy, grow: bool = False) -> Policy:
+    """`fresh` with the weights and observation statistics of `initial`."""
     if isinstance(initial, CodedPolicy) and not isinstance(fresh, CodedPolicy):
         raise ValueError("initial_policy takes a code; give initial_policy.with_code(code), or use InfoGAIL or HGAIL")
     if grow:
@@ -96,5 +103,4 @@ def transfer(initial: Policy, fresh: Policy, stats: RunningStats, grow: bool = F
     mean = np.pad(initial.observation_mean, new_inputs)
     std = np.pad(initial.observation_std, new_inputs, constant_values=NEW_INPUT_STD)
     clip = actor_of(initial).scaling.clip
-    stats.merge_moments([INHERITED_COUNT], [mean], [INHERITED_COUNT * std.astype(np.float64) ** 2])
     return fresh.with_weights(weights).with_observation_stats(mean, std, clip=None if math.isinf(clip) else clip)

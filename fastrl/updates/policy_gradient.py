@@ -4,6 +4,8 @@ import dataclasses
 from typing import NamedTuple, Protocol
 
 from fastrl.graphs.library import Tensor, tf
+from fastrl.networks.forward import Past, unflatten
+from fastrl.updates.loss_terms import Terms
 from fastrl.updates.losses import Loss
 from fastrl.updates.models import PolicyAndValue
 from fastrl.updates.tables import Minibatch
@@ -72,3 +74,29 @@ class Likelihood(NamedTuple):
             entropy=batch.mean(self.entropy),
             approx_kl=batch.mean(self.ratio - 1 - self.log_ratio),
         )
+
+
+def with_terms(terms: Terms, loss: Loss, weights: Tensor, batch: Minibatch) -> Loss:
+    """`weights` begin with the policy's."""
+    spec = terms.view.spec
+    past = Past(batch.starts, batch.memories) if spec.recurrent else None
+    return terms.added_to(loss, unflatten(spec, weights[: spec.size]), batch, batch.mean, past)
+
+
+@dataclasses.dataclass(frozen=True)
+class LossWithTerms:
+    """A policy's loss, plus the user's own terms."""
+
+    loss: PolicyLoss
+    terms: Terms
+
+    @property
+    def model(self) -> PolicyAndValue:
+        return self.loss.model
+
+    @property
+    def scalars(self) -> type[tuple]:
+        return self.loss.scalars
+
+    def __call__(self, weights: Tensor, batch: Minibatch, scalars: Tensor) -> Loss:
+        return with_terms(self.terms, self.loss(weights, batch, scalars), weights, batch)

@@ -27,6 +27,8 @@ class Minibatch(types.SimpleNamespace):
     Sequences are interleaved, time first, and `starts` is (time, sequences).
     """
 
+    observations: Tensor
+    scaling: InputScaling
     inputs: Tensor  # the scaled observations
     shares: Tensor  # each row's weight in a mean, which is 0 in padding
     number: Tensor  # the piece's place in its scan, counted from 1
@@ -118,7 +120,8 @@ class _OnMinibatch:
             columns["starts"] = tf.reshape(columns["starts"], [self.sequence_length, -1])
         inputs = scale_inputs(rows.observations, scaling)
         shares = rows.shares if divisor is None else tf.cast(rows.shares > 0, tf.float32) / divisor
-        return self.step(state, Minibatch(inputs=inputs, shares=shares, number=rows.number, **columns), own_scalars)
+        columns |= {"observations": rows.observations, "inputs": inputs, "shares": shares, "number": rows.number}
+        return self.step(state, Minibatch(scaling=scaling, **columns), own_scalars)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

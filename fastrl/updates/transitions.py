@@ -9,9 +9,11 @@ import numpy as np
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.runner import Runner, State
 from fastrl.graphs.seam import Outputs, Step
-from fastrl.networks.forward import scale_inputs
+from fastrl.networks.forward import Weights, scale_inputs, unflatten
 from fastrl.networks.spec import InputScaling
 from fastrl.policies.actor import Actor
+from fastrl.updates.loss_terms import Terms
+from fastrl.updates.losses import Loss
 
 ADAM_EPSILON = 1e-8
 
@@ -26,6 +28,7 @@ class Transitions(types.SimpleNamespace):
     number: Tensor  # of this update in the whole run, counted from 1
     weights: Tensor | None = None  # undo the bias of priorities, and leave out a window's rows that do not count
     next_masks: Tensor | None = None
+    terms: Terms | None = None
     return_lengths: Tensor | None = None  # in windows, one-hot: how many rewards each row's sum has
 
     def scaled(self, observations: Tensor) -> Tensor:
@@ -39,6 +42,13 @@ class Transitions(types.SimpleNamespace):
             later = [tf.concat([next_value[k * count :], next_value[: k * count]], 0) for k in range(1, len(chosen))]
             next_value = tf.add_n([flag * value for flag, value in zip(chosen, [next_value, *later], strict=True)])
         return self.rewards + self.discounts * next_value
+
+    def with_terms(self, loss: Loss, weights: Tensor | Weights) -> Loss:
+        """The loss of the policy with those weights, plus any `loss_terms` of the user's."""
+        if self.terms is None:
+            return loss
+        named = weights if isinstance(weights, dict) else unflatten(self.terms.view.spec, weights)
+        return self.terms.added_to(loss, named, self, tf.reduce_mean)
 
     def weighted_mean(self, values: Tensor) -> Tensor:
         return tf.reduce_mean(values if self.weights is None else values * self.weights)
@@ -57,12 +67,13 @@ def polyak(target: Tensor, online: Tensor, tau: Tensor) -> Tensor:
 @dataclasses.dataclass(frozen=True)
 class OnTransitions:
     step: Step
+    terms: Terms | None = None
 
     def __call__(
         self, state: object, columns: dict[str, Tensor], scalars: tuple[InputScaling, object]
     ) -> tuple[object, dict[str, Tensor]]:
         scaling, own_scalars = scalars
-        batch = Transitions(scaling=scaling, **columns)
+        batch = Transitions(scaling=scaling, terms=self.terms, **columns)
         state, outputs = self.step(state, batch, own_scalars)
         if batch.weights is None:  # Only priorities need each row's error.
             outputs.pop("errors", None)
@@ -72,7 +83,7 @@ class OnTransitions:
 def suits_xla(actor: Actor, batch_size: int) -> bool:
     """On wide ReLU layers, oneDNN's fused products beat XLA, which spreads every cheap pass over its threads."""
     spec = actor.spec
-    plain = spec.activation == "relu" and not (spec.layer_norm or spec.recurrent)
+    plain = spec.activation == "relu" and not (spec.layer_norm or spec.recurrent or spec.torso)
     return not (spec.convolutional or (plain and batch_size * spec.multiplications > 10_000_000))
 
 
@@ -83,6 +94,7 @@ class Minibatches:
     columns: Mapping[str, np.ndarray]
     count: int  # the first that many are used
     updates_before: int
+    terms: Terms | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def length(self) -> int:
@@ -102,4 +114,4 @@ class Minibatches:
         order[self.count :] = -1
         columns = {**self.columns, "number": self.numbers}
         xla = suits_xla(actor, self.columns["observations"].shape[1])
-        return runner.scan(OnTransitions(step), state, columns, order, (actor.scaling, scalars), xla=xla)
+        return runner.scan(OnTransitions(step, self.terms), state, columns, order, (actor.scaling, scalars), xla=xla)

@@ -1,5 +1,7 @@
 """Networks as users write them."""
 
+import inspect
+
 import numpy as np
 
 from fastrl.graphs.library import tf
@@ -45,3 +47,10 @@ def convolutional(layers, image):
     x = tf.nn.avg_pool2d(x + layers.conv("second", x, 5, 2, padding="same"), 2, 1, "SAME")
     x = tf.nn.relu(layers.conv("third", x, 4, 2, 2))
     return tf.tanh(layers.dense("flat", tf.reshape(x, [x.shape[0], -1]), 8))
+
+
+def blames(error, function):
+    """Whether the message names the function's line that is marked "# here"."""
+    lines, first = inspect.getsourcelines(function)
+    (index,) = (i for i, line in enumerate(lines) if line.rstrip().endswith("# here"))
+    return f"{function.__code__.co_filename}, line {first + index}: {lines[index].strip()}" in str(error)
