@@ -161,6 +161,8 @@ def _require_all_in_use(call: _Call, draft: _Draft) -> None:
     if draft.rows.op not in used:
         raise ValueError(f"the result of {call.role}{call.where} does not depend on the observation")
     for name, weight in draft.ledger.declared.items():
+        if weight.tensor.graph is not draft.features.graph:
+            raise ValueError(f"{name!r}{weight.place} must be made outside tf.function, tf.cond and tf.while_loop")
         if weight.tensor.op not in used:
             raise ValueError(f"{name!r}{weight.place} has no part in the result of {call.role}")
 
@@ -213,7 +215,7 @@ def _program_of(call: _Call, ledger: Ledger) -> RowProgram:
 
 def check_network(name: str, value: object) -> NetworkFunction | Torso:
     if isinstance(value, Torso) or (callable(value) and not isinstance(value, type)):
-        return value
+        return getattr(value, "python_function", value)  # That of a tf.function, which is traced here anyway.
     remedy = f"; on the command line, type --{name.replace('_', '-')} MODULE:FUNCTION" if isinstance(value, str) else ""
     raise TypeError(f"{name} must be a function of (layers, observation), got {reprlib.repr(value)}{remedy}")
 

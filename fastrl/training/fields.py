@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fastrl._base import checks
 from fastrl._base.schedules import check_schedule
 
 Check = Callable[[str, Any], object]
 Field = dataclasses.Field[object]
+GroupT = TypeVar("GroupT")
 
 flag: Check = checks.boolean
 positive = functools.partial(checks.real, positive=True)
@@ -101,6 +102,11 @@ def fields_of(settings: Any) -> tuple[Field, ...]:
 def declared(settings: object) -> dict[str, Field]:
     """The fields of a settings class or object, by name."""
     return {field.name: field for field in fields_of(settings)}
+
+
+def group_of(settings: object, group: type[GroupT]) -> GroupT:
+    """That group of the settings. An algorithm that lacks it has its defaults."""
+    return settings if isinstance(settings, group) else group()
 
 
 def validate(settings: object) -> None:

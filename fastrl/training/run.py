@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from fastrl._base import checks, seeds
 from fastrl._base.errors import NonFiniteError
@@ -28,7 +28,6 @@ from fastrl.graphs.runner import Runner
 from fastrl.networks.spec import NetworkSpec
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
-from fastrl.policies.images import has_one_image, image_parts
 from fastrl.policies.policy import Policy, actor_of, check_fits, widened
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.policies.value_specs import ValueShape, value_spec
@@ -36,20 +35,17 @@ from fastrl.rollouts.engines import Engine, open_engine
 from fastrl.storage.changes import Changes
 from fastrl.storage.episodes import Ended, EpisodeLog
 from fastrl.storage.history import History, shared_steps
-from fastrl.training import fields, own_code, terms, warm_start
-from fastrl.training.own_code import LossTermSettings, NetworkSettings, ValueNetworkSettings
+from fastrl.training import architecture, fields, own_code, terms, warm_start
+from fastrl.training.own_code import LossTermSettings, ValueNetworkSettings
 from fastrl.training.parts import Checked, Group, PartT
 from fastrl.training.periodic_evaluation import checked_best
 from fastrl.training.recent_episodes import RecentEpisodes
 from fastrl.training.settings import (
     GradientSettings,
     GrowthSettings,
-    ImageSettings,
     KeySettings,
-    MemorySettings,
     RunSettings,
     SamplingSettings,
-    ValueKeySettings,
 )
 from fastrl.training.valuation import Valuer
 from fastrl.updates.loss_terms import Terms
@@ -173,7 +169,7 @@ class Run(Generic[SettingsT]):
 
     def settings_of(self, group: type[GroupT]) -> GroupT:
         """That group of the settings. An algorithm that lacks it has its defaults."""
-        return self._settings if isinstance(self._settings, group) else group()
+        return fields.group_of(self._settings, group)
 
     @property
     def progress(self) -> float:
@@ -233,15 +229,8 @@ class Run(Generic[SettingsT]):
     @property
     def needs_frames(self) -> bool:
         """Whether a compiled environment's images must be prepared between its steps."""
-        if not self.source.compiled:
-            return False
-        images = self.settings_of(ImageSettings)
-        space = self.source.kept(self.source.compiled.observation_space)
-        convolutions = images.convolutions
-        if convolutions is None and self.settings_of(NetworkSettings).network and has_one_image(space):
-            convolutions = ()
-        frames, _ = image_parts(space, convolutions, images.image_size, images.frame_stack, images.join_after)
-        return frames is not None
+        env = self.source.compiled
+        return env is not None and architecture.prepares_images(self._settings, self.source.kept(env.observation_space))
 
     @functools.cached_property
     def observation_space(self) -> Space:
@@ -250,38 +239,12 @@ class Run(Generic[SettingsT]):
 
     @property
     def value_keys(self) -> tuple[str, ...] | None:
-        return self.settings_of(ValueKeySettings).value_keys or self.settings_of(KeySettings).policy_keys
-
-    @property
-    def _inputs(self) -> Tree:
-        """The arguments of a Policy that decide what its network sees."""
-        images = self.settings_of(ImageSettings)
-        arguments = {field.name: getattr(images, field.name) for field in fields.fields_of(ImageSettings)}
-        return arguments | {"keys": self.settings_of(KeySettings).policy_keys}
+        return architecture.value_keys(self._settings)
 
     @functools.cached_property
-    def _torso(self) -> Torso | None:
-        """The user's network on the environment's observations. It is traced once for all of a run's policies."""
-        network = self.settings_of(NetworkSettings).network
-        if callable(network):
-            policy = Policy(self.observation_space, spaces.Discrete(1), network=network, **self._inputs)
-            return actor_of(policy).spec.torso
-        if network and not network.source and isinstance(self._settings, GradientSettings):
-            raise ValueError("initial_policy has a network of your own, whose gradient needs it again as network=")
-        return network
-
-    @property
     def architecture(self) -> Tree:
-        """The settings of the network's shape, as arguments of a Policy."""
-        memory = self.settings_of(MemorySettings)
-        return {
-            "hidden": () if self._torso else self._settings.hidden,
-            "network": self._torso,
-            "activation": self._settings.activation,
-            "recurrent": memory.recurrent,
-            "recurrent_size": memory.recurrent_size,
-            **self._inputs,
-        }
+        """The settings of the network's shape, as arguments of a Policy. All of a run's policies share one trace."""
+        return architecture.policy_arguments(self._settings, self.observation_space)
 
     def value_spec(
         self, policy: NetworkSpec, hidden: tuple[int, ...] | None, summary: int = 0, actions: int = 0

@@ -57,7 +57,7 @@ def test_a_residual_network_matches_numpy():
 @pytest.mark.parametrize("orthogonal", [False, True])
 def test_a_function_equal_to_the_built_in_network_starts_and_acts_the_same(orthogonal):
     built_in = fastrl.Policy(VECTORS, ACTIONS, orthogonal_init=orthogonal)
-    written = fastrl.Policy(VECTORS, ACTIONS, orthogonal_init=orthogonal, network=own.plain)
+    written = fastrl.Policy(VECTORS, ACTIONS, orthogonal_init=orthogonal, network=tf.function(own.plain))
     np.testing.assert_equal(written.named_weights, built_in.named_weights)
     x = observations_for(built_in)
     np.testing.assert_array_equal(written.act(x), built_in.act(x))
@@ -224,6 +224,10 @@ def drops_a_layer(layers, x):
     return layers.dense("b", x, 4)
 
 
+def nests_a_graph(layers, x):
+    return tf.function(lambda y: layers.dense("a", y, 4), autograph=False)(x)  # here
+
+
 def needs_another_operation(layers, x):
     x = tf.math.lgamma(tf.square(x) + 1)  # here
     return layers.dense("a", x, 4)
@@ -280,6 +284,7 @@ MISTAKES = {
     draws_with_numpy: "something else than in its first call",
     normalises_the_batch: "mixes the rows",
     drops_a_layer: "'a/w'.* has no part in the result",
+    nests_a_graph: "must be made outside tf.function",
     needs_another_operation: "cannot play TensorFlow's operation Lgamma",
     loops: "cannot play TensorFlow's operation .*While",
     keeps_three_axes: "flatten it",

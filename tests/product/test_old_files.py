@@ -15,6 +15,7 @@ from gymnasium import spaces
 import fastrl
 from fastrl._base.treefile import FORMAT_VERSION, read_tree
 from fastrl.algorithms.catalog import ALGORITHMS
+from tests.networks import own_networks as own
 from tests.product.agents import tiny
 from tests.promises.stored import check_shipped
 from tests.training.support import iterate
@@ -32,6 +33,13 @@ POLICIES = {
     "lstm": (spaces.Discrete(4), spaces.MultiDiscrete([3, 2]), {"recurrent": "lstm", "layer_norm": True}),
     "image": (SEEN, spaces.Box(0, 1, (1,)), {"convolutions": "2:2:2", "image_size": (4, 4), "frame_stack": 2}),
     "bins": (spaces.Box(-1, 1, (2,)), spaces.Box(-1, 3, (2,)), {"action_head": "uniform:5", "value_head": True}),
+}
+# A user's network is stored as a chain of layers or as a program, whose operations are thereby part of the format.
+OWN_NETWORKS = {
+    "chain": (spaces.Box(-1, 1, (5,)), own.mixed_chain),
+    "program": (spaces.Box(-1, 1, (5,)), own.fourier),
+    "attention": (spaces.Box(-1, 1, (5,)), own.attention),
+    "pooling": (spaces.Box(0, 255, (9, 8, 3), np.uint8), own.convolutional),
 }
 
 
@@ -60,6 +68,10 @@ def write(name, path):
         observations, actions, options = POLICIES[name]
         policy = fastrl.Policy(observations, actions, hidden=(3,), recurrent_size=3, **options)
         policy.with_weights(np.random.default_rng(0).normal(0, 0.7, len(policy.weights))).save(path)
+    elif name in OWN_NETWORKS:
+        observations, network = OWN_NETWORKS[name]
+        policy = fastrl.Policy(spaces.Dict(x=observations), spaces.Box(-99, 99, (2,)), network=network, keys="x")
+        policy.with_weights(np.random.default_rng(0).normal(0, 0.3, len(policy.weights))).save(path)
     elif name == "best":
         with tempfile.TemporaryDirectory() as run:
             iterate(tiny("es", eval_every=1, eval_episodes=1), 2, out=run)
@@ -98,6 +110,14 @@ def test_kinds_of_state_that_format_2_added(name, version):
     assert_takes_the_stored_step(path, json.loads(path.with_suffix(".json").read_text()))
 
 
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", OWN_NETWORKS)
+def test_a_stored_network_of_a_users_acts_as_it_did(name, version):
+    path = FOLDER / f"{name}-format{version}.h5"
+    facts = json.loads(path.with_suffix(".json").read_text())
+    np.testing.assert_allclose(actions_of(fastrl.load_policy(path)), facts["actions"], atol=1e-4)
+
+
 def test_every_algorithm_has_a_file():
     stored = set()
     for path in Path(__file__).parents[1].glob("*/*/*.h5"):
@@ -107,6 +127,6 @@ def test_every_algorithm_has_a_file():
 
 
 if __name__ == "__main__":
-    for each in (*AGENTS, *LATER_AGENTS, *POLICIES, "best"):
+    for each in (*AGENTS, *LATER_AGENTS, *POLICIES, *OWN_NETWORKS, "best"):
         if not (file := FOLDER / f"{each}-format{FORMAT_VERSION}.h5").exists():
             write(each, file)

@@ -181,7 +181,7 @@ def test_a_mistake_is_named_with_its_line_before_training(function):
 
 
 def infinite_slope(policy, batch):  # here
-    return tf.norm(policy(batch.observations) - policy(batch.observations), axis=1)
+    return tf.sqrt(0 * policy(batch.observations)[:, 0])
 
 
 def unplayable(policy, batch):

@@ -6,12 +6,13 @@ import pytest
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.graphs.library import tf
+from fastrl.training.fields import declared
 from tests.networks import own_networks as own
 from tests.product.agents import tiny
 from tests.tasks.perception import catch
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
-pytestmark = pytest.mark.filterwarnings("ignore:hidden does nothing")
+pytestmark = pytest.mark.filterwarnings("ignore:(hidden|keep_checkpoints) does nothing")
 
 
 def narrow(layers, observation):
@@ -23,12 +24,12 @@ def scaled(layers, observation):
     return 0.5 * (2 * narrow(layers, observation))
 
 
-def with_relu(layers, observation):
+def with_tanh(layers, observation):
     x = layers.dense("in", observation, 16)
     return x + layers.dense("skip", tf.tanh(x), 16) * layers.weight("gate", (16,), init=1.0)
 
 
-@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"td7", "npo", "tnpg", "vpg", "ddpg", "tqc"}))
+@pytest.mark.parametrize("name", ["es", "ppo", "trpo", "reps", "hapg", "tenpo", "hgail", "dqn", "td3", "sac"])
 def test_every_family_trains_one_in_the_kernel_and_resumes_exactly(name, tmp_path):
     agent = tiny(name, network=own.residual)
     before = agent.policy.named_weights
@@ -117,8 +118,8 @@ def test_loading_asks_for_the_same_code_again(tmp_path):
         fastrl.load(path)
     with pytest.raises(ValueError, match=r"fastrl.load\(path, value_network=...\)"):
         fastrl.load(path, network=own.residual)
-    with pytest.raises(ValueError, match=r"^network .*def with_relu.* is not the function that the run was trained"):
-        fastrl.load(path, network=with_relu, value_network=narrow)
+    with pytest.raises(ValueError, match=r"^network .*def with_tanh.* is not the function that the run was trained"):
+        fastrl.load(path, network=with_tanh, value_network=narrow)
     with pytest.raises(ValueError, match=r"^value_network .* is not the function"):
         fastrl.load(path, network=own.residual, value_network=own.residual)
     assert fastrl.load(path, network=own.residual, value_network=scaled).settings.network is own.residual
@@ -139,7 +140,7 @@ def test_es_goes_on_without_the_code_and_hands_its_policy_to_ppo(tmp_path):
     for ppo in (small_ppo(initial_policy=resumed.policy, network=own.residual), small_ppo(initial_policy=agent.policy)):
         np.testing.assert_array_equal(ppo.policy.weights, agent.policy.weights)
     with pytest.raises(ValueError, match="another network"):
-        small_ppo(initial_policy=agent.policy, network=with_relu)
+        small_ppo(initial_policy=agent.policy, network=with_tanh)
 
 
 def test_low_rank_noise_takes_a_chain_and_refuses_a_program():
@@ -154,6 +155,12 @@ def test_low_rank_noise_takes_a_chain_and_refuses_a_program():
 def test_settings_that_a_network_replaces_are_warned_of():
     with pytest.warns(UserWarning, match="layer_norm does nothing without the built-in layers"):
         small_ppo(network=narrow, layer_norm=True)
+
+
+def test_every_algorithm_but_td7_has_the_setting():
+    assert all("network" in declared(algorithm.settings_class) for algorithm in ALGORITHMS.values())
+    with pytest.raises(ValueError, match="TD7 is made of its own"):
+        fastrl.TD7("Pendulum-v1", network=narrow)
 
 
 def test_ppo_has_layer_norms(tmp_path):

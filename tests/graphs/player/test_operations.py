@@ -208,7 +208,7 @@ def test_denormals_are_flushed_only_in_the_kernel():
 @pytest.mark.parametrize(
     ("operation", "function"),
     [
-        ("Conv2D", lambda x: tf.nn.conv2d(x[None, ..., None], tf.ones((2, 2, 1, 1)), 1, "VALID")),
+        ("Conv2D", lambda x: tf.nn.conv2d(x[None, ..., None], tf.ones((2, 2, 1, 1)), 1, "VALID", dilations=2)),
         ("Cast", lambda x: tf.cast(x, tf.float64) / 3),
         ("RandomUniform", lambda x: x + tf.random.uniform([3])),
         ("GatherV2", lambda x: tf.gather(x, tf.argmax(x))),
@@ -241,3 +241,19 @@ def test_these_tests_reach_every_rule():
     graph = tf.function(everything, autograph=False).get_concrete_function(tf.TensorSpec((7, 3, 5))).graph
     kinds = {operation.type for operation in graph.get_operations()}
     assert not {*arithmetic.RULES, *arrangement.RULES, *reductions.RULES} - kinds
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_convolutions_and_pooling(seed):
+    rng = np.random.default_rng(seed)
+    count, height, width, channels, filters = rng.integers((1, 4, 4, 1, 1), (3, 10, 10, 5, 70)).tolist()
+    size, strides = rng.integers(1, (5, 5, 4, 4)).reshape(2, 2).tolist()
+
+    def windows(x, kernel):
+        results = []
+        for padding in ("VALID", "SAME"):
+            results.append(tf.nn.conv2d(x, kernel, strides, padding))
+            results += [pool(x, size, strides, padding) for pool in (tf.nn.max_pool2d, tf.nn.avg_pool2d)]
+        return results
+
+    assert_agrees(*applied(windows, normal(rng, count, height, width, channels), normal(rng, *size, channels, filters)))

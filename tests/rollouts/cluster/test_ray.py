@@ -20,6 +20,7 @@ from fastrl.rollouts.cluster.engine import seating
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.populations import unperturbed
 from tests.cli.support import TINY, refusal
+from tests.networks.own_networks import residual
 from tests.tasks.maze import compiled_maze
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
 
@@ -62,10 +63,11 @@ class Mortal(gymnasium.Wrapper):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("noise_rank", [None, 2])
-def test_es_has_the_weights_of_threads(address, noise_rank):
+@pytest.mark.filterwarnings("ignore:hidden does nothing")
+@pytest.mark.parametrize("own", [{}, {"noise_rank": 2}, {"network": residual}])
+def test_es_has_the_weights_of_threads(address, own):
     settings = {"population": 32, "min_steps": 2000, "observation_stats_rate": 0.3, "noiseless_episodes": 2}
-    settings["noise_rank"] = noise_rank
+    settings |= own
     remote = iterate(small_es(cluster=address, **settings), 3)
     assert_same_run(remote, iterate(small_es(**settings), 3))
     assert f"Ray cluster {address}" in repr(remote)
