@@ -84,6 +84,9 @@ class NetworkSpec:
             raise ValueError("network replaces convolutions and join_after; use layers.conv inside it")
         if self.torso and self.torso.inputs > self.seen:
             raise ValueError(f"the network takes {self.torso.inputs} inputs, but an observation has {self.seen}")
+        own = {"log_std", *(layer.name for layer in self.layers)}
+        if taken := [name for name, _ in (self.torso.shapes if self.torso else ()) if name.partition("/")[0] in own]:
+            raise ValueError(f"the network's weights {taken[0]!r:.80} have the name of a layer that follows it")
         size = max(self.size, math.prod(self._work_shape))
         checks.fits_in_memory(f"a network with hidden={self.hidden} and {self.inputs} inputs", 32 * size)
 

@@ -13,6 +13,7 @@ from fastrl._base.treefile import read_tree, write_tree
 from fastrl.graphs.library import tf
 from fastrl.networks.forward import forward, scale_inputs, unflatten
 from fastrl.policies.policy import actor_of
+from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from tests.networks import own_networks as own
 
 VECTORS = spaces.Box(-2, 2, (5,), seed=0)
@@ -123,6 +124,13 @@ def test_an_altered_network_is_refused_or_stays_in_its_memory(network, tmp_path)
         except (fastrl.FileFormatError, fastrl.NonFiniteError):
             refused += 1
     assert refused >= 20
+
+
+def test_a_stored_name_cannot_hide_the_output_layer():
+    tree = policy_to_tree(policy_of(own.residual))
+    tree["architecture"]["network"]["shapes"][0][0] = "out/w"
+    with pytest.raises(ValueError, match="have the name of a layer that follows it"):
+        policy_from_tree(tree)
 
 
 VARIABLE = functools.cache(lambda: tf.Variable(1.0))
