@@ -75,7 +75,9 @@ class CompiledEngine:
         self._started = True
         if actor.spec.recurrent:
             self._memories = batch.next_memories[-1] * ~(batch.terminated[-1] | batch.truncated[-1])[:, None]
-        return batch, self._runtime.info(logged[batch.terminated | batch.truncated], self._info_keys)
+        endings = np.flatnonzero(batch.terminated | batch.truncated)  # Far quicker than a mask over two axes.
+        rows = logged.reshape(steps * num_envs, logged.shape[2])
+        return batch, self._runtime.info(rows.take(endings, axis=0), self._info_keys)
 
     def _new_logged(self, *shape: int) -> np.ndarray:
         return np.empty((*shape, len(self._runtime.layout.logged)))
