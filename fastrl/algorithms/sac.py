@@ -9,6 +9,7 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.schedules import Numbers
+from fastrl._base.treefile import Tree
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.seam import Outputs
@@ -30,7 +31,9 @@ from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACSettings(expert.ExpertSettings, ActorCriticSettings):
-    entropy_coef: float = setting(0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.")
+    entropy_coef: float = setting(
+        0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.", change=f.ANY_TIME
+    )
     tune_entropy: bool = setting(
         True, f.flag, "Adjust entropy_coef until the policy has target_entropy.", change=f.ANY_TIME
     )
@@ -127,10 +130,20 @@ class SACLearner:
         self.run = run
         self.networks = ActorAndCritics(run, critic_count, self._first_state, quantiles)
         self.step = new_step(self.networks.model)
+        run.after_changes.append(self._restart_temperature)
+
+    def _restart_temperature(self, old: Tree) -> None:
+        """While it is tuned, the same first value again leaves it where tuning has taken it."""
+        settings = self.run.settings
+        if "entropy_coef" in old and (old["entropy_coef"] != settings.entropy_coef or not settings.tune_entropy):
+            nets = self.networks.nets
+            nets.state = nets.state._replace(log_entropy_coef=self._first_temperature())
+
+    def _first_temperature(self) -> AdamState:
+        return AdamState.start(np.array([math.log(self.run.settings.entropy_coef)], np.float32))
 
     def _first_state(self, actor: np.ndarray, critics: np.ndarray) -> SACState:
-        log_alpha = np.array([math.log(self.run.settings.entropy_coef)], np.float32)
-        return SACState(AdamState.start(actor), AdamState.start(critics), critics, AdamState.start(log_alpha))
+        return SACState(AdamState.start(actor), AdamState.start(critics), critics, self._first_temperature())
 
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings

@@ -161,14 +161,18 @@ class Bursts:
     """`wanted` is False where the algorithm needs Python between its iterations."""
 
     def __init__(self, run: Run[OffPolicySettings], replay: Replay, explorer: Explorer, wanted: bool = True) -> None:
-        settings = run.settings
         self._run = run
         self._replay = replay
         self._explorer = explorer
+        self._wanted = wanted
+        self._paused_until = 0
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        settings = self._run.settings
         self._steps = max(settings.train_every, settings.num_envs)  # of one iteration
         self._updates = self._steps // settings.train_every * settings.gradient_steps
-        self._longest = self._most_iterations() if wanted and self._are_possible() else 0
-        self._paused_until = 0
+        self._longest = self._most_iterations() if self._wanted and self._are_possible() else 0
 
     def _are_possible(self) -> bool:
         run = self._run

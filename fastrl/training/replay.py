@@ -74,15 +74,15 @@ class OffPolicySettings(
         1_000_000, f.optional(f.count), "Steps that the replay buffer keeps; none means all."
     )
     learning_starts: int = setting(
-        1000, checks.integer, "Steps of random actions before the first update.", change=f.ON_LOAD, is_step=True
+        1000, checks.integer, "Steps of random actions before the first update.", change=f.ANY_TIME, is_step=True
     )
     train_every: int = setting(
-        64, f.count, "Steps, summed over environments, between runs of updates.", change=f.ON_LOAD
+        64, f.count, "Steps, summed over environments, between runs of updates.", change=f.ANY_TIME
     )
-    gradient_steps: int = setting(64, f.repeats, "Updates in each run.", change=f.ON_LOAD)
+    gradient_steps: int = setting(64, f.repeats, "Updates in each run.", change=f.ANY_TIME)
     batch_size: int = setting(128, f.count, "Transitions in each update.", change=f.ANY_TIME)
-    gamma: float = setting(0.99, f.fraction, "Discount.")
-    n_step: int = setting(1, f.repeats, "Rewards summed before the target network takes over.")
+    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ANY_TIME)
+    n_step: int = setting(1, f.repeats, "Rewards summed before the target network takes over.", change=f.ANY_TIME)
     tau: float = setting(
         0.01, functools.partial(f.positive, maximum=1), "How far a target network moves at a time.", change=f.ANY_TIME
     )
@@ -117,6 +117,10 @@ class WindowSettings(MemorySettings):
     def check_together(self) -> None:
         if self.recurrent and isinstance(self, OffPolicySettings):
             checks.integer("n_step, with recurrent,", self.n_step, 1, MAX_UNROLLED)
+
+    def check_change(self, changes: Mapping[str, object]) -> None:
+        if self.recurrent and isinstance(self, OffPolicySettings) and changes.get("n_step", self.n_step) != self.n_step:
+            raise ValueError("with recurrent, n_step is fixed once a run has begun, since it shapes the replay")
 
 
 class Cycle:
@@ -209,8 +213,14 @@ class Unfinished:
     """The latest steps, whose n-step returns still depend on those to come. Being only a copy, it stores nothing."""
 
     def __init__(self, run: Run[OffPolicySettings]) -> None:
-        self._size = (run.settings.n_step - 1) * run.settings.num_envs
-        self._batches: collections.deque[Batch] = collections.deque(maxlen=max(run.settings.n_step - 1, 1))
+        self._run = run
+        self._batches: collections.deque[Batch] = collections.deque()
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        settings = self._run.settings
+        self._size = (settings.n_step - 1) * settings.num_envs
+        self._batches = collections.deque(self._batches, maxlen=max(settings.n_step - 1, 1))
 
     def add(self, batch: Batch) -> None:
         self._batches.append(batch)
@@ -271,7 +281,6 @@ def _new_buffer(
     if settings.buffer_size:
         row_bytes = actor.spec.inputs * np.dtype(observation[1]).itemsize + 4 * actor.action_size + 8
         checks.fits_in_memory(f"buffer_size={settings.buffer_size:,}", row_bytes * settings.buffer_size)
-    checks.fits_in_memory(f"batch_size={settings.batch_size:,}", 64 * actor.spec.inputs * settings.batch_size)
     shared: Tree = {
         "num_envs": settings.num_envs,
         "gamma": settings.gamma,
@@ -299,15 +308,36 @@ class Replay:
         explorer: Explorer,
         remembering: Callable[[], Remembering] | None = None,
     ) -> None:
-        settings = run.settings
         self._run = run
         self._engine = engine
         self.explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
-        self.buffer = run.add(_new_buffer(run, self._choices, remembering), "replay")
+        self.buffer = _new_buffer(run, self._choices, remembering)
+        run.add(self, "replay")
         self.warm_up = run.learned.add(WarmUp(run))
         self.unfinished = run.learned.add(Unfinished(run))
+        run.keep_in_step(self._follow_settings)
+
+    def _follow_settings(self) -> None:
+        """The buffer holds single rewards, so another gamma or n_step holds for its old steps too."""
+        run = self._run
+        settings = run.settings
+        checks.fits_in_memory(f"batch_size={settings.batch_size:,}", 64 * run.actor.spec.inputs * settings.batch_size)
         run.steps_per_iteration = None if settings.train_every % settings.num_envs else settings.train_every
+        self.buffer.gamma = settings.gamma
+        if isinstance(self.buffer, TransitionBuffer):
+            self.buffer.n_step = settings.n_step
+
+    def state_dict(self) -> Tree:
+        return self.buffer.state_dict()
+
+    def load_state_dict(self, state: Tree) -> None:
+        if isinstance(self.buffer, TransitionBuffer):
+            state = state | {"settings": state["settings"] | {"gamma": self.buffer.gamma, "n_step": self.buffer.n_step}}
+        self.buffer.load_state_dict(state)
+
+    def end_episodes(self) -> None:
+        self.buffer.end_episodes()
 
     def fill(self, watch: Callable[..., None] | None = None, stops: Callable[[Batch], bool] | None = None) -> Cycle:
         """Explores up to the next multiple of train_every steps. `watch` is as in a Behaviour.

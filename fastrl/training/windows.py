@@ -82,7 +82,7 @@ class WindowBuffer:
         seed: int,
     ) -> None:
         self._shape = shape
-        self._gamma = gamma
+        self.gamma = gamma
         self._remembering = remembering
         fields = {
             **fields,
@@ -169,7 +169,7 @@ class WindowBuffer:
         for k in range(n_step):
             goes_on &= np.roll(is_step, -k, axis=1)
             returns += goes_on * discounts * np.roll(rewards, -k, axis=1)
-            discounts *= np.where(goes_on, self._gamma * ~np.roll(terminated, -k, axis=1), 1)
+            discounts *= np.where(goes_on, self.gamma * ~np.roll(terminated, -k, axis=1), 1)
             lengths += goes_on
         ends = {"return_lengths": lengths[..., None] == np.arange(1, n_step + 1)} if n_step > 1 else {}
         return {"reward": returns, "discount": discounts, **ends}

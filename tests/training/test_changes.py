@@ -15,6 +15,7 @@ from tests.cli.support import TINY, cli, refusal  # noqa: F401
 from tests.product.agents import RUNS, tiny
 from tests.runs.test_episode_log import Growing
 from tests.training.support import assert_same_run, iterate, small_es
+from tests.training.test_bursts import new_agent, singly
 
 # For the settings whose other value does not follow from the present one.
 OTHER = {
@@ -44,7 +45,7 @@ def other_value(name, value):
 
 def other_settings(agent):
     """A new value for all that `set` can change, but for the folder's affairs."""
-    left_out = fields.declared(RunSettings).keys() - OTHER.keys()
+    left_out = fields.declared(RunSettings).keys() - OTHER.keys() | {"loss_terms"}
     return {
         name: other_value(name, getattr(agent.settings, name))
         for name, field in fields.declared(agent.settings).items()
@@ -72,6 +73,23 @@ def test_no_part_keeps_an_old_value(name, tmp_path):
     assert [change["name"] for change in agent.changes] == list(changes)
 
 
+@pytest.mark.parametrize("case", ["dqn", "sac"])
+def test_bursts_follow_and_a_stored_replay_takes_the_new_discount(case, tmp_path):
+    changes = {"gamma": 0.5, "n_step": 3, "train_every": 6, "gradient_steps": 3, "learning_rate": "cosine:0.01,1e-3"}
+    agent = new_agent(case).learn(120)
+    agent.save(tmp_path / "before.h5")
+    agent.set(**changes).learn(120).save(tmp_path / "after.h5")
+    assert_same_run(agent.learn(), singly(fastrl.load(tmp_path / "before.h5", **changes)))
+    assert_same_run(agent, fastrl.load(tmp_path / "after.h5").learn())
+    assert set(agent.replay.buffer.get(np.arange(40))["discount"]) <= {0, 0.5, 0.25, 0.125}
+
+
+def test_a_new_entropy_coef_replaces_the_tuned_one():
+    agent = new_agent("sac").learn(90)
+    assert agent.set(entropy_coef=0.2).learn(3).history[-1]["entropy_coef"] < 0.195
+    assert agent.set(entropy_coef=0.2, tune_entropy=False).learn(6).history[-1]["entropy_coef"] == pytest.approx(0.2)
+
+
 @pytest.mark.parametrize(
     ("make", "changes", "message"),
     [
@@ -79,6 +97,7 @@ def test_no_part_keeps_an_old_value(name, tmp_path):
         (small_es, {"momentum": 0.1, "action_noise_std": 0.1}, "action_noise_std"),
         (lambda: tiny("ppo"), {"gamma": 0.5, "rollout_steps": 10**13}, "rollout_steps"),
         (lambda: tiny("hgail"), {"recognition_scale": 0}, "to or from 0"),
+        (lambda: tiny("td3", recurrent="gru"), {"n_step": 2}, "shapes the replay"),
     ],
 )
 def test_a_refused_change_leaves_no_trace(make, changes, message):

@@ -54,14 +54,32 @@ class TransitionBuffer(Ring):
         self._next = Schema({f"next_{name}": field for name, field in states.items()})
         self._names = dict.fromkeys([*parsed, *self._next.fields, *_STEP_NAMES])
         self._num_envs = checks.integer("num_envs", num_envs, 1, 2**24)
-        self._n_step = checks.integer("n_step", n_step, 1)
-        self._gamma = checks.real("gamma", gamma, 0, 1)
+        self.n_step = n_step
+        self.gamma = gamma
         super().__init__(capacity, {**states, **parsed}, seed, alpha, overhead=links.BYTES_PER_ROW)
         self._drawn_bytes += self._next.row_bytes
 
     @property
     def num_envs(self) -> int:
         return self._num_envs
+
+    @property
+    def n_step(self) -> int:
+        """It can be assigned, and then holds for the stored steps too."""
+        return self._n_step
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        self._n_step = checks.integer("n_step", n_step, 1)
+
+    @property
+    def gamma(self) -> float:
+        """It can be assigned, and then holds for the stored steps too."""
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._gamma = checks.real("gamma", gamma, 0, 1)
 
     def add(self, /, *, valid: ArrayLike | None = None, **steps: ArrayLike) -> None:
         """Add every field, each `next_<name>`, and `reward`, `terminated` and `truncated`.
