@@ -12,6 +12,8 @@ from numba.core import ir
 from numba.core.base import BaseContext
 from numba.core.compiler import CompilerBase, DefaultPassBuilder, StateDict
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
+from numba.core.errors import TypingError
+from numba.core.imputils import impl_ret_borrowed
 from numba.core.ir_utils import build_definitions
 from numba.core.typed_passes import NopythonTypeInference
 from numba.core.typing import Context, Signature
@@ -84,11 +86,30 @@ def _with_checks(statement: ir.Stmt, scope: ir.Scope, state: StateDict) -> Itera
     yield statement
 
 
+@intrinsic
+def _writable(_: Context, target: types.Type) -> Definition:
+    """Numba itself fails without a line when `a += b` meets a read-only `a`."""
+    if isinstance(target, types.Array) and not target.mutable:
+        raise TypingError("Cannot modify readonly array")
+
+    def codegen(context: BaseContext, builder: IRBuilder, signature: Signature, arguments: Values) -> Value:
+        return impl_ret_borrowed(context, builder, target, arguments[0])
+
+    return target(target), codegen
+
+
 def _as_filling(statement: ir.Stmt, scope: ir.Scope, state: StateDict) -> Iterator[ir.Stmt]:
+    place = statement.loc
+    value = statement.value if isinstance(statement, ir.Assign) else None
+    if isinstance(value, ir.Expr) and value.op == "inplace_binop":
+        function = scope.redefine("$writable", place)
+        target = scope.redefine("$target", place)
+        yield ir.Assign(ir.Global("_writable", _writable, place), function, place)
+        yield ir.Assign(ir.Expr.call(function, [value.lhs], (), place), target, place)
+        value.lhs = target
     if not isinstance(statement, ir.SetAttr):
         yield statement
         return
-    place = statement.loc
     array = scope.redefine("$filled", place)
     whole = scope.redefine("$whole", place)
     yield ir.Assign(ir.Expr.getattr(statement.target, statement.attr, place), array, place)

@@ -123,9 +123,12 @@ def blank_observation(space: Space) -> np.ndarray:
 def decoded(space: Space, rows: np.ndarray, wide: type = np.float64) -> Observation:
     """Flat rows as a new batch of the space's observations. Its float64 parts come as `wide`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        named = _children(space)
-        blocks = np.split(rows, np.cumsum([spaces.flatdim(part) for part in named.values()])[:-1], axis=1)
-        parts = {key: decoded(part, block, wide) for (key, part), block in zip(named.items(), blocks, strict=True)}
+        parts = {}
+        start = 0
+        for key, part in _children(space).items():  # np.split would take several times as long, at every step.
+            stop = start + spaces.flatdim(part)
+            parts[key] = decoded(part, rows[:, start:stop], wide)
+            start = stop
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts, firsts = choices_of(space)

@@ -1,5 +1,6 @@
 """Compiles a user's plain Python functions, along with the helpers that they call, and says where one is at fault."""
 
+import dis
 import functools
 import hashlib
 import linecache
@@ -252,7 +253,8 @@ def _compile(recipe: Recipe, keeps_signatures: bool) -> _Call:
         if not twins.met_signatures:
             raise _explained(error, recipe) from None
         call, cautions = _compile(recipe, keeps_signatures=False)
-        caution = f"the environment is compiled without its @njit signatures, since one does not fit{_place(error)}"
+        place = _place(error, recipe)
+        caution = f"the environment is compiled without its @njit signatures, since one does not fit{place}"
         return _Call(call, [*cautions, caution])
     if recipe.is_built_in or not _GLOBAL_GENERATORS.search(call.inspect_llvm()):
         return _Call(call, [])
@@ -272,18 +274,26 @@ def line_at(file: str, line: int) -> str:
     return f"({file}, line {line}{source and f': {source}'})"
 
 
-def _place(error: Exception) -> str:
+def _place(error: Exception, recipe: Recipe) -> str:
     """The innermost line that Numba blames, unless that is our own or Numba's."""
-    places = re.finditer(r'File "(.+)", line (\d+)', str(error))
-    found = next((place for place in places if not os.path.abspath(place[1]).startswith(_NOT_USERS)), None)
-    return "" if found is None else f" {line_at(found[1], int(found[2]))}"
+    text = str(error)
+    places = re.findall(r'File "(.+)", line (\d+)', text) + re.findall(r"Raised from (.+) \((\d+)\)", text)
+    if undefined := re.search(r"name '(\w+)' is not defined", text):  # For which Numba gives no line.
+        places = [
+            (code.co_filename, instruction.positions and instruction.positions.lineno)
+            for code in _codes(_fingerprint(recipe.functions, set()))
+            for instruction in dis.get_instructions(code)
+            if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", undefined[1])
+        ] + places
+    found = next((place for place in places if not os.path.abspath(place[0]).startswith(_NOT_USERS)), None)
+    return "" if found is None else f" {line_at(found[0], int(found[1]))}"
 
 
 def _explained(error: Exception, recipe: Recipe) -> TypeError:
     """Numba repeats its complaint for every candidate and every caller."""
     text = re.sub(r"Failed in nopython mode pipeline.*\n", "", re.sub(r"\x1b\[[0-9;]*m", "", str(error)))
     reason = re.split(r'\n\s*(?:File "|During: )', text)[0].strip()
-    start = f"cannot compile the environment{_place(error)}"
+    start = f"cannot compile the environment{_place(error, recipe)}"
     if refusals := re.findall(f"{parts.MARK}(.+?){parts.MARK}", text):
         # Numba tries again as if each constant were a variable.
         return TypeError(f"{start}: {min(refusals, key=lambda refusal: 'by a constant' in refusal)}")

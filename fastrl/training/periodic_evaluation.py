@@ -78,6 +78,9 @@ class PeriodicEvaluation:
         self._eval_env = eval_env
 
     def _on_own_envs(self, tasks: Sequence[Task]) -> list[Task]:
+        source = self._source
+        if self._eval_env is None and source.model and source.compiled:  # Its file may have been edited by now.
+            return [(task[0], source.compiled, {}) if task[2] is source.kwargs else task for task in tasks]
         if self._eval_env is None:
             return list(tasks)
         given = self._eval_env

@@ -4,6 +4,7 @@ That happens once as the environment is made, which also measures the observatio
 """
 
 import functools
+import inspect
 import operator
 import traceback
 from collections.abc import Iterable
@@ -135,6 +136,8 @@ def _fits(value: object, returns: str) -> bool:
 
 def wrong_result(role: Role, got: str, is_array: bool) -> str:
     hint = "; take one entry of it, as in [0]" if is_array and role.returns == NUMBER else ""
+    if role.returns == NUMBERS and got.startswith(("{", "Dict", "LiteralStrKey")):
+        hint = "; for a Dict observation, pass a dict of functions as observe"
     return f"{role.title} {defined_at(role.function)} must return {role.returns}, but returns {got}{hint}"
 
 
@@ -189,7 +192,7 @@ class Rehearsal:
         origins: list[str] = []
 
         def note(kind: str, _: int) -> None:
-            origins.append(f"; NumPy met {kind} at {_innermost(traceback.walk_stack(None), role)}")
+            origins.append(f"; NumPy met {kind} at {_innermost(traceback.walk_stack(inspect.currentframe()), role)}")
 
         try:
             with np.errstate(divide="call", invalid="call", over="call", call=note):

@@ -224,7 +224,7 @@ def test_an_argument_that_the_twin_lacks_runs_gymnasiums_environment_and_says_so
         fastrl.make_vec("Walker2d-v5", env_kwargs=kwargs, engine="compiled")
 
 
-@pytest.mark.parametrize("engine", ["compiled"])
+@pytest.mark.parametrize("engine", ["compiled", "gymnasium"])
 @pytest.mark.parametrize("given", ["own.xml", "./own.xml", Path("own.xml"), "~/own.xml"])
 def test_every_way_to_name_a_file_finds_it(given, engine, tmp_path, monkeypatch):
     changed_file(*CHANGED["a further joint"][:2], tmp_path / "own.xml")
