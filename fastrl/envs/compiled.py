@@ -13,6 +13,7 @@ from fastrl._base import checks
 from fastrl._base.buffers import frozen
 from fastrl._base.errors import EnvError
 from fastrl._ext.env_calls import Slot
+from fastrl.envs.compiled_goals import check_goal_functions
 from fastrl.envs.layout import Layout, layout_of
 from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
 from fastrl.envs.user_code import NumbaProgram
@@ -46,6 +47,8 @@ class EnvDefinition(abc.ABC):
     action_space: Space
     max_episode_steps: int
     info_keys: Sequence[str] = ()
+    compute_reward: Callable[..., float] | None = None
+    compute_terminated: Callable[..., bool] | None = None
     # Of a user's own MuJoCo model. Episodes that were stored under another cannot go on.
     model_digest: str | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -70,6 +73,7 @@ class EnvDefinition(abc.ABC):
         for name in ("observation_space", "action_space"):
             object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
         object.__setattr__(self, "info_keys", _checked_keys(self.info_keys))
+        check_goal_functions(self.compute_reward, self.compute_terminated, self.observation_space)
         layout_for(self)
 
 
@@ -105,6 +109,9 @@ class CompiledEnv(EnvDefinition):
     With a Dict space, `obs` has its parts by name, as in `obs["goal"][0] = x`. With `info_keys`, both functions
     take a last argument `info`, which has a number for each key, as in `info["is_success"] = True`. The key
     "action_mask", in `info` or in `obs`, has a flag for each choice of a discrete action.
+
+    For hindsight replay, `compute_reward(achieved_goal, desired_goal)` gives the reward for those two parts of an
+    observation, and any `compute_terminated` says likewise whether they end an episode.
     """
 
     reset: Callable[..., None]

@@ -42,7 +42,8 @@ class CompiledStepper(Stepper):
             self._lockstep.advance(ended)
         observations = self._rows()
         masks = self.allowed()
-        return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks)
+        ends = terminated, truncated
+        return Step(successors, rewards, *ends, valid, observations, info, successor_masks, masks, self._blank_kept())
 
     def allowed(self) -> np.ndarray:
         """The present masks. An environment that is yet to be reset allows everything."""

@@ -9,6 +9,8 @@ from gymnasium.vector.utils import batch_space
 
 from fastrl._base import seeds
 from fastrl.envs.compiled import EnvDefinition
+from fastrl.envs.compiled_goals import CompiledGoalFunction
+from fastrl.envs.goals import FUNCTIONS
 from fastrl.envs.layout import decoded, row_of
 from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.masks import MASK_KEY
@@ -16,6 +18,13 @@ from fastrl.envs.results import info_of
 from fastrl.envs.runtime import Runtime
 from fastrl.envs.spaces import Action, ActionCodec, Info, Observation, Options
 from fastrl.envs.vector_arguments import Seeds, split_reset_mask, spread_seeds
+
+
+def _offer_goal_functions(owner: gymnasium.Env | VectorEnv, env: EnvDefinition) -> None:
+    """Only those that it has, since other libraries look for them by name."""
+    for name in FUNCTIONS:
+        if function := getattr(env, name):
+            setattr(owner, name, CompiledGoalFunction(name, function, env.observation_space).as_in_gymnasium)
 
 
 class CompiledVectorEnv(VectorEnv):
@@ -41,6 +50,7 @@ class CompiledVectorEnv(VectorEnv):
         self.single_action_space = copy.deepcopy(env.action_space)
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
+        _offer_goal_functions(self, env)
 
     @property
     def states(self) -> np.ndarray:
@@ -116,6 +126,7 @@ class CompiledSingleEnv(gymnasium.Env):
         self._info_keys = env.info_keys
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space
+        _offer_goal_functions(self, env)
 
     def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[Observation, Info]:
         super().reset(seed=seed)

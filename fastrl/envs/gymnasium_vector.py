@@ -86,6 +86,7 @@ class WorkerVectorEnv(VectorEnv):
     """Several environments in each of a few processes."""
 
     def __init__(self, make: Callable[[], gymnasium.Env], num_envs: int, mode: AutoresetMode, workers: int) -> None:
+        self.env_fns = [make] * num_envs  # As Gymnasium's vectors have them.
         self._shares = shares(num_envs, workers)
         self._workers = Workers([functools.partial(_Share, make, s.stop - s.start, mode) for s in self._shares])
         self._latest: list[Observation] = [None] * num_envs

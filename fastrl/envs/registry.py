@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import TimeLimit
 
 from fastrl._base import checks
+from fastrl.envs.bit_flip import bit_flip
 from fastrl.envs.classic import TWINS
 from fastrl.envs.compiled import EnvDefinition
 from fastrl.envs.compiled_vector import CompiledSingleEnv
@@ -20,6 +21,7 @@ from fastrl.envs.mujoco.rendering import RenderedEnv
 from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.mujoco.twin import mujoco_twin
 from fastrl.envs.multi_goal import multi_goal
+from fastrl.envs.point_reach import point_reach
 from fastrl.envs.spaces import Options
 
 # A compiled environment always counts its steps. This many leave the cut to Gymnasium's TimeLimit.
@@ -135,3 +137,5 @@ def compiled_ids() -> list[str]:
 
 
 gymnasium.register("MultiGoal-v0", _CompiledEntry(multi_goal, True), max_episode_steps=multi_goal().max_episode_steps)
+gymnasium.register("BitFlip-v0", _CompiledEntry(bit_flip, False))
+gymnasium.register("PointReach-v0", _CompiledEntry(point_reach, False))

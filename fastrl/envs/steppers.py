@@ -9,7 +9,8 @@ import gymnasium
 import numpy as np
 
 from fastrl._base.errors import NonFiniteError
-from fastrl.envs import results, time_limits
+from fastrl.arrays.replay.hindsight import Verdict
+from fastrl.envs import goals, results, time_limits
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.envs.workers import Workers, shares
@@ -27,6 +28,7 @@ class Step(NamedTuple):
     info: np.ndarray  # a column for each of info_keys; to be read where an episode ends, and NaN if it lacks the key
     successor_masks: np.ndarray
     masks: np.ndarray
+    kept_info: np.ndarray  # as `info`, but of every step, for the keys given to `follow_goals`
 
 
 class Stepper(abc.ABC):
@@ -37,6 +39,7 @@ class Stepper(abc.ABC):
         self.time_limit = time_limit
         self.observation_space, self.action_space = spaces
         self.info_keys = info_keys
+        self._kept_keys: Sequence[str] = ()
         self._actions = ActionCodec(self.action_space)
         self._masks = MaskCodec(self.action_space)
 
@@ -53,6 +56,18 @@ class Stepper(abc.ABC):
         """Flatten only the parts of observations that `space` has, and in its order."""
         self._observations = ObservationCodec(space)
         self.observation_space = space
+
+    def follow_goals(self, info_keys: Sequence[str]) -> None:
+        """Get ready to `judge`, and read those entries of every step's info."""
+        self._judge = goals.judge_of(self._goal_function, self.observation_space, info_keys)
+        self._kept_keys = info_keys
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> Verdict:
+        """What the first environment makes of rows of goals."""
+        return self._judge(achieved, desired, info)
+
+    def _goal_function(self, name: str) -> goals.GoalFunction | None:
+        return None
 
     def reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Start new episodes in the first len(seeds) environments, or in all where that is the only way.
@@ -93,6 +108,9 @@ class Stepper(abc.ABC):
     def _blank_info(self) -> np.ndarray:
         return np.full((self.num_envs, len(self.info_keys)), np.nan)
 
+    def _blank_kept(self) -> np.ndarray:
+        return np.zeros((self.num_envs, len(self._kept_keys)))
+
 
 def _require_finite(field: str, values: np.ndarray) -> None:
     finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
@@ -129,6 +147,9 @@ class ListStepper(Stepper):
         for env in self._envs if self._owned else ():
             env.close()
 
+    def _goal_function(self, name: str) -> goals.GoalFunction | None:
+        return goals.function_of(self._envs[0], name)
+
     def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         rows = self._blank_rows()
         masks = self._open_masks()
@@ -148,6 +169,7 @@ class ListStepper(Stepper):
         successors = self._blank_rows()
         rewards = np.zeros(count)
         info = self._blank_info()
+        kept = self._blank_kept()
         terminated = np.zeros(count, bool)
         truncated = np.zeros(count, bool)
         decoded = self._actions.decode(actions, (count,))
@@ -161,6 +183,8 @@ class ListStepper(Stepper):
             asked = results.asked_mask(env, result.terminated, result.truncated) if self._asks[i] else None
             self._reader.read(successor_masks[i], result.info, result.observation, asked, ended or cut)
             rewards[i] = result.reward
+            if self._kept_keys:
+                kept[i] = results.logged(result.info, self._kept_keys)
             if ended or cut:
                 info[i] = results.logged(result.info, self.info_keys)
             if ended:
@@ -172,7 +196,7 @@ class ListStepper(Stepper):
         for i in restarts if active is None else ():
             self._restart(i, observations, masks)
         valid = np.ones(count, bool) if active is None else active.copy()
-        return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks)
+        return Step(successors, rewards, terminated, truncated, valid, observations, info, successor_masks, masks, kept)
 
 
 class WorkerStepper(Stepper):
@@ -192,6 +216,12 @@ class WorkerStepper(Stepper):
         """Each worker has made its own space, perhaps from a set, so this is needed even if nothing is left out."""
         super().observe(space)
         self._workers.call("observe", dict.fromkeys(self._shares, (space,)))
+
+    def follow_goals(self, info_keys: Sequence[str]) -> None:
+        self._workers.call("follow_goals", dict.fromkeys(self._shares, (info_keys,)))
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> Verdict:
+        return self._workers.call("judge", {0: (achieved, desired, info)})[0]
 
     def close(self) -> None:
         self._workers.close()

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._base.values import as_array, number, truth
-from fastrl.envs import results, time_limits
+from fastrl.envs import goals, results, time_limits
 from fastrl.envs.gymnasium_vector import Tidied, WorkerVectorEnv
 from fastrl.envs.masks import MASK_KEY, mask_in, warn_of_unused
 from fastrl.envs.results import MASK_METHOD, MaskReader, info_of
@@ -31,7 +31,7 @@ class _Informing(Tidied):
 
     def __init__(self, env: gymnasium.Env, info_keys: Sequence[str], asks: bool) -> None:
         super().__init__(env)
-        self._info_keys = info_keys
+        self.info_keys = info_keys
         self._asks = asks and results.has_mask_method(env)
 
     def reset(self, **keywords: Any) -> tuple[Observation, Info]:
@@ -45,7 +45,7 @@ class _Informing(Tidied):
     def _completed(self, given: Info, terminated: bool, truncated: bool) -> Info:
         info = dict(given)
         # A column takes the type of its first entry, so that 0.5 after 0 would become 0.
-        for key in info.keys() & self._info_keys:
+        for key in info.keys() & self.info_keys:
             array = as_array(math.nan if info[key] is None else info[key])
             if array is not None and array.size == 1:
                 info[key] = float(array.item())
@@ -81,6 +81,7 @@ class VectorStepper(Stepper):
         super().__init__(envs.num_envs, spaces, info_keys, _limit_of(envs))
         self._envs = envs
         self._owned = owned
+        self._stand_in: gymnasium.Env | None = None
         inner = envs.unwrapped
         # Before Gymnasium 1.4, vector environments of one class share their metadata.
         mode = getattr(inner, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
@@ -108,7 +109,26 @@ class VectorStepper(Stepper):
                 warn_of_unused(f"only some of the vector's environments have {_ASKED}")
         return None
 
+    def follow_goals(self, info_keys: Sequence[str]) -> None:
+        super().follow_goals(info_keys)
+        self._keys = (*self._keys, *info_keys)
+        for env in self._informing:
+            env.info_keys = (*env.info_keys, *info_keys)
+
+    def _goal_function(self, name: str) -> goals.GoalFunction | None:
+        for layer in layers_of(self._envs):
+            if hasattr(layer, name):
+                return getattr(layer, name)
+        inner = self._envs.unwrapped
+        if isinstance(inner, _Remote):
+            # A call would go to every process, and an exception there ends it.
+            self._stand_in = self._stand_in or inner.env_fns[0]()
+            return goals.function_of(self._stand_in, name)
+        return goals.function_of(inner.envs[0], name) if isinstance(inner, SyncVectorEnv) else None
+
     def close(self) -> None:
+        if self._stand_in:
+            self._stand_in.close()
         if self._owned:
             self._envs.close()
 
@@ -182,6 +202,7 @@ class VectorStepper(Stepper):
                 info = {**info, **self._read_ending(info, successors[env], successor_masks[env])}
             if valid[env]:
                 logged[env] = results.logged(info, self.info_keys)
+        kept = self._kept_info(infos, valid, ended & has_restarted)
         if self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
             masks[ended] = True
@@ -191,7 +212,14 @@ class VectorStepper(Stepper):
             masks[ended] = first_masks[ended]
         self._allowed = masks.copy()
         ends = terminated & valid, truncated & valid
-        return Step(successors, rewards, *ends, valid, observations, logged, successor_masks, masks)
+        return Step(successors, rewards, *ends, valid, observations, logged, successor_masks, masks, kept)
+
+    def _kept_info(self, infos: Info, valid: np.ndarray, restarted: np.ndarray) -> np.ndarray:
+        kept = self._blank_kept()
+        for env in np.flatnonzero(valid).tolist() if self._kept_keys else ():
+            info = info_of(infos, env, self._keys)
+            kept[env] = results.logged((info.get("final_info") or {}) if restarted[env] else info, self._kept_keys)
+        return kept
 
     def _read_ending(self, info: Info, successor: np.ndarray, mask: np.ndarray) -> Info:
         """Fills in the rows of an episode that a same-step reset has followed, and returns its last info."""

@@ -13,6 +13,7 @@ from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.heads import shake_rows
 from fastrl._ext.rollout import Batch, Outcomes, Population
+from fastrl.arrays.replay.hindsight import Verdict
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.source import EnvSource
@@ -97,6 +98,9 @@ class SteppedEngine:
         self._stepper: Stepper | None = None
         self._running: Tree | None = None
         self._starts = 0
+        self._goal_keys: Sequence[str] | None = None
+        # Of each step in the latest batch from `collect`, for the keys given to `follow_goals`.
+        self.kept_info = np.zeros((0, num_envs, 0))
         with self._open() as stepper:
             self.spaces = stepper.observation_space, stepper.action_space
 
@@ -106,6 +110,8 @@ class SteppedEngine:
             count = self._num_envs
             keys = self._info_keys
             self._stepper = self._source.open(count, keys)
+            if self._goal_keys is not None:
+                self._stepper.follow_goals(self._goal_keys)
         try:
             yield self._stepper
         except BaseException:
@@ -113,6 +119,16 @@ class SteppedEngine:
             if self._source.workers:
                 self.close()
             raise
+
+    def follow_goals(self, info_keys: Sequence[str]) -> None:
+        """As a Stepper's."""
+        with self._open() as stepper:
+            stepper.follow_goals(info_keys)
+        self._goal_keys = info_keys
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray, info: np.ndarray) -> Verdict:
+        with self._open() as stepper:
+            return stepper.judge(achieved, desired, info)
 
     def _start_episodes(self, stepper: Stepper, actor: Actor) -> Tree:
         first = self._first_env
@@ -143,6 +159,7 @@ class SteppedEngine:
             batch = new_batch(actor, steps, self._num_envs, observations.dtype, masks.shape[1])
             workspace = actor.new_workspace(rows=self._num_envs)
             info = [np.zeros((0, len(self._info_keys)))]
+            self.kept_info = np.zeros((steps, self._num_envs, len(self._goal_keys or ())))
             memories = workspace.memories
             remembers = actor.spec.recurrent is not None
             memories[:] = resumed_memories(running["memories"], actor)
@@ -156,6 +173,7 @@ class SteppedEngine:
                 returns += step.rewards
                 batch.observations[t] = observations
                 batch.masks[t] = masks
+                self.kept_info[t] = step.kept_info
                 _record(batch, t, ..., acts, step, episode_steps=ages, episode_returns=returns)
                 ages += step.valid
                 if (ended := step.terminated | step.truncated).any():

@@ -20,6 +20,7 @@ from fastrl._base.threads import thread_count
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import RunningStats
+from fastrl.envs.goals import ACHIEVED, DESIRED
 from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.graphs import trees
@@ -43,6 +44,7 @@ from fastrl.training.recent_episodes import RecentEpisodes
 from fastrl.training.settings import (
     GradientSettings,
     GrowthSettings,
+    HindsightSettings,
     KeySettings,
     RunSettings,
     SamplingSettings,
@@ -132,7 +134,8 @@ class Run(Generic[SettingsT]):
         if own_code.places_of(settings):
             use_threads(settings.threads)  # Trying out that code starts TensorFlow, which settles its threads.
         if policy_keys := self.settings_of(KeySettings).policy_keys:
-            source.keep_parts({"policy_keys": policy_keys, "value_keys": self.value_keys or policy_keys})
+            goals = {"hindsight": (ACHIEVED, DESIRED)} if self.settings_of(HindsightSettings).hindsight else {}
+            source.keep_parts({"policy_keys": policy_keys, "value_keys": self.value_keys or policy_keys, **goals})
 
     @property
     def settings(self) -> SettingsT:

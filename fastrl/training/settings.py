@@ -12,6 +12,8 @@ from fastrl._base import checks
 from fastrl._base.paths import full_path
 from fastrl._base.threads import MAX_THREADS
 from fastrl._base.treefile import Tree
+from fastrl.arrays.replay.hindsight import STRATEGIES
+from fastrl.envs.goals import DESIRED
 from fastrl.envs.source import MAX_ENVS
 from fastrl.graphs.runner import RUNNERS
 from fastrl.networks.encoder import Convolutions, check_convolutions
@@ -165,6 +167,28 @@ class ValueKeySettings:
     def check_together(self) -> None:
         if self.value_keys and getattr(self, "baseline", None) == "shared":
             raise ValueError("value_keys needs a value function of its own, which baseline='shared' is not")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HindsightSettings:
+    hindsight: str | None = setting(
+        None, f.optional(f.one_of(STRATEGIES)), "future or final: also replay steps for goals that were reached then."
+    )
+    hindsight_goals: int = setting(
+        4, f.repeats, "Steps drawn with such a goal for each with its own.", needs=f.when("hindsight"), change=f.ON_LOAD
+    )
+    hindsight_info: tuple[str, ...] = setting(
+        (), f.names, "The numbers in a step's info that compute_reward reads.", needs=f.when("hindsight")
+    )
+
+    def check_together(self) -> None:
+        if not self.hindsight:
+            return
+        if getattr(self, "recurrent", None):
+            raise ValueError("hindsight cannot be used with recurrent, since the stored memories are of the real goal")
+        for name in ("policy_keys", "value_keys"):
+            if DESIRED not in (keys := getattr(self, name, None) or (DESIRED,)):
+                raise ValueError(f"hindsight changes only {DESIRED!r}, so {name} must have that part, got {keys}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,44 @@
+"""The option `hindsight` of the shared replay: what it needs of a run, and where its goals are judged."""
+
+import numpy as np
+
+from fastrl._ext.rollout import Batch
+from fastrl.arrays.replay.hindsight import Goals
+from fastrl.envs.compiled_goals import compiled_judge
+from fastrl.envs.goals import ACHIEVED, DESIRED, columns_of
+from fastrl.rollouts.engines import Engine
+from fastrl.rollouts.stepped_engine import SteppedEngine
+from fastrl.training.run import Run
+from fastrl.training.settings import HindsightSettings
+
+
+def goals_of(run: Run, engine: Engine) -> Goals:
+    keys = run.settings_of(HindsightSettings).hindsight_info
+    if run.actor.extend:
+        raise ValueError("hindsight cannot be used with an expert, whose advice was given for the real goal")
+    if run.actor.frames:
+        raise ValueError("hindsight cannot be used with images that are stacked, resized or moved for convolutions")
+    space = engine.spaces[0]
+    if env := run.source.compiled:
+        if keys:
+            raise ValueError("hindsight_info is for Gymnasium environments; a compiled compute_reward takes no info")
+        judge = compiled_judge(env.compute_reward, env.compute_terminated, space).__call__
+    elif isinstance(engine, SteppedEngine):
+        engine.follow_goals(keys)
+        judge = engine.judge
+    else:
+        raise ValueError("hindsight cannot reach the compute_reward of a Gymnasium environment on a cluster")
+    return Goals(columns_of(space, ACHIEVED), columns_of(space, DESIRED), len(keys), judge)
+
+
+def count_reached_goals(run: Run, goals: Goals, batch: Batch) -> None:
+    """The networks see those as desired goals too. Were the real goal fixed, its scaling would blow them up."""
+    if run.settings.normalize_observations:
+        observations = np.array(batch.observations)
+        observations[..., goals.desired] = batch.next_observations[..., goals.achieved]
+        run.observation_stats.update(observations, valid=None if batch.valid.all() else batch.valid)
+
+
+def kept_info(engine: Engine) -> dict[str, np.ndarray]:
+    """That of the engine's latest batch, as an argument of the buffer's `add`. Mostly there is none."""
+    return {"info": engine.kept_info} if isinstance(engine, SteppedEngine) and engine.kept_info.size else {}
