@@ -10,10 +10,10 @@ Each file in bench/workloads/ is a workload (those that start with _ are shared 
     PEERS     such a function for each peer, by the peer's import name
     TARGET    the ratio to reach over each of them
 
-and may define UNIT (for "steps") and WARM_UP_ROUNDS. A file may instead define CASES, which is such a function as
-`ours` by name; those race only the release. A workload imports its libraries inside those functions. Each side lives
-in a process of its own. After untimed rounds that compile everything, they take turns, so that noise on the machine
-falls on all. The exit status is 1 if a target is missed.
+and may define UNIT (for "steps"), WARM_UP_ROUNDS and IN_RELEASE (False for an algorithm that the release lacks). A file
+may instead define CASES, which is such a function as `ours` by name; those race only the release. A workload imports
+its libraries inside those functions. Each side lives in a process of its own. After untimed rounds that compile
+everything, they take turns, so that noise on the machine falls on all. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -175,7 +175,8 @@ def compare(name, rivals, rounds):
 
 def rivals_in(name, options):
     peers = [peer for peer in load_workload(name).PEERS if peer in options.sides]
-    release = [sides.release(options.peers, options.release)] if "release" in options.sides else []
+    races_release = "release" in options.sides and getattr(load_workload(name), "IN_RELEASE", True)
+    release = [sides.release(options.peers, options.release)] if races_release else []
     return release + [sides.peer(peer, options.peers) for peer in peers]
 
 

@@ -10,8 +10,19 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 RELEASE_COMMIT = "a6b3e87"
-DISTRIBUTIONS = {"sbx": "sbx-rl", "stable_baselines3": "stable-baselines3", "sb3_contrib": "sb3-contrib"}
-TITLES = {"sbx": "SBX", "stable_baselines3": "Stable-Baselines3", "sb3_contrib": "sb3-contrib", "envpool": "EnvPool"}
+DISTRIBUTIONS = {
+    "sbx": "sbx-rl",
+    "stable_baselines3": "stable-baselines3",
+    "sb3_contrib": "sb3-contrib",
+    "rl_blox": "rl-blox",
+}
+TITLES = {
+    "rl_blox": "RL-BLOX",
+    "sbx": "SBX",
+    "stable_baselines3": "Stable-Baselines3",
+    "sb3_contrib": "sb3-contrib",
+    "envpool": "EnvPool",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import re
 import typing
 from pathlib import Path
 
+from fastrl import parts
 from fastrl._base.overridable import overridable_property
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.training.agent import Agent
@@ -21,12 +22,14 @@ PUBLIC_MODULES = (
     "fastrl.arrays.integers",
     "fastrl.arrays.shapes",
     "fastrl.envs.wrappers",
+    "fastrl.parts",
     "fastrl.rewards",
     "fastrl.integrations.sb3",
 )
 NOTICE = "<!-- Written by make_reference.py. Edit the docstrings and the settings' help instead. -->"
 _SPECIAL = ("__call__", "__len__")
 _HOOKS = ("build", "iterate", "tasks")  # An algorithm's own business, and no promise.
+_MADE_BY_FASTRL = (parts.Batch, parts.Network)
 
 
 class Entry(typing.NamedTuple):
@@ -65,11 +68,15 @@ def _members(kind, skipped=()):
 
 
 def _entry(name, thing):
+    if not callable(thing):
+        return Entry(name, "", _about(type(thing)))
+    if inspect.isclass(thing) and issubclass(thing, RunSettings):  # settings.md has the fields.
+        return Entry(name, "", _about(thing))
     if not inspect.isclass(thing):
         return Entry(name, _signature(thing), _about(thing))
     if issubclass(thing, Agent) and thing is not Agent:
         return Entry(name, "(env, ...)", _about(thing), tuple(_members(thing, [Agent])))
-    has_arguments = inspect.isfunction(thing.__init__)
+    has_arguments = inspect.isfunction(thing.__init__) and thing not in _MADE_BY_FASTRL
     return Entry(name, _signature(thing.__init__) if has_arguments else "", _about(thing), tuple(_members(thing)))
 
 

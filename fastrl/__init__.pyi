@@ -2,6 +2,7 @@
 from . import arrays as arrays
 from . import envs as envs
 from . import integrations as integrations
+from . import parts as parts
 from . import rewards as rewards
 from ._base.errors import EnvError as EnvError
 from ._base.errors import FileFormatError as FileFormatError
@@ -21,6 +22,7 @@ from .algorithms.ppo import PPO as PPO
 from .algorithms.reps import REPS as REPS
 from .algorithms.sac import SAC as SAC
 from .algorithms.td3 import TD3 as TD3
+from .algorithms.td7 import TD7 as TD7
 from .algorithms.tenpo import TENPO as TENPO
 from .algorithms.tnpg import TNPG as TNPG
 from .algorithms.tqc import TQC as TQC

@@ -1,11 +1,13 @@
 """Which line of a user's own code is to blame."""
 
 import contextlib
+import dis
 import linecache
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Protocol
 
 _PACKAGE = Path(__file__).parents[1]
@@ -44,12 +46,27 @@ def place_of_caller() -> str:
     return place_among(traceback.extract_stack())
 
 
-def place_of_function(function: object) -> str:
-    """Where it is defined, through any partial, decorator or callable object."""
+def _code_of(function: object) -> CodeType | None:
+    """Through any partial, decorator or callable object."""
     inner = getattr(function, "func", function)
     inner = getattr(inner, "__wrapped__", inner)
-    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    return getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+
+
+def place_of_function(function: object) -> str:
+    """Where it is defined."""
+    code = _code_of(function)
     return place(code.co_filename, code.co_firstlineno) if code else ""
+
+
+def place_of_return(function: object) -> str:
+    """Where it returns, if that is one place, or else where it is defined."""
+    if code := _code_of(function):
+        returns = [each.positions for each in dis.get_instructions(code) if each.opname.startswith("RETURN_")]
+        lines = {positions.lineno for positions in returns if positions}
+        if len(lines) == 1 and (line := lines.pop()):
+            return place(code.co_filename, line)
+    return place_of_function(function)
 
 
 @contextlib.contextmanager

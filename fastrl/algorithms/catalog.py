@@ -1,5 +1,6 @@
 """The algorithms by name, and loading whichever one a checkpoint holds."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from fastrl.algorithms.ppo import PPO
 from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.td3 import TD3
+from fastrl.algorithms.td7 import TD7
 from fastrl.algorithms.tenpo import TENPO
 from fastrl.algorithms.tnpg import TNPG
 from fastrl.algorithms.tqc import TQC
@@ -44,10 +46,13 @@ from fastrl.updates.loss_terms import LossTerm
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
-    *(DQN, DDPG, TD3, SAC, TQC),
+    *(DQN, DDPG, TD3, TD7, SAC, TQC),
     *(GAIL, InfoGAIL, HGAIL),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
+# Users' own, which `parts.register` adds.
+REGISTERED: dict[str, type[AnyAgent]] = {}
+KNOWN = collections.ChainMap(REGISTERED, ALGORITHMS)
 
 
 def _algorithm_of(checkpoint: Tree, given: type[AnyAgent] | None) -> type[AnyAgent]:
@@ -58,11 +63,15 @@ def _algorithm_of(checkpoint: Tree, given: type[AnyAgent] | None) -> type[AnyAge
     if subclass is None:
         return ALGORITHMS[checks.choice("algorithm", name, ALGORITHMS)]
     remedy = f"pass that class as fastrl.load(path, algorithm={subclass!s:.80})"
-    if name not in ALGORITHMS:
-        raise ValueError(f"the run was trained by a class of its user's own; {remedy}")
-    parent = ALGORITHMS[name].__name__
-    warnings.warn(f"the run was trained by a subclass of {parent}, but goes on as {parent}; {remedy}", stacklevel=3)
-    return ALGORITHMS[name]
+    if name not in KNOWN:
+        raise ValueError(
+            f"the run was trained by {name!r:.80}, an algorithm of its user's own; import the module that registers it"
+            f" (fastrl --import MODULE ...), or {remedy}"
+        )
+    parent = KNOWN[name].__name__
+    if name in ALGORITHMS or subclass != parent:
+        warnings.warn(f"the run was trained by a subclass of {parent}, but goes on as {parent}; {remedy}", stacklevel=3)
+    return KNOWN[name]
 
 
 def _changed(algorithm: type[AnyAgent], stored: RunSettings, changes: Tree) -> RunSettings:

@@ -3,14 +3,15 @@
 import click
 
 import fastrl
-from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.algorithms.catalog import KNOWN
 from fastrl.cli.episodes import episodes
 from fastrl.cli.evaluate import evaluate_command
+from fastrl.cli.imports import import_modules, import_option
 from fastrl.cli.options import NamedCommands
 from fastrl.cli.plot import plot
 from fastrl.cli.record import record
-from fastrl.cli.resume import resume
-from fastrl.cli.train import train
+from fastrl.cli.resume import add_setting_flags, resume
+from fastrl.cli.train import add_algorithms, train
 from fastrl.cli.video import video
 from fastrl.envs.registry import compiled_ids
 from fastrl.training.settings import presets_of
@@ -22,16 +23,20 @@ from fastrl.training.settings import presets_of
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)
-def commands() -> None:
+@import_option
+def commands(modules: tuple[str, ...]) -> None:
     """Fast, trustworthy reinforcement learning on a CPU."""
+    import_modules(modules)
+    add_algorithms()
+    add_setting_flags()
 
 
 @commands.command("list")
 def list_command() -> None:
     """Show the algorithms, their presets and the compiled environments."""
     click.echo("Algorithms, with the environments that have presets:")
-    for name in ALGORITHMS:
-        click.echo(f"  {name:10}{', '.join(presets_of(name))}".rstrip())
+    for name in KNOWN:
+        click.echo(f"  {name:9} {', '.join(presets_of(name))}".rstrip())
     click.echo("Compiled environments (any other Gymnasium id runs in Python):")
     for env_id in compiled_ids():
         click.echo(f"  {env_id}")

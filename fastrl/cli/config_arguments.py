@@ -1,24 +1,30 @@
 """From a config file, and what was typed beside it, to the arguments of an agent."""
 
+import warnings
 from pathlib import Path
 
 import click
 
 from fastrl._base.errors import FileFormatError
-from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.algorithms.catalog import ALGORITHMS, KNOWN
+from fastrl.cli.imports import algorithm_named
 from fastrl.cli.options import Arguments, SettingType
 from fastrl.runs.config import Config, config_file, read_config
 from fastrl.storage.environments import merged
-from fastrl.training.fields import fields_of
-
-_FIELDS = {name: {f.name: f for f in fields_of(each.settings_class)} for name, each in ALGORITHMS.items()}
+from fastrl.training.fields import declared
 
 
 def checked_config(path: Path, algorithm: str | None = None) -> Config:
     """With every setting known to its algorithm, and read as its flag would be."""
-    config = read_config(path, _FIELDS, algorithm)
+    if (named := read_config(path).algorithm) is not None:
+        try:
+            algorithm_named(named)
+        except ValueError as error:
+            raise FileFormatError(f"cannot read {config_file(path)}: {error}") from None
+    fields = {name: declared(each.settings_class) for name, each in KNOWN.items()}
+    config = read_config(path, fields, algorithm)
     for name, value in config.settings.items():
-        field = _FIELDS[str(config.algorithm)][name]
+        field = fields[str(config.algorithm)][name]
         try:
             config.settings[name] = SettingType(field.type).convert(value, None, None)
             field.metadata["check"](name, config.settings[name])
@@ -44,6 +50,10 @@ def agent_arguments(config: Config, typed: Arguments, env_flag: str = "") -> Arg
             f"the config's env {config.env!r:.200} would import a module, which no file may do;"
             f" to allow it, add to the command: {env_flag}{config.env!r:.200}"
         )
+    if config.subclass:
+        parent = KNOWN[str(config.algorithm)].__name__
+        if config.algorithm in ALGORITHMS or config.subclass != parent:
+            warnings.warn(f"the config is of the subclass {config.subclass!r:.80}, but trains {parent}", stacklevel=2)
     stored = {name: getattr(config, name) for name in ("env", "env_kwargs", "engine", "workers", "preset")}
     if config.env and typed.get("env", config.env).rpartition(":")[2] != config.env.rpartition(":")[2]:
         stored |= {"env_kwargs": None, "engine": None}  # They belong to the other id.

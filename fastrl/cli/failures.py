@@ -28,6 +28,8 @@ def _raised_by_fastrl(error: Exception) -> bool:
 
 def explain(error: Exception) -> int | None:
     """Print one line and return an exit status. None where the user's own code failed, whose traceback they need."""
+    if isinstance(error, click.NoSuchOption) and error.option_name == "--import":
+        error = click.UsageError("--import comes before the command, as in: fastrl --import MODULE train ...")
     if isinstance(error, click.ClickException):
         click.echo(f"error: {error.format_message()}", err=True)
         return BAD_INPUT

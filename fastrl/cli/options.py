@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import json
 import reprlib
 import types
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from fastrl._base import checks
+from fastrl.cli.imports import imported
 from fastrl.envs.source import ENGINES
 from fastrl.envs.spaces import Options
 from fastrl.runs.config import parse_env_kwargs
@@ -64,7 +64,7 @@ class SettingType(click.ParamType):
 
     def __init__(self, annotation: object) -> None:
         is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-        self.kinds: tuple[Any, ...] = typing.get_args(annotation) if is_union else (annotation,)
+        self.kinds: tuple[Any, ...] = typing.get_args(annotation) if is_union else (annotation or types.NoneType,)
         names = {int: "integer", float: "number", tuple: "list", bool: "boolean"}
         self.name = names.get(typing.get_origin(self.kinds[0]) or self.kinds[0], "text")
 
@@ -108,12 +108,9 @@ class _CodeType(click.ParamType):
         module, _, attribute = str(value).partition(":")
         if not all(word.isidentifier() for word in (*module.split("."), attribute)) or module.endswith(".py"):
             self.fail(f"expected MODULE:NAME, such as nets:residual for nets.py; got {reprlib.repr(value)}", param, ctx)
-        try:
-            members = vars(importlib.import_module(module))
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):  # The module's own import failed.
-                raise
+        if (found := imported(module)) is None:
             self.fail(f"there is no module {module!r} in this folder or among the installed ones", param, ctx)
+        members = vars(found)
         if attribute not in members:
             self.fail(f"{module} has no {attribute!r}; {checks.suggestion(attribute, members)}", param, ctx)
         return members[attribute]

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from fastrl._base import checks
 from fastrl._base.treefile import read_tree
-from fastrl.algorithms.catalog import ALGORITHMS, load
+from fastrl.algorithms.catalog import KNOWN, load
 from fastrl.cli.config_arguments import agent_arguments, checked_config
+from fastrl.cli.imports import algorithm_named
 from fastrl.cli.options import (
     Arguments,
     SettingType,
@@ -56,7 +56,7 @@ def _read_settings(algorithm: type[AnyAgent], typed: Arguments) -> Arguments:
 def _stored_algorithm(run: Path) -> type[AnyAgent]:
     stored = read_tree(checkpoint_file(run), ["agent"], ["algorithm"])
     with interpreting(run):
-        return ALGORITHMS[checks.choice("algorithm", stored["algorithm"], ALGORITHMS)]
+        return algorithm_named(stored["algorithm"])
 
 
 def _resume_seeds(
@@ -76,7 +76,7 @@ def _resume_seeds(
     if out is not None:
         raise ValueError(f"--out does not apply to several seeds; copy the folder {run}, and resume the copy")
     cluster = changes.pop("cluster", None)
-    algorithm = ALGORITHMS[str(config.algorithm)]
+    algorithm = KNOWN[str(config.algorithm)]
     changes |= _read_settings(algorithm, typed)
     lasting = {
         name: changes[name] for name in changes if name in declared(algorithm.settings_class).keys() - CODE_SETTINGS
@@ -126,7 +126,7 @@ def resume(
     Any setting that can change is also a flag, as for `fastrl train`: `fastrl resume RUN --learning-rate 1e-5`.
     """
     changes = typed_values(context, options)
-    typed = {name: changes.pop(name) for name in _FURTHER_SETTINGS if name in changes}
+    typed = {name: changes.pop(name) for name in _further_settings if name in changes}
     if (run / CONFIG_NAME).exists() and not (run / CHECKPOINT_NAME).exists():
         _resume_seeds(run, out, quiet, eval_episodes, jobs, changes, typed)
     elif jobs is not None:
@@ -138,14 +138,19 @@ def resume(
         run_one(_loaded(run, **changes), out or (run.parent if run.is_file() else run), quiet, eval_episodes)
 
 
-# Also those that are fixed, so that they get a better answer than "no such option".
-_FURTHER_SETTINGS = {
-    name: field
-    for algorithm in ALGORITHMS.values()
-    for name, field in declared(algorithm.settings_class).items()
-    if name not in {each.name for each in resume.params}
-}
-for _name, _field in _FURTHER_SETTINGS.items():
-    _flag = _name.replace("_", "-")
-    _flags = f"--{_flag}/--no-{_flag}" if _field.type is bool else f"--{_flag}"
-    resume.params.append(click.Option([_flags], default=None, hidden=True))
+_further_settings: list[str] = []
+
+
+def add_setting_flags() -> None:
+    """For every algorithm that is known by now. Also for fixed settings, which then get a better answer."""
+    taken = {each.name for each in resume.params}
+    fields = {name: field for each in KNOWN.values() for name, field in declared(each.settings_class).items()}
+    for name, field in fields.items():
+        if name not in taken:
+            flag = name.replace("_", "-")
+            flags = f"--{flag}/--no-{flag}" if field.type is bool else f"--{flag}"
+            resume.params.append(click.Option([flags], default=None, hidden=True))
+            _further_settings.append(name)
+
+
+add_setting_flags()

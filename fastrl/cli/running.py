@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from fastrl._ext import jit
 from fastrl.cli.evaluate import echo_scores, mean_of, scores_of, success_rate_of
+from fastrl.cli.imports import typed_modules
 from fastrl.cli.paths import shown
 from fastrl.runs.folder import BEST_NAME
 from fastrl.runs.seats import Outcome
@@ -41,7 +42,8 @@ def _compilations_shown() -> Iterator[None]:
 
 def resume_command(folder: Path, agent: AnyAgent) -> str:
     env = ["--env", f"{agent.run.source.module}:{agent.run.source.id}"] if agent.run.source.module else []
-    return shlex.join(["fastrl", "resume", shown(folder), *env])
+    imports = [word for module in typed_modules() for word in ("--import", module)]
+    return shlex.join(["fastrl", *imports, "resume", shown(folder), *env])
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from fastrl._base.interrupts import DeferredSignals
 from fastrl.cli.cluster_seats import RemoteSeat
 from fastrl.cli.evaluate import across_seeds
 from fastrl.cli.failures import FAILED, brief_warnings, explain
+from fastrl.cli.imports import import_modules, typed_modules
 from fastrl.cli.placement import InTurn, SideBySide
 from fastrl.cli.running import learn_and_score, resume_command, resume_offered
 from fastrl.runs.config import Config, config_of
@@ -40,10 +41,12 @@ class Training:
     eval_episodes: int | None = None
     # Each seed starts here, wherever the environments of the one before have gone.
     working_folder: Path = dataclasses.field(default_factory=Path.cwd)
+    modules: tuple[str, ...] = dataclasses.field(default_factory=typed_modules)
 
     def __call__(self, seed: int, cluster: str | None = None) -> Outcome:
         try:
             with brief_warnings(), contextlib.chdir(self.working_folder):
+                import_modules(self.modules)
                 agent = self.agent_for(seed, cluster)
                 return learn_and_score(agent, seed_folder(self.out, seed), self.quiet, self.eval_episodes)
         except Exception as error:

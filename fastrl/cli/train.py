@@ -1,6 +1,7 @@
 """fastrl train."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from pathlib import Path
 import click
 
 from fastrl._base.paths import full_path
-from fastrl.algorithms.catalog import ALGORITHMS
+from fastrl.algorithms.catalog import KNOWN
 from fastrl.cli.config_arguments import agent_arguments, checked_config
+from fastrl.cli.imports import algorithm_named
 from fastrl.cli.options import (
     NamedCommands,
     cluster_option,
@@ -43,6 +45,8 @@ class _Algorithms(NamedCommands):
             if "--config" in words:
                 config = checked_config(full_path(words[words.index("--config") + 1]))
                 args = [str(config.algorithm), *args]
+            elif not args[0].startswith("-") and not ctx.resilient_parsing:
+                algorithm_named(args[0].lower())
         return super().parse_args(ctx, args)
 
 
@@ -83,8 +87,9 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
             folder.parent.rmdir()
 
 
-def _add_command(algorithm: type[AnyAgent]) -> None:
-    @train.command(algorithm.name, cls=_Algorithm, help=algorithm.__doc__)
+@functools.cache
+def _command_of(algorithm: type[AnyAgent]) -> click.Command:
+    @click.command(algorithm.name, cls=_Algorithm, help=algorithm.__doc__)
     @click.argument("env", required=False)
     @click.option("--config", type=ANY_PATH, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
     @click.option("--out", type=ANY_PATH, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
@@ -129,7 +134,13 @@ def _add_command(algorithm: type[AnyAgent]) -> None:
             raise ValueError(f"the folder {out} is not empty; choose another one, or continue with `fastrl resume`")
 
     command.params.extend(setting_options(algorithm.settings_class))
+    return command
 
 
-for _algorithm in ALGORITHMS.values():
-    _add_command(_algorithm)
+def add_algorithms() -> None:
+    """Gives `train` a command for each that is known by now."""
+    for algorithm in KNOWN.values():
+        train.add_command(_command_of(algorithm))
+
+
+add_algorithms()

@@ -43,6 +43,8 @@ def _imported() -> tuple[ModuleType, int]:
 
 
 class _LazyTensorFlow:
+    """The module `tensorflow`, which is imported when the first of its names is used."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that inspect a module's globals must not start TensorFlow.
             raise AttributeError(name)

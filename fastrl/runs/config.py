@@ -38,6 +38,7 @@ class Config:
     """None is a key that the file lacks. The values of `settings` are as TOML has them."""
 
     algorithm: str | None = None
+    subclass: str | None = None  # The name of a user's own class. It is only compared, never imported.
     env: str | None = None
     engine: str | None = None
     workers: int | None = None
@@ -82,7 +83,7 @@ def config_of(checkpoint: Tree) -> Config:
     """The config of the agent whose checkpoint this is. Its settings are resolved, so it needs no preset."""
     stored = checkpoint["environment"]
     not_stored = set(checkpoint["not_stored"])
-    config = Config(algorithm=checkpoint["algorithm"], preset=False)
+    config = Config(algorithm=checkpoint["algorithm"], subclass=checkpoint.get("subclass"), preset=False)
     if stored:
         config = dataclasses.replace(config, engine=stored["engine"], workers=stored["workers"])
     if stored and stored["id"]:
@@ -238,6 +239,7 @@ def _env_kwargs(name: str, value: object) -> Options:
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "algorithm": lambda name, value: _text(name, value).lower(),
+    "subclass": _text,
     "env": _text,
     "engine": lambda name, value: checks.choice(name, value, ENGINES),
     "workers": lambda name, value: checks.integer(name, _unquoted(value), 0, MAX_WORKERS),

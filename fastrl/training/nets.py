@@ -3,6 +3,7 @@
 from typing import Generic, TypeVar
 
 from fastrl._base.treefile import Tree
+from fastrl.graphs.library import Tensor
 from fastrl.graphs.seam import Outputs, Step
 from fastrl.training.run import Run
 from fastrl.updates.adam import AdamState
@@ -13,7 +14,10 @@ _SUFFIXES = ("", "_mean", "_square")
 
 
 class Nets(Generic[StateT]):
-    """A part that holds a step's `state`: a NamedTuple of AdamStates and target networks, stored under their names."""
+    """A part that holds a step's `state`: a NamedTuple of AdamStates and target networks, stored under their names.
+
+    Any other NamedTuple in it is stored as a dict.
+    """
 
     def __init__(self, run: Run, state: StateT) -> None:
         self._run = run
@@ -35,12 +39,13 @@ class Nets(Generic[StateT]):
             if isinstance(net, AdamState):
                 stored |= {name + suffix: array for suffix, array in zip(_SUFFIXES, net, strict=True)}
             else:
-                stored[name] = net
+                stored[name] = net._asdict() if isinstance(net, tuple) else net  # type: ignore[attr-defined]
         return stored
 
     def load_state_dict(self, state: Tree) -> None:
-        nets = [
-            AdamState(*(state[name + suffix] for suffix in _SUFFIXES)) if isinstance(net, AdamState) else state[name]
-            for name, net in zip(self._names, self.state, strict=True)
-        ]
-        self.state = type(self.state)(*nets)
+        def restored(name: str, net: object) -> Tensor:
+            if isinstance(net, AdamState):
+                return AdamState(*(state[name + suffix] for suffix in _SUFFIXES))
+            return type(net)(**state[name]) if isinstance(net, tuple) else state[name]
+
+        self.state = type(self.state)(*map(restored, self._names, self.state))

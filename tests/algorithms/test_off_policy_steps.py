@@ -13,29 +13,11 @@ from fastrl.options.feedback import FeedbackScalars, FeedbackState, FeedbackStep
 from fastrl.options.pretraining import CloningStep
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamScalars
-from tests.algorithms.off_policy import take_step
+from tests.algorithms.off_policy import ACTIONS, INPUTS, ROWS, assert_gradient, random_problem, take_step
 from tests.references import off_policy as reference
 
-ROWS, INPUTS, ACTIONS = 7, 5, 2
 ADAM = AdamScalars(learning_rate=0.01)
 SCALARS = ActorCriticScalars(ADAM, AdamScalars(learning_rate=0.02), tau=0.25, value_l2=0.3, imitation_coef=None)
-
-
-def random_problem(sizes):
-    rng = np.random.default_rng(0)
-    nets = {}
-    for name, size in sizes.items():
-        nets |= {name: rng.normal(0, 0.5, size), f"{name}_mean": np.zeros(size), f"{name}_square": np.zeros(size)}
-        nets[f"{name}_target"] = rng.normal(0, 0.5, size)
-    rows = {name: rng.normal(size=(ROWS, INPUTS)) for name in ("observations", "next_observations")}
-    rows |= {name: rng.uniform(size=ROWS) for name in ("rewards", "discounts", "weights")}
-    rows |= {name: rng.uniform(-1, 1, (ROWS, ACTIONS)) for name in ("actions", "noise", "target_noise")}
-    return nets, rows, rng
-
-
-def assert_gradient(changed, nets, name, loss):
-    # From zero moments, Adam's first mean is a tenth of the gradient.
-    assert_allclose(10 * changed[f"{name}_mean"], reference.finite_differences(loss, nets[name]), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("double", "dueling", "masked"), [(0, 0, 0), (1, 0, 0), (0, 1, 1), (1, 1, 1)])

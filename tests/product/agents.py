@@ -11,6 +11,7 @@ STEPS = {"rollout_steps": 16, "batch_size": 32, "epochs": 1, **FALLING}
 REPLAY = {"buffer_size": 40, "learning_starts": 0, "train_every": 16, "gradient_steps": 2, "batch_size": 8, **FALLING}
 IMITATION = {**STEPS, "learner": "ppo", "critic_hidden": (4,), "critic_epochs": 1}
 CODED = {**IMITATION, "recognition_hidden": (4,), "recognition_epochs": 1}
+BRIEF = {"env_kwargs": {"max_episode_steps": 5}}
 GOALS = [{"goal": [2, 0]}, {"goal": [0, 2]}]
 RUNS = {
     "es": ("Pendulum-v1", {"population": 4, "noise_table_size": 1000, "sigma": "linear:0.1,0.01"}),
@@ -26,6 +27,7 @@ RUNS = {
     "dqn": ("CartPole-v1", {**REPLAY, "prioritized_replay": True, "n_step": 2}),
     "ddpg": ("Pendulum-v1", {**REPLAY, "action_noise": "ou", "param_noise": True}),
     "td3": ("Pendulum-v1", REPLAY),
+    "td7": ("Pendulum-v1", {**REPLAY, **BRIEF, "embedding_size": 3, "target_update_every": 3, "assessment_after": 8}),
     "sac": ("Pendulum-v1", REPLAY),
     "tqc": ("Pendulum-v1", {**REPLAY, "quantiles": 3, "dropped_quantiles": 1, "prioritized_replay": True}),
     "gail": ("CartPole-v1", {**IMITATION, "critic_buffer_size": 40}),

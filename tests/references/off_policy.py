@@ -2,7 +2,7 @@
 
 import numpy as np
 
-ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
+ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0), "elu": lambda x: np.where(x > 0, x, np.expm1(x))}
 
 
 def layers(spec, flat, x):
@@ -39,6 +39,14 @@ def squashed_sample(spec, flat, x, noise):
     action = np.tanh(mean + std * noise)
     density = np.exp(-(noise**2) / 2) / (std * np.sqrt(2 * np.pi)) / (1 - action**2)
     return action, np.log(density).sum(1)
+
+
+def quantile_huber(quantiles, targets):
+    """For each row, summed over its quantiles and averaged over its targets."""
+    levels = (np.arange(quantiles.shape[1])[:, None] + 0.5) / quantiles.shape[1]
+    errors = targets[:, None, :] - quantiles[:, :, None]
+    huber = np.where(abs(errors) <= 1, errors**2 / 2, abs(errors) - 0.5)
+    return (abs(levels - (errors < 0)) * huber).mean(2).sum(1)
 
 
 def finite_differences(loss, flat, step=1e-6):
