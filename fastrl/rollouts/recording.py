@@ -10,13 +10,14 @@ from gymnasium import Space
 
 from fastrl._base import checks, seeds
 from fastrl.envs.layout import decoded
+from fastrl.envs.masks import MaskCodec
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import ActionCodec, Observation, ObservationCodec
 from fastrl.envs.steppers import Stepper
 from fastrl.policies.policy import Policy, check_fits
 from fastrl.rollouts.evaluation import checked_policy, observe_as
 from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS
-from fastrl.storage.demonstrations.steps import Demonstrations
+from fastrl.storage.demonstrations.steps import MASKS, NEXT_MASKS, Demonstrations
 
 # Fixed, so that sampled actions do not depend on the number of workers.
 _NUM_ENVS = 16
@@ -29,7 +30,10 @@ def _decoded(space: Space, rows: np.ndarray) -> Observation:
 def _wave(
     stepper: Stepper, policy: Policy, reset_seeds: list[int], rng: np.random.Generator | None, limit: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    """An episode for each seed, side by side. Yields each step's rows of the environments that still play."""
+    """An episode for each seed, side by side. Yields each step's rows of the environments that still play.
+
+    Only the episodes that end in it have a row of "finals".
+    """
     rows, masks = stepper.reset(reset_seeds)
     active = np.arange(stepper.num_envs) < len(reset_seeds)
     codec = ActionCodec(stepper.action_space)
@@ -38,16 +42,27 @@ def _wave(
     for age in itertools.count(1):
         envs = np.flatnonzero(active)
         seen = rows[active]
-        mask = None if masks[active].all() else masks[active]
+        allowed = masks[active]
+        mask = None if allowed.all() else allowed
         actions, state = policy.step(_decoded(stepper.observation_space, seen), state, rng=rng, mask=mask)
         sent[active] = actions.reshape(len(envs), -1)
         sent[~active] = sent[envs[0]]  # A vector environment steps these too.
         step = stepper.step(sent, active)
         terminated = step.terminated[active]
         truncated = step.truncated[active] | (age == limit)
-        ends = {"terminated": terminated, "truncated": truncated}
-        yield {"envs": envs, "observations": seen, "actions": actions, "rewards": step.rewards[active], **ends}
-        active[envs] = goes_on = ~(terminated | truncated)
+        goes_on = ~(terminated | truncated)
+        yield {
+            "envs": envs,
+            "observations": seen,
+            "actions": actions,
+            "rewards": step.rewards[active],
+            "terminated": terminated,
+            "truncated": truncated,
+            MASKS: allowed,
+            NEXT_MASKS: step.successor_masks[active],
+            "finals": step.successors[envs[~goes_on]],
+        }
+        active[envs] = goes_on
         if not goes_on.any():
             return
         rows = step.observations
@@ -69,7 +84,8 @@ def record_demonstrations(
 ) -> Demonstrations:
     """Whole episodes of a policy, on seeds that neither training nor evaluation uses.
 
-    Their extras are "rewards", "terminated" and "truncated". `max_episode_steps` cuts episodes short.
+    They have final observations and the extras "rewards", "terminated" and "truncated", and where the environment
+    forbids any action, "action_masks" and "next_action_masks". `max_episode_steps` cuts episodes short.
     """
     checked_policy(policy)
     count = checks.integer("episodes", episodes, 1)
@@ -78,9 +94,8 @@ def record_demonstrations(
     limit = ENDLESS_EPISODE_STEPS if max_episode_steps is None else max_episode_steps
     limit = checks.integer("max_episode_steps", limit, 1)
     # The steps are held, joined and put in order, and then copied.
-    row_bytes = 4 * (
-        4 * ObservationCodec(policy.observation_space).size + 8 * ActionCodec(policy.action_space).size + 18
-    )
+    action_bytes = 8 * ActionCodec(policy.action_space).size + 2 * MaskCodec(policy.action_space).size
+    row_bytes = 4 * (4 * ObservationCodec(policy.observation_space).size + action_bytes + 18)
     checks.fits_in_memory(f"episodes={count}", count * row_bytes)
     reset_seeds = seeds.generator(seed, "demonstrations").integers(2**30, size=count)
     source = EnvSource(env, env_kwargs, engine, workers)
@@ -101,7 +116,16 @@ def record_demonstrations(
     owners = columns.pop("envs")
     if max_episode_steps is None and np.bincount(owners).max() == limit:
         warnings.warn(f"an episode was cut after {limit:,} steps; set max_episode_steps", stacklevel=2)
+    finals = columns.pop("finals")[np.argsort(owners[columns["terminated"] | columns["truncated"]])]
+    if columns[MASKS].all() and columns[NEXT_MASKS].all():
+        del columns[MASKS], columns[NEXT_MASKS]
     order = np.argsort(owners, kind="stable")
     columns = {name: column[order] for name, column in columns.items()}
     observations = _decoded(stepper.observation_space, columns.pop("observations"))
-    return Demonstrations(observations, columns.pop("actions"), lengths=np.bincount(owners), extras=columns)
+    return Demonstrations(
+        observations,
+        columns.pop("actions"),
+        lengths=np.bincount(owners),
+        extras=columns,
+        final_observations=_decoded(stepper.observation_space, finals),
+    )

@@ -29,6 +29,8 @@ def test_episodes_are_whole_and_in_order_in_every_reset_mode(mode):
     assert demos.observations.ravel().tolist() == [0, 1, 0, 1, 2, 3, 0, 1]
     assert (demos.lengths.tolist(), demos.returns.tolist()) == ([2, 4, 2], [2, 12, 2])
     assert [np.flatnonzero(demos.extras[name]).tolist() for name in ("terminated", "truncated")] == [[1, 7], [5]]
+    assert demos.final_observations.ravel().tolist() == [2, 4, 2]
+    assert "action_masks" not in demos.extras
 
 
 def test_recorded_actions_are_the_policys_and_earned_the_rewards():
@@ -37,6 +39,8 @@ def test_recorded_actions_are_the_policys_and_earned_the_rewards():
     demos = fastrl.record_demonstrations(policy, "Pendulum-v1", episodes=20, max_episode_steps=5)
     assert demos.lengths.tolist() == [5] * 20
     assert demos.extras["truncated"].sum() == len(np.unique(demos.observations[::5, 0])) == 20
+    longer = fastrl.record_demonstrations(policy, "Pendulum-v1", episodes=20, max_episode_steps=6)
+    np.testing.assert_array_equal(demos.final_observations, longer.observations[5::6])
     state = None
     for t in range(5):
         actions, state = policy.step(demos.observations[t::5], state)
@@ -48,9 +52,10 @@ def test_recorded_actions_are_the_policys_and_earned_the_rewards():
 
 def test_masks_hold_and_the_seed_decides_the_draws():
     policy = policy_for(Counter())
-    assert (
-        fastrl.record_demonstrations(policy, Masked(6), episodes=2, deterministic=False).actions.tolist() == [0, 1] * 6
-    )
+    demos = fastrl.record_demonstrations(policy, Masked(6), episodes=2, deterministic=False)
+    assert demos.actions.tolist() == [0, 1] * 6
+    assert demos.extras["action_masks"].tolist() == [[True, False], [False, True]] * 6
+    assert demos.extras["next_action_masks"][:5].tolist() == demos.extras["action_masks"][1:6].tolist()
     draws = [
         fastrl.record_demonstrations(policy, Counter(30), episodes=1, deterministic=False, seed=s) for s in (1, 1, 2)
     ]

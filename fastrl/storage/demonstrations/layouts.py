@@ -9,7 +9,7 @@ from fastrl._base.errors import FileFormatError, explained
 from fastrl._base.treefile import Tree
 from fastrl.storage.archives import Archive
 from fastrl.storage.demonstrations.endings import END_FLAGS, TIMED_OUT, any_flag, at_ends, lengths_between
-from fastrl.storage.demonstrations.steps import whole_lengths
+from fastrl.storage.demonstrations.steps import SUCCESSORS, whole_lengths, with_finals
 from fastrl.storage.demonstrations.wanted import EVERYTHING, Wanted
 
 # What projects call each column. The first name that a file has counts.
@@ -116,6 +116,8 @@ def _row_for_each_step(archive: Archive, wanted: Wanted) -> Tree:
     names |= {name: name for name in others if name not in taken and _first(archive, [name], steps)}
     if (rewards := _first(archive, _REWARDS, steps)) and np.prod(archive.shape(rewards)) == steps:
         names.setdefault("rewards", rewards)
+    if (successors := _first(archive, _SUCCESSORS)) and archive.shape(successors) == archive.shape(observations):
+        names.setdefault(SUCCESSORS, successors)
     arrays = archive.read(dict.fromkeys(names.values(), (int(kept.sum()),)))
     columns = dict(zip(dict.fromkeys(names.values()), arrays, strict=True))
     tree = {ours: columns[theirs] for ours, theirs in names.items()}
@@ -185,9 +187,10 @@ def _human_compatible(archive: Archive, wanted: Wanted) -> Tree:
     archive.require_rows({**dict.fromkeys(names.values(), steps), "obs": steps + len(lengths)}, "its acts and indices")
     kept = wanted.of(lengths)
     rows = int(kept.sum())
-    observations, *rest = archive.read({"obs": (rows + len(kept) - 1,), **dict.fromkeys(names.values(), (rows,))})
-    observations = np.delete(observations, (kept + 1).cumsum()[:-1] - 1, axis=0)
-    tree = {"observations": observations, **dict(zip(names, rest, strict=True)), "timesteps": kept}
+    observations, *rest = archive.read({"obs": (rows + len(kept),), **dict.fromkeys(names.values(), (rows,))})
+    finals = (kept + 1).cumsum() - 1
+    tree = {"observations": np.delete(observations, finals, axis=0), **dict(zip(names, rest, strict=True))}
+    tree = with_finals(tree | {"timesteps": kept}, observations[finals])
     if _first(archive, ["terminal"], len(lengths)):
         tree["terminal"] = _episode_flags(archive, "terminal", lengths, kept)
     return tree

@@ -12,7 +12,14 @@ from fastrl.storage.archives import Hdf5Archive, opened_archive, require_room
 from fastrl.storage.checkpoints import interpreting
 from fastrl.storage.demonstrations import minari_datasets
 from fastrl.storage.demonstrations.layouts import read_layout
-from fastrl.storage.demonstrations.steps import FILE_KIND, Demonstrations, demonstrations_from_tree, whole_lengths
+from fastrl.storage.demonstrations.steps import (
+    EPISODE_ENDS,
+    FILE_KIND,
+    Demonstrations,
+    demonstrations_from_tree,
+    leading,
+    whole_lengths,
+)
 from fastrl.storage.demonstrations.wanted import EVERYTHING, Wanted
 
 if TYPE_CHECKING:
@@ -24,13 +31,17 @@ MAX_MINARI_EPISODES = 1_000_000
 def _read_own(path: Path, wanted: Wanted, row_bytes: int) -> Tree:
     stored = read_tree(path, [FILE_KIND], ["timesteps"], rows=min(wanted.episodes, wanted.steps))
     with interpreting(path):
-        lengths = wanted.of(whole_lengths("timesteps", stored["timesteps"], path.stat().st_size))
+        whole = whole_lengths("timesteps", stored["timesteps"], path.stat().st_size)
+    lengths = wanted.of(whole)
+    is_cut = bool(lengths[-1] < whole[len(lengths) - 1])
     rows = int(lengths.sum())
     try:
         require_room(rows * row_bytes)
     except FileFormatError as error:
         raise FileFormatError(f"cannot read {path}: {error}") from None
-    return read_tree(path, [FILE_KIND], rows=rows) | {"timesteps": lengths}
+    tree = read_tree(path, [FILE_KIND], rows=rows + is_cut)
+    with interpreting(path):
+        return leading(tree, lengths, is_cut)
 
 
 def _read_file(file: Path, wanted: Wanted) -> Tree:
@@ -39,7 +50,10 @@ def _read_file(file: Path, wanted: Wanted) -> Tree:
             return read_layout(archive, wanted)
         is_own = "fastrl_format_version" in archive.file.attrs
         if is_own:
-            arrays = [array for name, array in plain_datasets(archive.file).items() if name != "timesteps"]
+            datasets = plain_datasets(archive.file).items()
+            arrays = [
+                array for name, array in datasets if name != "timesteps" and not name.startswith(f"{EPISODE_ENDS}/")
+            ]
             row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         elif "episode_0" not in (names := archive.names()) or "actions" in names:
             return read_layout(archive, wanted)

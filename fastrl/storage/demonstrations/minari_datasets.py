@@ -20,7 +20,7 @@ from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree
 from fastrl.envs.spaces import Observation
 from fastrl.storage.archives import MAX_ENTRIES, Hdf5Archive, require_room
-from fastrl.storage.demonstrations.steps import MAX_NESTING, map_parts
+from fastrl.storage.demonstrations.steps import MAX_NESTING, map_parts, with_finals
 from fastrl.storage.demonstrations.wanted import Wanted
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def data_folder(folder: Path) -> Path:
 
 
 def _joined(episodes: Iterable[Tree], wanted: Wanted) -> Tree:
-    """From each episode's columns, of which the observations may have the final one too."""
+    """From each episode's columns, of which the observations have the final one too."""
     kept: list[Tree] = []
     lengths: list[int] = []
     missing = wanted.steps
@@ -88,9 +88,13 @@ def _joined(episodes: Iterable[Tree], wanted: Wanted) -> Tree:
             raise FileFormatError(f"the shape of its {name} changes between episodes: {sorted(shapes)[:2]}")
         return np.concatenate([part[:steps] for part, steps in zip(parts, lengths, strict=True)])
 
+    def finals_of(_: str, *parts: np.ndarray) -> np.ndarray:
+        return np.concatenate([part[steps : steps + 1] for part, steps in zip(parts, lengths, strict=True)])
+
     with explained():
         tree = {name: map_parts(join, name, *(episode[name] for episode in kept)) for name in kept[0]}
-    return tree | {"timesteps": lengths}
+        finals = map_parts(finals_of, "observations", *(episode["observations"] for episode in kept))
+    return with_finals(tree | {"timesteps": lengths}, finals)
 
 
 def _episode_names(archive: Hdf5Archive) -> list[str]:
@@ -141,7 +145,8 @@ def _plain_episodes(archive: Hdf5Archive, wanted: Wanted) -> Iterator[Tree]:
         archive.require_rows({f"{episode}/{name}": count for name, count in rows.items()}, "its actions")
         steps = min(steps, missing)
         missing -= steps
-        arrays = dict(zip(rows, archive.read({f"{episode}/{name}": (steps,) for name in rows}), strict=True))
+        wanted_rows = {f"{episode}/{name}": (steps + (name in observed),) for name in rows}
+        arrays = dict(zip(rows, archive.read(wanted_rows), strict=True))
         with explained():
             observations = map_parts(lambda _, name, of=arrays: of[name.partition("/")[2]], "observations", parts)
         yield {"observations": observations, **{ours: arrays[theirs] for ours, theirs in _COLUMNS.items()}}

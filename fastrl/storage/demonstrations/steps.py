@@ -15,6 +15,12 @@ FILE_KIND = "demonstrations"
 MAX_NESTING = 16
 # The lengths go by hgail's name, so that its tools read our files.
 _STORED_NAMES = ("observations", "actions", "timesteps")
+# A file's group for what has a row for each episode.
+EPISODE_ENDS = "episode_ends"
+# Extras that training reads: each step's true successor, and the actions that a step and its successor allowed.
+SUCCESSORS = "next_observations"
+MASKS = "action_masks"
+NEXT_MASKS = "next_action_masks"
 
 
 def map_parts(function: Callable[..., object], name: str, *nests: Observation, depth: int = 0) -> Observation:
@@ -59,12 +65,31 @@ def whole_lengths(name: str, values: object, longest: int) -> np.ndarray:
     return lengths
 
 
+def _shapes(name: str, nest: Observation) -> Observation:
+    return map_parts(lambda _, part: part.shape[1:], name, nest)
+
+
+def _final_observations(given: Observation, observations: Observation, episodes: int) -> Observation:
+    """They need only be finite where they are used."""
+
+    def checked(name: str, part: object) -> np.ndarray:
+        if len(column := _column(name, part, None, finite=False)) != episodes:
+            raise ValueError(f"{name} has {len(column):,} rows, but there are {episodes:,} episodes")
+        return column
+
+    finals = map_parts(checked, "final_observations", given)
+    found, wanted = _shapes("final_observations", finals), _shapes("observations", observations)
+    if found != wanted:
+        raise ValueError(f"final_observations must be like the observations, {wanted} each, but are {found}")
+    return finals
+
+
 class Demonstrations:
     """Read-only copies of an expert's steps: a row of `observations` and of `actions` for each.
 
     `observations` is an array, or a dict or tuple of them. `lengths` divides the rows into episodes; without it they
     end where flags in `extras` say. Those are further arrays with a row for each step, such as "rewards", "terminated"
-    and "truncated".
+    and "truncated". `final_observations` has a row for each episode: what its last action led to.
     """
 
     def __init__(
@@ -74,6 +99,7 @@ class Demonstrations:
         *,
         lengths: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
+        final_observations: Observation | None = None,
     ) -> None:
         self._actions = _column("actions", actions, None)
         steps = len(self._actions)
@@ -83,7 +109,7 @@ class Demonstrations:
             raise TypeError(f"extras must be a dict of arrays by name, got {reprlib.repr(extras)}")
         self._extras = {}
         for key, values in extras.items():
-            if key in _STORED_NAMES:
+            if key in _STORED_NAMES or (key == EPISODE_ENDS and final_observations is not None):
                 raise ValueError(f"extras cannot have the name {key!r}, which files use")
             known = key in ("rewards", "terminated", "truncated")
             column = _column(key, values, steps, finite=known)
@@ -97,10 +123,17 @@ class Demonstrations:
         self._lengths.flags.writeable = False
         if self._lengths.sum() != steps:
             raise ValueError(f"lengths add up to {self._lengths.sum():,}, but there are {steps:,} actions")
+        self._finals = None
+        if final_observations is not None:
+            self._finals = _final_observations(final_observations, self._observations, len(self._lengths))
 
     @property
     def observations(self) -> Observation:
         return map_parts(lambda _, part: part, "observations", self._observations)
+
+    @property
+    def final_observations(self) -> Observation | None:
+        return None if self._finals is None else map_parts(lambda _, part: part, "final_observations", self._finals)
 
     @property
     def actions(self) -> np.ndarray:
@@ -131,7 +164,35 @@ class Demonstrations:
 
 
 def demonstrations_to_tree(given: Demonstrations) -> Tree:
-    return {**dict(zip(_STORED_NAMES, (given.observations, given.actions, given.lengths), strict=True)), **given.extras}
+    tree = dict(zip(_STORED_NAMES, (given.observations, given.actions, given.lengths), strict=True)) | given.extras
+    return tree if given.final_observations is None else with_finals(tree, given.final_observations)
+
+
+def with_finals(tree: Tree, final_observations: Observation) -> Tree:
+    return tree | {EPISODE_ENDS: {"observations": final_observations}}
+
+
+def _without_finals(tree: Tree) -> tuple[Tree, Observation | None]:
+    """The rest, and the final observations. In an older file, an extra may have their group's name."""
+    if not isinstance(ends := tree.get(EPISODE_ENDS), dict):
+        return tree, None
+    return {key: values for key, values in tree.items() if key != EPISODE_ENDS}, _with_tuples(ends["observations"])
+
+
+def leading(tree: Tree, lengths: np.ndarray, is_cut: bool) -> Tree:
+    """A file's first episodes. Where the last `is_cut`, the tree has the row after it, which becomes its final one."""
+    tree, finals = _without_finals(tree)
+    rows = int(lengths.sum())
+
+    def finals_of(_: str, ends: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        ends = ends[: len(lengths)]
+        return np.concatenate([ends[:-1], observations[rows:]]) if is_cut else ends
+
+    columns = {key: _with_tuples(values) for key, values in tree.items() if key != "timesteps"}
+    kept = map_parts(lambda _, part: part[:rows], "the file", columns, depth=-1) | {"timesteps": lengths}
+    if finals is None:
+        return kept
+    return with_finals(kept, map_parts(finals_of, "final_observations", finals, columns["observations"]))
 
 
 def _with_tuples(stored: object, depth: int = 0) -> Observation:
@@ -144,5 +205,9 @@ def _with_tuples(stored: object, depth: int = 0) -> Observation:
 
 
 def demonstrations_from_tree(tree: Tree) -> Demonstrations:
+    tree, finals = _without_finals(tree)
     extras = {key: values for key, values in tree.items() if key not in _STORED_NAMES}
-    return Demonstrations(_with_tuples(tree["observations"]), tree["actions"], lengths=tree["timesteps"], extras=extras)
+    observations = _with_tuples(tree["observations"])
+    return Demonstrations(
+        observations, tree["actions"], lengths=tree["timesteps"], extras=extras, final_observations=finals
+    )

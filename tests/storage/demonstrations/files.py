@@ -11,6 +11,7 @@ OBSERVATIONS = np.arange(4 * STEPS, dtype=np.float32).reshape(STEPS, 4) / 100
 ACTIONS = np.arange(STEPS) % 2
 REWARDS = np.arange(STEPS, dtype=float)
 STARTS = LENGTHS.cumsum() - LENGTHS
+FINALS = np.full((len(LENGTHS), 4), -9, np.float32)
 
 
 def write_h5(path, arrays, **options):
@@ -70,8 +71,8 @@ def minari_like(path):
 
 
 def own(path):
-
-    fastrl.Demonstrations(OBSERVATIONS, ACTIONS, lengths=LENGTHS, extras={"rewards": REWARDS}).save(path)
+    further = {"extras": {"rewards": REWARDS}, "final_observations": FINALS}
+    fastrl.Demonstrations(OBSERVATIONS, ACTIONS, lengths=LENGTHS, **further).save(path)
     return path
 
 

@@ -64,6 +64,11 @@ def test_every_layout_is_recognised_by_content(tmp_path, write, limits, lengths)
     np.testing.assert_array_equal(demos.actions.ravel(), ACTIONS[:rows])
     np.testing.assert_array_equal(demos.extras["rewards"], REWARDS[:rows])
     assert demos.returns[0] == 3
+    if write.__name__ in ("human_compatible", "minari_like", "own"):
+        last = np.full(4, -9) if lengths[-1] == LENGTHS[len(lengths) - 1] else OBSERVATIONS[rows]
+        np.testing.assert_array_equal(demos.final_observations, [*[[-9] * 4] * (len(lengths) - 1), last])
+    else:
+        assert demos.final_observations is None
 
 
 @pytest.mark.parametrize(
@@ -133,6 +138,15 @@ def test_a_dataset_written_by_minari(tmp_path, monkeypatch, nested):
     demos.save(tmp_path / "ours.h5")
     again = fastrl.load_demonstrations(tmp_path / "ours.h5", max_steps=20)
     np.testing.assert_array_equal(pick(again.observations), expected[:20])
+    finals = [pick(episode.observations)[-1] for episode in episodes]
+    np.testing.assert_array_equal(pick(demos.final_observations), finals)
+    np.testing.assert_array_equal(pick(again.final_observations)[0], finals[0])
+
+
+def test_an_extra_may_have_the_name_of_the_final_observations_group(tmp_path):
+    fastrl.Demonstrations(OBSERVATIONS, ACTIONS, extras={"episode_ends": REWARDS}).save(tmp_path / "a.h5")
+    demos = fastrl.load_demonstrations(tmp_path / "a.h5", max_steps=4)
+    assert (demos.extras["episode_ends"].tolist(), demos.final_observations) == ([0, 1, 2, 3], None)
 
 
 def test_an_hgail_file_without_lengths_is_one_episode_and_keeps_its_other_columns(tmp_path):
@@ -326,6 +340,9 @@ def test_the_object_keeps_read_only_copies_and_checks_them():
         ({"actions": [[1], [1, 2]]}, "actions must be an array of numbers"),
         ({"extras": {"rewards": OBSERVATIONS}}, "one number for each step"),
         ({"extras": {"timesteps": REWARDS}}, "which files use"),
+        ({"final_observations": OBSERVATIONS}, "final_observations has 10 rows, but there are 1 episodes"),
+        ({"final_observations": OBSERVATIONS[:1, :3]}, "must be like the observations"),
+        ({"final_observations": {"a": OBSERVATIONS[:1]}}, "must be like the observations"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             fastrl.Demonstrations(**{"observations": OBSERVATIONS, "actions": ACTIONS} | changes)
