@@ -29,6 +29,7 @@ from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
+from fastrl.training.offline import OfflineSettings, cloning_error, with_cloning_coef
 from fastrl.training.replay import OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
 from fastrl.training.valuation import Valuer
@@ -49,7 +50,7 @@ def _no_network(name: str, value: object) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TD7Settings(PolicyCheckpointSettings, DelaySettings, OffPolicySettings):
+class TD7Settings(OfflineSettings, PolicyCheckpointSettings, DelaySettings, OffPolicySettings):
     hidden: tuple[int, ...] = same_as(OffPolicySettings, "hidden", (256, 256))
     network: None = setting(None, _no_network, "TD7 takes no network of your own.")
     normalize_observations: bool = same_as(OffPolicySettings, "normalize_observations", False)
@@ -65,6 +66,7 @@ class TD7Settings(PolicyCheckpointSettings, DelaySettings, OffPolicySettings):
     action_noise_std: Schedule = same_as(DDPGSettings, "action_noise_std")
     value_hidden: tuple[int, ...] | None = same_as(ActorCriticSettings, "value_hidden")
     value_learning_rate: Schedule | None = same_as(ActorCriticSettings, "value_learning_rate")
+    cloning_coef: Schedule = same_as(OfflineSettings, "cloning_coef", 0.1)
     embedding_size: int = setting(256, f.count, "Length of the embeddings of a state, and of a state and an action.")
     encoder_hidden: tuple[int, ...] | None = setting(
         None, f.optional(check_hidden), "Sizes of each encoder's hidden layers; none means as hidden."
@@ -106,6 +108,7 @@ class TD7Step:
     """One update. The batch brings TD3's `target_noise` and `actor_number`, and whether `targets_move` after it."""
 
     model: EmbeddingNetworks
+    offline: bool = False
 
     def encoder_loss(self, encoders: Tensor, inputs: Tensor, actions: Tensor, next_embedding: Tensor) -> Loss:
         """The embedding of a state and an action predicts that of the next state."""
@@ -134,9 +137,16 @@ class TD7Step:
     def policy_loss(
         self, actor: Tensor, critics: Tensor, encoders: Tensor, inputs: Tensor, embedding: Tensor, batch: Transitions
     ) -> Loss:
-        """Minus the mean of both critics. The gradient also flows through the embedding of the action."""
+        """Minus the mean of both critics. The gradient also flows through the embedding of the action.
+
+        Offline, the distance from the demonstrated actions joins it, scaled by the size of Q.
+        """
         actions = self.model.action(actor, inputs, embedding)
-        loss = -tf.reduce_mean(tf.add_n(self.model.q(critics, encoders, inputs, embedding, actions))) / 2
+        estimates = self.model.q(critics, encoders, inputs, embedding, actions)
+        loss = -tf.reduce_mean(tf.add_n(estimates)) / 2
+        if self.offline:
+            size = tf.stop_gradient(tf.reduce_mean(tf.abs(tf.concat(estimates, axis=0))))
+            loss += batch.cloning_coef * size * tf.reduce_mean(cloning_error(actions, batch))
         acting = tf.concat([encoders[: self.model.state_encoder.size], actor], axis=0)
         return batch.with_terms(Loss.of(loss, policy_loss=loss), acting)
 
@@ -203,7 +213,7 @@ def _new_policy(run: Run[TD7Settings], program: RowProgram | None) -> tuple[Poli
 class TD7Learner:
     def __init__(self, run: Run[TD7Settings], model: EmbeddingNetworks) -> None:
         self.run = run
-        self.step = TD7Step(model)
+        self.step = TD7Step(model, run.settings.offline)
         rng = run.rng("value weights")
         state_encoder, actor = np.split(run.weights, [model.state_encoder.size])
         encoders = np.concatenate([state_encoder, uniform_weights([model.pair_encoder], rng)])
@@ -228,6 +238,7 @@ class TD7Learner:
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
         minibatches = with_delay_and_smoothing(sample).with_columns(targets_move=self.targets_move(sample))
+        minibatches = with_cloning_coef(sample, minibatches)
         critic_rate = sample.scheduled(settings.value_learning_rate or settings.learning_rate)
         scalars = TD7Scalars(
             AdamScalars(sample.learning_rate, settings.max_grad_norm),
@@ -286,7 +297,7 @@ class TD7(Agent[TD7Settings]):
         self.explorer = run.add(Explorer(run, self._exploration), "exploration")
         self.replay = Replay(run, engine, self.explorer)
         self.checkpoints = None
-        if run.settings.policy_checkpoints:
+        if run.settings.policy_checkpoints and not run.settings.offline:
             self.checkpoints = run.learned.add(PolicyCheckpoints(run, self._publish), "assessment")
         self.loop = OffPolicyLoop(
             run, self.replay, self.learner.learn, after_learning=self._after_learning, pacer=self.checkpoints

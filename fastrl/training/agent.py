@@ -74,7 +74,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._training_instance = source.instance
         if source.fixed_num_envs and isinstance(settings.get("num_envs"), arguments.StoredCount):
             settings["num_envs"] = source.fixed_num_envs
-        preset_name, usual = arguments.chosen_preset(self.name, preset, source)
+        preset_name, usual = arguments.chosen_preset(self.name, preset, source, settings)
         initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
         source.part_order = initial_policy.observation_space if initial_policy else stored_space
         usual |= warm_start.settings_of(initial_policy, fields.declared(self.settings_class))
@@ -88,6 +88,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self.run.horizon_is_open = "total_steps" not in settings
         try:
             self.build(self.run)
+            if not is_loading:
+                self.run.learned.begin()
         except BaseException:
             self.close()
             raise

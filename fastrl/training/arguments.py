@@ -48,8 +48,11 @@ def require_changeable(settings: RunSettings, changes: Mapping[str, object], soo
             check_change(settings, changes)
 
 
-def chosen_preset(algorithm: str, preset: object, source: EnvSource) -> tuple[str | None, Tree]:
-    """Its name and its settings. `preset` is the name, or whether to take that of the environment's id."""
+def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree) -> tuple[str | None, Tree]:
+    """Its name and its settings. `preset` is the name, or whether to take that of the environment's id.
+
+    One that is named ID/SWITCH goes first where that setting is `given` as True.
+    """
     if not isinstance(preset, str) and not checks.boolean("preset", preset):
         return None, {}
     presets = presets_of(algorithm)
@@ -57,9 +60,9 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource) -> tuple[st
         if not presets:
             raise ValueError(f"preset is {preset!r:.80}, but {algorithm} has none")
         return preset, presets[checks.choice("preset", preset, presets)]
-    if source.id not in presets or source.kwargs:
-        return None, {}
-    return source.id, presets[source.id]
+    variants = [f"{source.id}/{name}" for name, value in given.items() if value is True]
+    name = next((each for each in (*variants, source.id) if each in presets), None)
+    return (None, {}) if name is None or source.kwargs else (name, presets[name])
 
 
 def warn_of_dropped_preset(algorithm: str, preset: object, source: EnvSource) -> None:
@@ -101,9 +104,13 @@ def wishes_among(settings: RunSettings, given: Collection[str], usual: Mapping[s
 
 
 def warn_of_idle(settings: RunSettings, wishes: Collection[str], stacklevel: int) -> None:
+    """The settings may have a `switched_off()`, which gives for some of them the switch that makes them idle."""
+    switched_off: dict[str, str] = getattr(settings, "switched_off", dict)()
     for name, field in declared(settings).items():
         need = field.metadata["needs"]
-        if name in wishes and need and not need.is_met(settings):
+        if name in wishes and name in switched_off:
+            warnings.warn(f"{name} does nothing with {switched_off[name]}", stacklevel=stacklevel + 1)
+        elif name in wishes and need and not need.is_met(settings):
             warnings.warn(f"{name} does nothing without {need.what}", stacklevel=stacklevel + 1)
 
 

@@ -28,15 +28,16 @@ from fastrl.updates.tables import Minibatch, Table
 RIDGE = 1e-5
 FEATURE_CLIP = 10.0
 _FITTED_NETWORK = f.when("baseline", "network", "shared")
-_MINIBATCHES = f.Need(
-    "minibatches, as with optimizer='adam' or baseline='network'",
-    lambda settings: settings.baseline != "linear" or settings.optimizer == "adam" or _fits_more(settings),
-)
 
 
-def _fits_more(settings: object) -> bool:
-    """Whether it clones an expert, or has an inference network."""
+def _has_minibatches(settings: object) -> bool:
+    """For a network that is no linear baseline, for cloning an expert, or for an inference network."""
+    if getattr(settings, "baseline", None) != "linear" or getattr(settings, "optimizer", None) == "adam":
+        return True
     return bool(getattr(settings, "cloning_epochs", 0)) or hasattr(settings, "inference_hidden")
+
+
+_MINIBATCHES = f.Need("minibatches, as with optimizer='adam' or baseline='network'", _has_minibatches)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,13 +145,34 @@ def _valid_rows(array: np.ndarray, valid: np.ndarray) -> np.ndarray:
     return array.reshape(valid.size, *array.shape[2:]) if valid.all() else array[valid]
 
 
-def _last_output(spec: NetworkSpec, weights: np.ndarray, actor: Actor, batch: Batch, threads: int) -> Values:
-    """Of a network that has the actor's memory, or none."""
+def _outputs(
+    spec: NetworkSpec, weights: np.ndarray, actor: Actor, batch: Batch, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a network that has the actor's memory, or none: at the valid rows, and at the unseen successors."""
     rows = _valid_rows(batch.observations, batch.valid)
     now = spec.trace(weights, actor.scaling, rows, threads, _valid_rows(batch.memories, batch.valid)).outputs
     unseen = _unseen_successors(batch)
     later = spec.trace(weights, actor.scaling, batch.next_observations[unseen], threads, batch.next_memories[unseen])
-    return _spread(batch, now[:, -1], later.outputs[:, -1])
+    return now, later.outputs
+
+
+def _last_output(spec: NetworkSpec, weights: np.ndarray, actor: Actor, batch: Batch, threads: int) -> Values:
+    now, later = _outputs(spec, weights, actor, batch, threads)
+    return _spread(batch, now[:, -1], later[:, -1])
+
+
+def best_allowed(q: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    """Each row's largest Q among the actions that its mask allows. An episode's last mask may allow none."""
+    if not masks.size:
+        return q.max(axis=1)
+    return q.max(axis=1, where=masks | ~masks.any(axis=1, keepdims=True), initial=-np.inf)
+
+
+def greedy_values(actor: Actor, batch: Batch, threads: int) -> Values:
+    """Of an actor whose outputs are the Q of each action."""
+    now, later = _outputs(actor.spec, actor.weights, actor, batch, threads)
+    later_masks = batch.next_masks[_unseen_successors(batch)]
+    return _spread(batch, best_allowed(now, _valid_rows(batch.masks, batch.valid)), best_allowed(later, later_masks))
 
 
 class LinearBaseline:

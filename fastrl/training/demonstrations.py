@@ -1,10 +1,11 @@
 """Demonstrations fitted to an environment."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from gymnasium import Space, spaces
 
 from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
-from fastrl.envs.spaces import ActionCodec, ObservationCodec
+from fastrl.envs.masks import IN_OBSERVATION, MaskCodec, mask_in
+from fastrl.envs.spaces import ActionCodec, Observation, ObservationCodec
 from fastrl.policies.policy import Policy
+from fastrl.policies.queries import samples_of
 from fastrl.storage.checkpoints import interpreting
 from fastrl.storage.demonstrations import minari_datasets
 from fastrl.storage.demonstrations.endings import terminations
@@ -23,6 +26,7 @@ from fastrl.training import fields as f
 from fastrl.training.agent import Restore
 from fastrl.training.fields import setting
 from fastrl.training.run import Run
+from fastrl.training.settings import KeySettings
 
 
 def _demonstrations_or_path(name: str, value: object) -> object:
@@ -38,9 +42,11 @@ def _demonstrations_or_path(name: str, value: object) -> object:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DemonstrationSettings:
     demonstrations: Demonstrations | str | None = setting(
-        None, f.optional(_demonstrations_or_path), "The expert's steps: a file, or a Minari folder or id. Required."
+        None, f.optional(_demonstrations_or_path), "Recorded steps to learn from: a file, or a Minari folder or id."
     )
-    demonstration_episodes: int | None = setting(None, f.optional(f.count), "Read only that many episodes of the file.")
+    demonstration_episodes: int | None = setting(
+        None, f.optional(f.count), "Read only that many episodes of the file.", needs=f.when("demonstrations")
+    )
 
 
 def _restore(checkpoint: Tree, policy: Policy, given: None) -> Tree:
@@ -108,21 +114,56 @@ def _action_rows(given: np.ndarray, space: Space) -> np.ndarray:
     return rows
 
 
-def fitted(given: Demonstrations, observation_space: Space, action_space: Space, limit: int | None) -> ExpertSteps:
-    """Unless they say otherwise, episodes terminated if they are shorter than the environment's time `limit`."""
-    count = len(given.actions)
-    lengths = given.lengths
+@contextlib.contextmanager
+def fitting() -> Iterator[None]:
     try:
-        observations = _observation_rows(given.observations, observation_space, count)
-        actions = _action_rows(given.actions, action_space)
+        yield
     except ValueError as error:
         raise ValueError(f"the demonstrations do not fit the environment: {error}") from None
-    episode_steps = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
-    return ExpertSteps(observations, actions, episode_steps, terminations(lengths, given.extras, limit))
 
 
-def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
-    """The demonstrations that the settings name, which every checkpoint then holds."""
+def episode_steps_of(lengths: np.ndarray) -> np.ndarray:
+    """Each step's index in its episode."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def fitted(given: Demonstrations, observation_space: Space, action_space: Space, limit: int | None) -> ExpertSteps:
+    """Unless they say otherwise, episodes terminated if they are shorter than the environment's time `limit`."""
+    lengths = given.lengths
+    with fitting():
+        observations = _observation_rows(given.observations, observation_space, len(given.actions))
+        actions = _action_rows(given.actions, action_space)
+    return ExpertSteps(observations, actions, episode_steps_of(lengths), terminations(lengths, given.extras, limit))
+
+
+def rows_for(run: Run, observations: Observation, count: int) -> np.ndarray:
+    """Flat, and without the parts that none of the run's networks sees."""
+    space = run.policy.observation_space
+    if run.settings_of(KeySettings).policy_keys and isinstance(observations, Mapping):
+        assert isinstance(space, spaces.Dict)
+        observations = {key: part for key, part in observations.items() if key in space.spaces}
+    with fitting():
+        return _observation_rows(observations, space, count)
+
+
+def samples_for(run: Run, given: Demonstrations) -> np.ndarray:
+    """What the run's policy would have had to draw."""
+    with fitting():
+        actions = _action_rows(given.actions, run.policy.action_space)
+    return samples_of(run.actor.head, actions, nearest=True).astype(np.float32)
+
+
+def masks_for(run: Run, name: str, given: Demonstrations, observations: Observation) -> np.ndarray | None:
+    """What both the extra of that name and a part of the `observations` allow. None if there is neither."""
+    codec = MaskCodec(run.policy.action_space)
+    found = {name: given.extras.get(name), IN_OBSERVATION: mask_in(observations) if codec.size else None}
+    with fitting():
+        masks = [codec.rows(key, mask, (len(given.actions),)) for key, mask in found.items() if mask is not None]
+    return np.all(masks, axis=0) if masks else None
+
+
+def named_demonstrations(run: Run, algorithm: str) -> Demonstrations:
+    """Those that the settings name."""
     settings = run.settings_of(DemonstrationSettings)
     given = settings.demonstrations
     if given is None:
@@ -133,6 +174,12 @@ def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
         given = load_demonstrations(given, max_episodes=settings.demonstration_episodes)
     elif len(given.lengths) > (settings.demonstration_episodes or len(given.lengths)):
         raise ValueError("demonstration_episodes applies to a file; use load_demonstrations(path, max_episodes=...)")
+    return given
+
+
+def expert_steps_of(run: Run, algorithm: str) -> ExpertSteps:
+    """The demonstrations that the settings name, which every checkpoint then holds."""
+    given = named_demonstrations(run, algorithm)
     steps = fitted(given, run.policy.observation_space, run.policy.action_space, run.source.time_limit)
     if frames := run.actor.frames:
         steps = steps._replace(observations=frames.along(steps.observations, steps.episode_steps > 0))

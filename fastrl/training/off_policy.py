@@ -8,6 +8,8 @@ from fastrl._base.schedules import Numbers
 from fastrl._ext.rollout import Batch
 from fastrl.graphs.seam import Outputs
 from fastrl.training.bursts import Bursts
+from fastrl.training.logged_steps import Prefill
+from fastrl.training.offline import OfflineSettings
 from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
 from fastrl.training.run import Run
 
@@ -36,6 +38,7 @@ class OffPolicyLoop:
 
     `watch` sees each step as in a Behaviour. `after_learning(sample)` follows each call of `learn`, and returns further
     metrics. These and a `pacer` need Python between iterations, so they rule out bursts, as `in_bursts=False` does.
+    Any demonstrations fill the replay first. With OfflineSettings, they may be all that it ever holds.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class OffPolicyLoop:
         pacer: Pacer | None = None,
         in_bursts: bool = True,
     ) -> None:
+        self._run = run
         self._replay = replay
         self._learn = functools.partial(_learn_with_terms, learn) if run.terms else learn
         self._watch = watch
@@ -56,14 +60,31 @@ class OffPolicyLoop:
         self._pacer = pacer
         needs_python = watch or after_learning or pacer
         self._bursts = Bursts(run, replay, replay.explorer, wanted=in_bursts and not needs_python)
+        self._is_offline = run.settings_of(OfflineSettings).offline
+        run.learned.add(Prefill(run, replay, is_required=self._is_offline))
+        if self._is_offline:
+            run.keep_in_step(self._count_updates_as_steps)
+
+    def _count_updates_as_steps(self) -> None:
+        self._run.steps_per_iteration = self._run.settings.gradient_steps
 
     def iterate(self) -> Cycle:
         """One iteration or, where a burst is possible, many at once."""
+        if self._is_offline:
+            return self._iterate_offline()
         if cycle := self._bursts.play(self._learn):
             return cycle
         pacer = self._pacer
         cycle = self._replay.fill(self._watch, pacer.observe if pacer else None)
-        updates = pacer.take_updates() if pacer else self._replay.updates_earned(cycle)
+        return self._update(cycle, pacer.take_updates() if pacer else self._replay.updates_earned(cycle))
+
+    def _iterate_offline(self) -> Cycle:
+        run = self._run
+        cycle = self._update(Cycle(run, run.steps), run.settings.gradient_steps)
+        cycle.end = run.steps = run.updates
+        return cycle
+
+    def _update(self, cycle: Cycle, updates: int) -> Cycle:
         for sample in self._replay.samples(cycle, updates):
             outputs = self._learn(sample)
             self._replay.prioritize(sample, outputs)

@@ -7,7 +7,10 @@ from fastrl._base.treefile import Tree
 
 
 class Part(Protocol):
-    """It may also have `end_episodes()`, which drops whatever belongs to episodes that will not go on."""
+    """It may also have `end_episodes()`, which drops whatever belongs to episodes that will not go on.
+
+    A learned one may have `begin()`, which a new agent calls once it is built, and a loaded one does not.
+    """
 
     def state_dict(self) -> Tree: ...
     def load_state_dict(self, state: Tree) -> object: ...
@@ -48,10 +51,16 @@ class Group:
         for name, part in self._named.items():
             part.load_state_dict(state.get(name, {}) if name in self._optional else state[name])
 
-    def end_episodes(self) -> None:
+    def _call_each(self, name: str) -> None:
         for part in (*self._unnamed, *self._named.values()):
-            if end_episodes := getattr(part, "end_episodes", None):
-                end_episodes()
+            if method := getattr(part, name, None):
+                method()
+
+    def begin(self) -> None:
+        self._call_each("begin")
+
+    def end_episodes(self) -> None:
+        self._call_each("end_episodes")
 
 
 class Checked:

@@ -153,7 +153,7 @@ def learn_from(run: Run, rollout: Rollout, rewards: Scorer, optimization: Policy
 class PolicyAdam:
     """Adam's state for a trainee's weights, followed by those of any value network that is fitted jointly."""
 
-    def __init__(self, run: Run, trainee: Trainee, baseline: Baseline) -> None:
+    def __init__(self, run: Run, trainee: Trainee, baseline: Baseline | None = None) -> None:
         self._run = run
         self._trainee = trainee
         self._value_network = baseline if isinstance(baseline, ValueNetwork) and baseline.jointly else None
@@ -170,9 +170,13 @@ class PolicyAdam:
 
     def scalars(self, loss: PolicyLoss, taken: int = 0) -> DescentScalars:
         """For a scan after `taken` steps of this iteration."""
+        return self.own_scalars(taken)._replace(loss=loss_scalars(self._run, loss))
+
+    def own_scalars(self, taken: int = 0) -> DescentScalars:
+        """As `scalars`, for a loss that has none."""
         settings = self._run.settings_of(FittingSettings)
         adam = adam_scalars(self._run.scheduled(settings.learning_rate), settings.max_grad_norm)
-        return DescentScalars(adam, self._trainee.updates + taken, loss_scalars(self._run, loss))
+        return DescentScalars(adam, self._trainee.updates + taken, None)
 
     def minibatches(self, table: Table) -> Pieces:
         settings = self._run.settings_of(FittingSettings)

@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +23,7 @@ from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
 from fastrl.training import fields as f
 from fastrl.training.baselines import FittingSettings
+from fastrl.training.demonstrations import DemonstrationSettings
 from fastrl.training.exploration import Explorer
 from fastrl.training.fields import same_as, setting
 from fastrl.training.own_code import LossTermSettings, NetworkSettings
@@ -59,7 +61,14 @@ COLUMNS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(
-    LossTermSettings, KeySettings, NetworkSettings, GrowthSettings, ImageSettings, GradientSettings, RunSettings
+    DemonstrationSettings,
+    LossTermSettings,
+    KeySettings,
+    NetworkSettings,
+    GrowthSettings,
+    ImageSettings,
+    GradientSettings,
+    RunSettings,
 ):
     """What every algorithm with a replay buffer has."""
 
@@ -310,6 +319,7 @@ class Replay:
     ) -> None:
         self._run = run
         self._engine = engine
+        self._holds_unmasked_steps = False
         self.explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
         self.buffer = _new_buffer(run, self._choices, remembering)
@@ -362,7 +372,22 @@ class Replay:
         cycle.end = run.steps
         return cycle
 
+    def store_demonstrations(self, batches: Iterable[Batch], has_masks: bool) -> None:
+        """The run's own steps do not go on from them."""
+        for batch in batches:
+            self.store(batch)
+        self.end_episodes()
+        self.unfinished.end_episodes()
+        self._holds_unmasked_steps = not has_masks
+
     def store(self, batch: Batch) -> None:
+        if self._holds_unmasked_steps and not batch.masks[batch.valid].all():
+            self._holds_unmasked_steps = False
+            warnings.warn(
+                "the environment forbids some actions, but the demonstrations have no extra 'action_masks',"
+                " so every action counts as allowed in their steps",
+                stacklevel=2,
+            )
         if isinstance(self.buffer, WindowBuffer):
             self.buffer.add(batch)
             return

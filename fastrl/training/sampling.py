@@ -8,7 +8,7 @@ from gymnasium import Space
 from fastrl._base import checks
 from fastrl._ext.rollout import Batch
 from fastrl.envs.source import EnvSource
-from fastrl.policies.actor import Actor
+from fastrl.policies.actor import Actor, Behaviour
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.records import sequence_starts
 from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS
@@ -89,8 +89,9 @@ class Collector:
         run.steps_per_iteration = self.steps * run.settings.num_envs
         require_room_for_epochs(run, run.steps_per_iteration)
 
-    def collect(self) -> Rollout:
-        return Rollout(*self.engine.collect(self._run.actor, self.steps))
+    def collect(self, behaviour: Behaviour | None = None) -> Rollout:
+        """Without a `behaviour`, the policy draws its actions."""
+        return Rollout(*self.engine.collect(self._run.actor, self.steps, behaviour))
 
 
 def _term_columns(run: Run, terms: Terms, batch: Batch) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from fastrl.updates.losses import LossFunction, gradient_of
 from fastrl.updates.tables import Minibatch, Pieces, Table, has_convolutions, total
 
 ADAM_EPSILON = 1e-5
+RADAM_EPSILON = 1e-8
 
 
 class Gradient(NamedTuple):
@@ -47,6 +48,21 @@ def whole_gradient(runner: Runner, loss: LossFunction, table: Table, weights: np
     return Gradient(vector, metrics.pop("total"), metrics)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Measure:
+    loss: LossFunction
+
+    def __call__(self, state: None, batch: Minibatch, scalars: tuple[Tensor, object]) -> tuple[None, dict[str, Tensor]]:
+        weights, loss_scalars = scalars
+        return None, self.loss(weights, batch, loss_scalars).metrics
+
+
+def measure(runner: Runner, loss: LossFunction, table: Table, weights: np.ndarray, scalars: object) -> Metrics:
+    """The loss's metrics over a whole table."""
+    _, outputs = table.scan(runner, _Measure(loss), None, table.whole, (weights, scalars))
+    return {name: float(total(pieces)) for name, pieces in outputs.items()}
+
+
 class DescentScalars(NamedTuple):
     adam: AdamScalars
     updates_before: int
@@ -64,6 +80,20 @@ class AdamStep:
     ) -> tuple[AdamState, dict[str, Tensor]]:
         gradient, loss = gradient_of(self.loss, state.weights, batch, scalars.loss)
         state = state.step(gradient, scalars.updates_before + batch.number, scalars.adam, ADAM_EPSILON)
+        return state, loss.metrics | {"gradient_norm": norm_of(gradient)}
+
+
+@dataclasses.dataclass(frozen=True)
+class RAdamStep:
+    """One step of RAdam on a minibatch's loss."""
+
+    loss: LossFunction
+
+    def __call__(
+        self, state: AdamState, batch: Minibatch, scalars: DescentScalars
+    ) -> tuple[AdamState, dict[str, Tensor]]:
+        gradient, loss = gradient_of(self.loss, state.weights, batch, scalars.loss)
+        state = state.rectified_step(gradient, scalars.updates_before + batch.number, scalars.adam, RADAM_EPSILON)
         return state, loss.metrics | {"gradient_norm": norm_of(gradient)}
 
 
