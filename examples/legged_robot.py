@@ -1,11 +1,16 @@
 """A robot of your own: a small dog learns to trot at 0.8 m/s, whatever its masses and the floor's friction.
 
+Its policy is a residual network that sees only what a real robot could sense. Its critic also sees what only the
+simulator knows, and a loss term keeps its commands smooth.
+
 python legged_robot.py
 fastrl video runs/dog --env legged_robot:Dog-v0 --out dog.mp4
 """
 
 import math
 from pathlib import Path
+
+import tensorflow as tf
 
 import fastrl
 
@@ -64,7 +69,33 @@ dog = fastrl.MujocoEnv(
 )
 fastrl.register("Dog-v0", dog)
 
+
+def residual(layers, observation):
+    x = layers.dense("in", observation, 64)
+    for block in ("first", "second"):
+        branch = tf.nn.elu(layers.dense(f"{block}_up", layers.layer_norm(f"{block}_norm", x), 64))
+        x += layers.dense(f"{block}_down", branch, 64, gain=0.3)
+    return tf.tanh(x)
+
+
+def smoothness(policy, batch):
+    """How far the commands move from one step to the next."""
+    return tf.reduce_mean(tf.square(policy(batch.next_observations) - policy(batch.observations)), axis=-1)
+
+
+def new_agent(smoothness_weight=0.3, **settings):
+    return fastrl.PPO(
+        "Dog-v0",
+        network=residual,
+        policy_keys=["sensed"],
+        value_keys=["sensed", "privileged"],
+        loss_terms=[fastrl.LossTerm("smoothness", smoothness, smoothness_weight)],
+        learning_rate="linear:3e-4,0",
+        log_info=["speed"],
+        **settings,
+    )
+
+
 if __name__ == "__main__":
-    agent = fastrl.PPO("Dog-v0", learning_rate="linear:3e-4,0")
-    agent.learn(1_000_000, out="runs/dog", progress=True)
+    agent = new_agent().learn(1_000_000, out="runs/dog", progress=True)
     print(fastrl.evaluate(agent.policy, dog))
