@@ -8,6 +8,7 @@ from fastrl.envs.compiled_goals import compiled_judge
 from fastrl.envs.goals import ACHIEVED, DESIRED, columns_of
 from fastrl.rollouts.engines import Engine
 from fastrl.rollouts.stepped_engine import SteppedEngine
+from fastrl.training.demonstrations import DemonstrationSettings
 from fastrl.training.run import Run
 from fastrl.training.settings import HindsightSettings
 
@@ -18,6 +19,8 @@ def goals_of(run: Run, engine: Engine) -> Goals:
         raise ValueError("hindsight cannot be used with an expert, whose advice was given for the real goal")
     if run.actor.frames:
         raise ValueError("hindsight cannot be used with images that are stacked, resized or moved for convolutions")
+    if keys and run.settings_of(DemonstrationSettings).demonstrations is not None:
+        raise ValueError("hindsight_info cannot be used with demonstrations, whose steps have no info")
     space = engine.spaces[0]
     if env := run.source.compiled:
         if keys:

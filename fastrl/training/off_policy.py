@@ -37,7 +37,9 @@ class OffPolicyLoop:
     """`learn(sample)` takes the updates, and returns their outputs.
 
     `watch` sees each step as in a Behaviour. `after_learning(sample)` follows each call of `learn`, and returns further
-    metrics. These and a `pacer` need Python between iterations, so they rule out bursts, as `in_bursts=False` does.
+    metrics. These and a `pacer` need Python between iterations, so they rule out bursts, as `in_bursts=False` and
+    hindsight do.
+
     Any demonstrations fill the replay first. With OfflineSettings, they may be all that it ever holds.
     """
 
@@ -58,7 +60,7 @@ class OffPolicyLoop:
         self._watch = watch
         self._after_learning = after_learning
         self._pacer = pacer
-        needs_python = watch or after_learning or pacer
+        needs_python = watch or after_learning or pacer or run.settings.hindsight
         self._bursts = Bursts(run, replay, replay.explorer, wanted=in_bursts and not needs_python)
         self._is_offline = run.settings_of(OfflineSettings).offline
         run.learned.add(Prefill(run, replay, is_required=self._is_offline))

@@ -15,6 +15,7 @@ from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import TransitionBuffer
+from fastrl.arrays.replay.hindsight import Goals, HindsightBuffer
 from fastrl.arrays.replay.ring import refresh_largest_priority
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ObservationCodec
@@ -26,11 +27,13 @@ from fastrl.training.baselines import FittingSettings
 from fastrl.training.demonstrations import DemonstrationSettings
 from fastrl.training.exploration import Explorer
 from fastrl.training.fields import same_as, setting
+from fastrl.training.hindsight import count_reached_goals, goals_of, kept_info
 from fastrl.training.own_code import LossTermSettings, NetworkSettings
 from fastrl.training.run import Rollout, Run
 from fastrl.training.settings import (
     GradientSettings,
     GrowthSettings,
+    HindsightSettings,
     ImageSettings,
     KeySettings,
     MemorySettings,
@@ -61,6 +64,7 @@ COLUMNS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(
+    HindsightSettings,
     DemonstrationSettings,
     LossTermSettings,
     KeySettings,
@@ -281,7 +285,7 @@ def observation_field(run: Run) -> tuple[tuple[int], DTypeLike]:
 
 
 def _new_buffer(
-    run: Run[OffPolicySettings], choices: int, remembering: Callable[[], Remembering] | None
+    run: Run[OffPolicySettings], choices: int, remembering: Callable[[], Remembering] | None, goals: Goals | None
 ) -> TransitionBuffer | WindowBuffer:
     settings = run.settings
     actor = run.actor
@@ -304,7 +308,11 @@ def _new_buffer(
         return WindowBuffer(settings.buffer_size, {"obs": observation, "action": action}, shape, remembering, **shared)
     states: Tree = {"obs": observation, **({"mask": ((choices,), bool)} if choices else {})}
     fields = {**states, "action": action}
-    return TransitionBuffer(settings.buffer_size, fields, with_next=list(states), n_step=settings.n_step, **shared)
+    shared |= {"with_next": list(states), "n_step": settings.n_step}
+    if goals and settings.hindsight:
+        share = settings.hindsight_goals / (settings.hindsight_goals + 1)
+        return HindsightBuffer(settings.buffer_size, fields, goals, strategy=settings.hindsight, share=share, **shared)
+    return TransitionBuffer(settings.buffer_size, fields, **shared)
 
 
 class Replay:
@@ -322,7 +330,8 @@ class Replay:
         self._holds_unmasked_steps = False
         self.explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
-        self.buffer = _new_buffer(run, self._choices, remembering)
+        self._goals = goals_of(run, engine) if run.settings.hindsight else None
+        self.buffer = _new_buffer(run, self._choices, remembering, self._goals)
         run.add(self, "replay")
         self.warm_up = run.learned.add(WarmUp(run))
         self.unfinished = run.learned.add(Unfinished(run))
@@ -378,6 +387,7 @@ class Replay:
             self.store(batch)
         self.end_episodes()
         self.unfinished.end_episodes()
+        self._run.adopt_observation_stats()
         self._holds_unmasked_steps = not has_masks
 
     def store(self, batch: Batch) -> None:
@@ -403,7 +413,10 @@ class Replay:
             truncated=batch.truncated,
             valid=None if batch.valid.all() else batch.valid,
             **masks,
+            **kept_info(self._engine),
         )
+        if self._goals:
+            count_reached_goals(self._run, self._goals, batch)
         if self._run.source.compiled:
             self.unfinished.add(batch)
 
