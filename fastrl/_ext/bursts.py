@@ -31,6 +31,7 @@ class Window(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     next_masks: np.ndarray  # without columns where the environment has no masks
+    masks: np.ndarray
     earlier: int
     num_envs: int
     n_step: int
@@ -67,7 +68,7 @@ class Updates(NamedTuple):
     scale: np.ndarray
     scalars: Table  # a row for each iteration
     # A row for each update. It begins with the observations, actions, rewards, next observations and discounts,
-    # and then the next masks if the window has any.
+    # and then the next masks and the masks if the window has any.
     minibatches: Table
     window_rows: np.ndarray  # for each transition of each minibatch, its row in the window, or else below 0
     outputs: Table  # a row for each update
@@ -148,6 +149,8 @@ def _with_noise(explorer: Explorer, random_share: float, spread: float) -> Explo
         explorer.action_noise,
         explorer.keep,
         spread,
+        explorer.samples,
+        explorer.always_observes,
     )
 
 
@@ -161,6 +164,7 @@ def _store(window: Window, start: int, steps: Batch) -> bool:
             copy(steps.samples[t, env], window.actions[row])
             copy(steps.next_observations[t, env], window.next_observations[row])
             copy(steps.next_masks[t, env], window.next_masks[row])
+            copy(steps.masks[t, env], window.masks[row])
             window.rewards[row] = steps.rewards[t, env]
             window.terminated[row] = steps.terminated[t, env]
             window.truncated[row] = steps.truncated[t, env]
@@ -214,6 +218,7 @@ def _place_transition(window: Window, first: int, filled: int, updates: Updates,
     choices = window.next_masks.shape[1]
     if choices:
         copy(window.next_masks[last], arena[offsets[5] + place * choices :])
+        copy(window.masks[first], arena[offsets[6] + place * choices :])
 
 
 @inlined

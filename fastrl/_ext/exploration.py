@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN, Head, all_finite, draw, recall, retain, to_action
+from fastrl._ext.heads import CHOICES, Head, all_finite, draw, recall, retain, to_action
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.network import Network, pack
 from fastrl._ext.rollout import Workspace, collect_with
@@ -27,6 +27,8 @@ class Explorer(NamedTuple):
     action_noise: np.ndarray  # x <- keep * x + spread * N(0, 1) at each step
     keep: float
     spread: float
+    samples: bool  # whether actions are drawn from the network's distribution, rather than being its likeliest
+    always_observes: bool  # whether the network also runs before a uniform action, for the sake of its memory
 
 
 @inlined
@@ -35,15 +37,18 @@ def _draw_uniform(head: Head, mask: np.ndarray, stream: np.ndarray, sample: np.n
         for i in range(len(sample)):
             sample[i] = 2.0 * unit(stream) - 1.0
         return
-    choices = allowed = head.edges[1]
-    for j in range(len(mask)):
-        allowed -= not mask[j]
-    remaining = int(unit(stream) * allowed)
-    for j in range(choices):
-        if len(mask) == 0 or mask[j]:
-            if remaining == 0:
-                sample[0] = j
-            remaining -= 1
+    for i in range(len(sample)):
+        first = head.edges[i]
+        choices = head.edges[i + 1] - first
+        allowed = 0
+        for j in range(choices):
+            allowed += len(mask) == 0 or mask[first + j]
+        remaining = int(unit(stream) * allowed)
+        for j in range(choices):
+            if len(mask) == 0 or mask[first + j]:
+                if remaining == 0:
+                    sample[i] = j
+                remaining -= 1
 
 
 @inlined
@@ -63,14 +68,19 @@ def _explore(
             for i in range(len(perturbation)):
                 perturbation[i] = gaussian(stream) * explorer.perturbed[i]
             pack(explorer.network.layers, explorer.weights, perturbation, explorer.sigma, packed)
-    samples = head.kind == TANH_GAUSSIAN
+    samples = explorer.samples
+    is_uniform = False
     if explorer.mentor_share > 0 and unit(stream) < explorer.mentor_share:
         packed = explorer.mentor
         samples = True
-    elif explorer.random_share > 0 and unit(stream) < explorer.random_share:
+    elif explorer.random_share > 0:
+        is_uniform = unit(stream) < explorer.random_share
+    outcome = 0.0
+    if explorer.always_observes or not is_uniform:
+        outcome = draw(explorer.network, head, packed, observation, mask, samples, stream, workspace.work, sample)
+    if is_uniform:
         _draw_uniform(head, mask, stream, sample)
-        return 0.0
-    outcome = draw(explorer.network, head, packed, observation, mask, samples, stream, workspace.work, sample)
+        return outcome
     for i in range(len(noise) if explorer.spread > 0 else 0):
         noise[i] = explorer.keep * noise[i] + explorer.spread * gaussian(stream)
         sample[i] = min(max(sample[i] + noise[i], -1.0), 1.0)

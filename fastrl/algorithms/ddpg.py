@@ -21,8 +21,9 @@ from fastrl.training.fields import setting
 from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.replay import Replay, Sample, WindowSettings
 from fastrl.training.run import Run
-from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
+from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
+from fastrl.updates.inputs import Inputs, inputs_of
 from fastrl.updates.losses import Loss, gradient_of
 from fastrl.updates.transitions import Transitions, polyak
 
@@ -84,7 +85,7 @@ class DDPGStep:
         """-mean Q(s, actor(s)), whose gradient is the deterministic policy gradient (eq. 6)."""
         actions = self.model.action(actor, inputs)
         q = self.model.q(critics, inputs, actions)[0]
-        loss = expert.imitation_loss(actions, q, batch, scalars.imitation_coef) - self.model.mean(q, batch)
+        loss = expert.imitation_loss(actions, q, batch, scalars.imitation_coef) - batch.mean(q)
         return batch.with_terms(Loss.of(loss, policy_loss=loss), actor)
 
     def improve_critics(
@@ -110,7 +111,7 @@ class DDPGStep:
     def __call__(
         self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
     ) -> tuple[DDPGState, dict[str, Tensor]]:
-        inputs, next_inputs = self.model.inputs(batch)
+        inputs, next_inputs = inputs_of(batch)
         next_actions = self.model.action(state.actor_target, next_inputs)
         (next_value,) = self.model.q(state.critics_target, next_inputs, next_actions)
         state, metrics = self.improve_critics(state, inputs, next_value, batch, scalars)

@@ -1,8 +1,9 @@
 """Deep Q-learning (Mnih et al. 2015), with double Q-learning (arXiv 1509.06461) and dueling (arXiv 1511.06581)."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,13 +14,10 @@ from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.envs.source import EnvLike
-from fastrl.envs.spaces import ActionCodec
-from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.seam import Outputs
-from fastrl.networks.forward import Weights, forward, unflatten
-from fastrl.networks.spec import NetworkSpec
 from fastrl.options.feedback import RESTORED_FEEDBACK, Feedback, FeedbackSettings, Rate
 from fastrl.options.parameter_noise import ParameterNoise, ParameterNoiseSettings
+from fastrl.options.quantiles import QuantileSettings, QuantileState, QuantileStep
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, Query
 from fastrl.storage.history import Metrics
@@ -31,16 +29,16 @@ from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.parts import Group
-from fastrl.training.replay import OffPolicySettings, Replay, Sample
+from fastrl.training.replay import OffPolicySettings, Replay, Sample, WindowSettings
 from fastrl.training.run import Run
 from fastrl.training.valuation import Valuer
+from fastrl.training.windows import Remembering
 from fastrl.updates.adam import AdamScalars, AdamState
-from fastrl.updates.losses import Loss, gradient_of
-from fastrl.updates.transitions import ADAM_EPSILON, Transitions, at_actions, polyak
+from fastrl.updates.q_learning import DQNScalars, DQNState, DQNStep
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
+class DQNSettings(QuantileSettings, FeedbackSettings, ParameterNoiseSettings, WindowSettings, OffPolicySettings):
     layer_norm: bool = same_as(OffPolicySettings, "layer_norm", True)
     n_step: int = same_as(OffPolicySettings, "n_step", 3)
     learning_rate: Schedule = same_as(OffPolicySettings, "learning_rate", "linear:1e-3,5e-5")
@@ -71,70 +69,16 @@ class DQNSettings(FeedbackSettings, ParameterNoiseSettings, OffPolicySettings):
     )
     dueling: bool = setting(False, f.flag, "Split the last hidden layer into a value and an advantage stream.")
     huber_delta: float | None = setting(
-        20.0, f.optional(f.positive), "Where the loss turns linear; none means never.", change=f.ANY_TIME
+        20.0,
+        f.optional(f.positive),
+        "Where the loss turns linear; none means never.",
+        needs=f.when("quantiles", None),
+        change=f.ANY_TIME,
     )
 
     def check_together(self) -> None:
-        if self.dueling and not self.network and (not self.hidden or self.hidden[-1] < 2):
+        if self.dueling and not (self.network or self.recurrent) and (not self.hidden or self.hidden[-1] < 2):
             raise ValueError(f"dueling needs a last hidden layer of at least 2 units, got hidden={self.hidden}")
-
-
-class DQNState(NamedTuple):
-    q: AdamState
-    q_target: Tensor
-
-
-class DQNScalars(NamedTuple):
-    adam: AdamScalars
-    huber_delta: float
-    output_offset: Tensor = None
-
-
-@dataclasses.dataclass(frozen=True)
-class DQNStep:
-    """One update. The batch brings `tau`, how far the target network then moves, which is mostly 0."""
-
-    spec: NetworkSpec
-    double: bool
-    dueling: bool
-
-    def acting_weights(self, weights: Tensor, scalars: DQNScalars) -> Weights:
-        named = unflatten(self.spec, weights)
-        if self.dueling:
-            # The first half of the last layer gives V, and the second half advantages of mean 0.
-            output = named["out/w"]
-            mean = tf.reduce_mean(output, axis=1, keepdims=True)
-            is_value = tf.range(output.shape[0])[:, None] < output.shape[0] // 2
-            named["out/w"] = tf.where(is_value, mean, output - mean)
-            if scalars.output_offset is not None:
-                named["out/w"] += scalars.output_offset
-        return named
-
-    def q(self, weights: Tensor, inputs: Tensor, scalars: DQNScalars) -> Tensor:
-        return forward(self.spec, self.acting_weights(weights, scalars), inputs)
-
-    def targets(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> Tensor:
-        """reward + discount * Q_target(s', the best action that s' allows)"""
-        next_inputs = batch.scaled(batch.next_observations)
-        next_q = self.q(state.q_target, next_inputs, scalars)
-        ranking = self.q(state.q.weights, next_inputs, scalars) if self.double else next_q
-        if batch.next_masks is not None:
-            ranking = tf.where(batch.next_masks, ranking, -1e30)
-        return batch.rewards + batch.discounts * at_actions(next_q, tf.argmax(ranking, 1, tf.int32)[:, None])
-
-    def huber_loss(self, weights: Tensor, batch: Transitions, targets: Tensor, scalars: DQNScalars) -> Loss:
-        q = at_actions(self.q(weights, batch.scaled(batch.observations), scalars), batch.actions)
-        errors = tf.abs(q - targets)
-        quadratic = tf.minimum(errors, scalars.huber_delta)
-        loss = batch.weighted_mean(quadratic * (errors - 0.5 * quadratic))
-        own = Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
-        return batch.with_terms(own, self.acting_weights(weights, scalars))
-
-    def __call__(self, state: DQNState, batch: Transitions, scalars: DQNScalars) -> tuple[DQNState, dict[str, Tensor]]:
-        targets = self.targets(state, batch, scalars)
-        gradient, loss = gradient_of(self.huber_loss, state.q.weights, batch, targets, scalars)
-        q = state.q.step(gradient, batch.number, scalars.adam, ADAM_EPSILON)
-        return DQNState(q, polyak(state.q_target, q.weights, batch.tau)), loss.metrics
 
 
 class DuelingHead:
@@ -158,10 +102,13 @@ class DuelingHead:
         is_value = np.arange(len(output))[:, None] < len(output) // 2
         return np.where(is_value, mean, output - mean)
 
+    def plain_matrix(self, output: np.ndarray) -> np.ndarray:
+        return self._folded(output) + self.offset
+
     def plain(self, weights: np.ndarray) -> np.ndarray:
         weights = weights.copy()
         output = self._spec.named(weights)["out/w"]
-        output[:] = self._folded(output) + self.offset
+        output[:] = self.plain_matrix(output)
         return weights
 
     def state_dict(self) -> Tree:
@@ -173,10 +120,16 @@ class DuelingHead:
 
 class DQNLearner:
     def __init__(self, run: Run[DQNSettings], nets: Group) -> None:
+        settings = run.settings
         self.run = run
-        self.step = DQNStep(run.actor.spec, run.settings.double_q, run.settings.dueling)
-        self.nets = nets.add(Nets(run, DQNState(AdamState.start(run.weights), run.weights)))
-        self.dueling = run.add(DuelingHead(run), "dueling", optional=True) if run.settings.dueling else None
+        plain = DQNStep(run.actor.spec, settings.double_q, settings.dueling, run.actor.choice_counts)
+        self.step: DQNStep | QuantileStep = plain
+        state: DQNState | QuantileState = DQNState(AdamState.start(run.weights), run.weights)
+        if settings.quantiles:
+            self.step = QuantileStep(plain, settings.quantiles)
+            state = self.step.first_state(run.weights)
+        self.nets: Nets[DQNState | QuantileState] = nets.add(Nets(run, state))
+        self.dueling = run.add(DuelingHead(run), "dueling", optional=True) if settings.dueling else None
 
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
@@ -190,19 +143,36 @@ class DQNLearner:
         return outputs
 
     def acting_weights(self) -> np.ndarray:
-        weights = self.nets.state.q.weights
+        state = self.nets.state
+        weights = state.plain_q if isinstance(state, QuantileState) else state.q.weights
         return self.dueling.plain(weights) if self.dueling else weights
 
+    def quantiles(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, outputs, quantiles)"""
+        if not isinstance(self.step, QuantileStep):
+            raise ValueError("q_quantiles needs an agent that learns them, such as DQN(env, quantiles=25)")
+        actor = self.run.actor
+        features = actor.spec.trace(self.acting_weights(), actor.scaling, rows, self.run.threads, hidden=True).hidden
+        each = []
+        for layer in self.step.output_layers(self.nets.state.q.weights):
+            matrix = self.dueling.plain_matrix(layer[:-1]) if self.dueling else layer[:-1]
+            each.append(features @ matrix + layer[-1])
+        return np.stack(each, axis=-1)
 
-def choice_distance(clean: np.ndarray, noisy: np.ndarray, masks: np.ndarray | None) -> float:
-    """The mean KL divergence between the softmaxes of two Qs, by which parameter noise is measured."""
+
+def choice_distance(edges: np.ndarray, clean: np.ndarray, noisy: np.ndarray, masks: np.ndarray | None) -> float:
+    """The mean KL divergence between the softmaxes of two Qs, by which parameter noise is measured.
+
+    Each entry of an action has its own softmax, over the outputs between two `edges`.
+    """
 
     def log_softmax(q: np.ndarray) -> np.ndarray:
         q = q if masks is None else np.where(masks, q, -1e300)
-        return q - np.logaddexp.reduce(q, axis=1, keepdims=True)
+        entries = np.split(q, edges[1:-1], axis=1)
+        return np.hstack([entry - np.logaddexp.reduce(entry, axis=1, keepdims=True) for entry in entries])
 
     log_probs = log_softmax(clean)
-    return float((np.exp(log_probs) * (log_probs - log_softmax(noisy))).sum(axis=1).mean())
+    return float((np.exp(log_probs) * (log_probs - log_softmax(noisy))).sum(axis=1).mean()) / (len(edges) - 1)
 
 
 class Share:
@@ -238,7 +208,7 @@ class Share:
 
 
 class DQN(Agent[DQNSettings]):
-    """Deep Q-learning, for Discrete actions.
+    """Deep Q-learning, for Discrete, MultiDiscrete and MultiBinary actions.
 
     In Python, `feedback(observation, action)` may rate each step just taken with a number, or return None.
     """
@@ -262,9 +232,11 @@ class DQN(Agent[DQNSettings]):
     def build(self, run: Run[DQNSettings]) -> None:
         settings = run.settings
         engine = run.open_engine(stepped=self._rate is not None)
-        if not isinstance(action_space := engine.spaces[1], spaces.Discrete):
+        action_space = engine.spaces[1]
+        if not isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             others = "DDPG, TD3, SAC, PPO or ES" if isinstance(action_space, spaces.Box) else "PPO or ES"
-            raise ValueError(f"DQN needs Discrete actions, got {action_space}; use {others}")
+            kinds = "Discrete actions (or MultiDiscrete or MultiBinary)"
+            raise ValueError(f"DQN needs {kinds}, got {action_space}; use {others}")
         run.start(Policy(*engine.spaces, **run.architecture, layer_norm=settings.layer_norm, seed=settings.seed))
         nets = run.learned.add(Group(), "nets")
         self.learner = DQNLearner(run, nets)
@@ -274,8 +246,9 @@ class DQN(Agent[DQNSettings]):
         self._epsilon = run.learned.add(Share(run, "epsilon"))
         self._rl_importance = run.learned.add(Share(run, "rl_importance"))
         self.explorer = run.add(Explorer(run, self._exploration, settings.param_noise_std), "exploration")
-        self.parameter_noise = ParameterNoise.if_enabled(run, self.explorer, choice_distance)
-        self.replay = Replay(run, engine, self.explorer)
+        distance = functools.partial(choice_distance, run.actor.head.edges)
+        self.parameter_noise = ParameterNoise.if_enabled(run, self.explorer, distance)
+        self.replay = Replay(run, engine, self.explorer, self._remembering if settings.recurrent else None)
         self.loop = OffPolicyLoop(
             run,
             self.replay,
@@ -354,18 +327,29 @@ class DQN(Agent[DQNSettings]):
         return Exploration(self._q_actor(), random_share, mentor, 1 - self.rl_importance)
 
     def _noise_target(self) -> float:
-        """By default, the KL divergence of epsilon-greedy from greedy."""
-        choices = self.run.actor.spec.outputs
-        return self.settings.param_noise_target or -math.log(1 - self.epsilon + self.epsilon / choices)
+        """By default, the KL divergence of epsilon-greedy from greedy, for an average entry of the action."""
+        counts = self.run.actor.choice_counts
+        divergences = [-math.log(1 - self.epsilon + self.epsilon / choices) for choices in counts]
+        return self.settings.param_noise_target or sum(divergences) / len(counts)
+
+    def _remembering(self) -> Remembering:
+        actor = self.run.actor
+        return Remembering([(actor.spec, actor.weights)], actor.scaling)
+
+    def _outputs(self, query: Query) -> np.ndarray:
+        actor = self._q_actor()
+        return actor.spec.trace(actor.weights, actor.scaling, query.rows, self.run.threads, query.memories).outputs
 
     def _expected_returns(self, query: Query, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        q = self._estimate_q(query, None).reshape(len(query.rows), -1)
-        return q.max(axis=1, where=query.masks if query.masks.size else True, initial=-np.inf), memories
+        q = self._outputs(query)
+        if query.masks.size:
+            q = np.where(query.masks, q, -np.inf)
+        return np.maximum.reduceat(q, self.run.actor.head.edges[:-1], axis=1).mean(axis=1), memories
 
     def _estimate_q(self, query: Query, actions: object) -> np.ndarray:
-        actor = self._q_actor()
-        q = actor.spec.predict(actor.weights, actor.scaling, query.rows, self.run.threads)
-        if actions is None:
-            return q.reshape(*query.batch_shape, actor.spec.outputs)
-        columns = ActionCodec(self.policy.action_space).encode(actions, query.batch_shape) - actor.head.table[0, 0]
-        return np.take_along_axis(q, columns.astype(np.int64), axis=1).reshape(query.batch_shape)
+        return q_queries.of_choices(self.run, query, self._outputs(query), actions)
+
+    def q_quantiles(self, observation: object, actions: object = None) -> np.ndarray:
+        """As `q_values`, with a last axis for the return's quantiles. Of M, number i has the level (i + 1/2) / M."""
+        query = q_queries.query_of(self.run, "q_quantiles", observation)
+        return q_queries.of_choices(self.run, query, self.learner.quantiles(query.rows), actions)

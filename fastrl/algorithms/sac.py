@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from fastrl._base import checks
 from fastrl._base.schedules import Numbers
 from fastrl._base.treefile import Tree
 from fastrl._ext.heads import MAX_LOG_STD, MIN_LOG_STD
+from fastrl.algorithms import discrete_sac
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.seam import Outputs
 from fastrl.options import expert, pretraining
@@ -21,16 +22,18 @@ from fastrl.training.agent import Agent
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
 from fastrl.training.off_policy import OffPolicyLoop
-from fastrl.training.replay import Replay, Sample
+from fastrl.training.replay import Replay, Sample, WindowSettings
 from fastrl.training.run import Run
-from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars, Inputs
+from fastrl.updates.actor_critic import ActorCritic
 from fastrl.updates.adam import AdamState
-from fastrl.updates.losses import Loss, gradient_of
-from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
+from fastrl.updates.inputs import Inputs
+from fastrl.updates.losses import Loss
+from fastrl.updates.soft_actor_critic import SACScalars, SACState, SoftStep
+from fastrl.updates.transitions import Minibatches, Transitions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SACSettings(expert.ExpertSettings, ActorCriticSettings):
+class SACSettings(expert.ExpertSettings, WindowSettings, ActorCriticSettings):
     entropy_coef: float = setting(
         0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.", change=f.ANY_TIME
     )
@@ -40,30 +43,15 @@ class SACSettings(expert.ExpertSettings, ActorCriticSettings):
     target_entropy: float | None = setting(
         None,
         f.optional(checks.real),
-        "Entropy to aim at, with bounds at -1 and 1; none means -1 per action entry.",
+        "Entropy to aim at; none means -1 per entry of a Box (with bounds at -1 and 1), or 0.89 log n for Discrete(n).",
         needs=f.when("tune_entropy"),
         change=f.ANY_TIME,
     )
 
 
-class SACState(NamedTuple):
-    actor: AdamState
-    critics: AdamState
-    critics_target: Tensor
-    log_entropy_coef: AdamState  # the log of the paper's temperature alpha
-
-
-class SACScalars(NamedTuple):
-    shared: ActorCriticScalars
-    target_entropy: float
-    tune_entropy: float  # 1 or 0
-
-
 @dataclasses.dataclass(frozen=True)
-class SACStep:
-    """One gradient step of algorithm 1. The batch brings standard normal `noise` and `target_noise`."""
-
-    model: ActorCritic
+class SACStep(SoftStep):
+    """For Box actions. The batch brings standard normal `noise` and `target_noise`."""
 
     def draw(self, actor: Tensor, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor]:
         """A squashed Gaussian action (eq. 8) and its log-density (appendix C)."""
@@ -78,10 +66,11 @@ class SACStep:
 
     def targets(self, critics: Tensor, inputs: Inputs, actions: Tensor, bonus: Tensor, batch: Transitions) -> Tensor:
         """The soft Bellman target (eqs. 3 and 5), from the successors' inputs, actions and entropy `bonus`."""
-        return batch.rewards + batch.discounts * (self.value(critics, inputs, actions) + bonus)
+        return batch.targets(self.value(critics, inputs, actions) + bonus)
 
-    def value_loss(self, critics: Tensor, inputs: Inputs, batch: Transitions, targets: Tensor) -> Loss:
-        return self.model.bellman_error(critics, inputs, batch, targets)
+    def soft_targets(self, state: SACState, alpha: Tensor, next_inputs: Inputs, batch: Transitions) -> Tensor:
+        next_actions, next_log_prob = self.draw(state.actor.weights, next_inputs, batch.target_noise)
+        return self.targets(state.critics_target, next_inputs, next_actions, -alpha * next_log_prob, batch)
 
     def policy_loss(
         self, actor: Tensor, critics: Tensor, alpha: Tensor, inputs: Inputs, batch: Transitions, scalars: SACScalars
@@ -89,46 +78,24 @@ class SACStep:
         """mean(alpha log p - Q) (eq. 9)."""
         actions, log_prob = self.draw(actor, inputs, batch.noise)
         q = self.value(critics, inputs, actions)
-        entropy = -tf.reduce_mean(log_prob)
+        entropy = -batch.mean(log_prob)
         imitation = expert.imitation_loss(actions, q, batch, scalars.shared.imitation_coef)
-        loss = imitation - tf.reduce_mean(q) - alpha * entropy
+        loss = imitation - batch.mean(q) - alpha * entropy
         return batch.with_terms(Loss.of(loss, policy_loss=loss, entropy=entropy), actor)
-
-    def __call__(self, state: SACState, batch: Transitions, scalars: SACScalars) -> tuple[SACState, dict[str, Tensor]]:
-        model = self.model
-        shared = scalars.shared
-        inputs, next_inputs = model.inputs(batch)
-        alpha = tf.exp(state.log_entropy_coef.weights[0])
-
-        next_actions, next_log_prob = self.draw(state.actor.weights, next_inputs, batch.target_noise)
-        targets = self.targets(state.critics_target, next_inputs, next_actions, -alpha * next_log_prob, batch)
-        gradient, value_loss = gradient_of(self.value_loss, state.critics.weights, inputs, batch, targets)
-        critics = model.step_critics(state.critics, gradient, batch.number, shared)
-
-        gradient, policy_loss = gradient_of(
-            self.policy_loss, state.actor.weights, critics.weights, alpha, inputs, batch, scalars
-        )
-        actor = model.step_actor(state.actor, gradient, batch.number, shared.actor)
-
-        # The temperature falls while the entropy is above its target (eq. 18, by log alpha).
-        surplus = scalars.tune_entropy * (policy_loss.metrics["entropy"] - scalars.target_entropy)
-        log_alpha = state.log_entropy_coef.step(surplus[None], batch.number, shared.actor, ADAM_EPSILON)
-
-        critics_target = polyak(state.critics_target, critics.weights, shared.tau)
-        metrics = value_loss.metrics | policy_loss.metrics | {"entropy_coef": alpha}
-        return SACState(actor, critics, critics_target, log_alpha), metrics
 
 
 class SACLearner:
+    networks_class: type[ActorAndCritics[SACState]] = ActorAndCritics
+
     def __init__(
         self,
         run: Run[SACSettings],
-        new_step: Callable[[ActorCritic], SACStep] = SACStep,
+        new_step: Callable[[ActorCritic], SoftStep] = SACStep,
         critic_count: int = 2,
         quantiles: int | None = None,
     ) -> None:
         self.run = run
-        self.networks = ActorAndCritics(run, critic_count, self._first_state, quantiles)
+        self.networks = self.networks_class(run, critic_count, self._first_state, quantiles)
         self.step = new_step(self.networks.model)
         run.after_changes.append(self._restart_temperature)
 
@@ -147,18 +114,41 @@ class SACLearner:
 
     def learn(self, sample: Sample) -> Outputs:
         settings = self.run.settings
-        noise, target_noise = sample.action_noise(2)
         scalars = SACScalars(
             self.networks.scalars(sample, expert.imitation_coef(self.run, sample)),
-            target_entropy=-noise.shape[-1] if settings.target_entropy is None else settings.target_entropy,
+            target_entropy=self.target_entropy(),
             tune_entropy=settings.tune_entropy,
         )
-        minibatches = sample.minibatches.with_columns(noise=noise, target_noise=target_noise)
-        return self.networks.update(self.step, minibatches, scalars)
+        return self.networks.update(self.step, self.minibatches(sample), scalars)
+
+    def target_entropy(self) -> float:
+        given = self.run.settings.target_entropy
+        return -self.run.actor.action_size if given is None else given
+
+    def minibatches(self, sample: Sample) -> Minibatches:
+        noise, target_noise = sample.action_noise(2)
+        return sample.minibatches.with_columns(noise=noise, target_noise=target_noise)
+
+
+class DiscreteSACLearner(SACLearner):
+    networks_class = discrete_sac.DiscreteActorAndCritics
+
+    def __init__(self, run: Run[SACSettings]) -> None:
+        super().__init__(run, discrete_sac.DiscreteSACStep)
+        run.keep_in_step(self._check_target)
+
+    def _check_target(self) -> None:
+        self.target_entropy()
+
+    def target_entropy(self) -> float:
+        return discrete_sac.checked_target_entropy(self.run.settings.target_entropy, self.run.actor.spec.outputs)
+
+    def minibatches(self, sample: Sample) -> Minibatches:
+        return sample.minibatches
 
 
 class SAC(Agent[SACSettings]):
-    """Soft actor-critic, for Box actions with finite bounds."""
+    """Soft actor-critic, for Discrete actions, and Box actions with finite bounds."""
 
     name = "sac"
     settings_class = SACSettings
@@ -169,18 +159,24 @@ class SAC(Agent[SACSettings]):
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
     _new_learner = SACLearner
+    _takes_discrete_actions = True
 
     def build(self, run: Run[SACSettings]) -> None:
         guided = expert.has_expert(run)
         engine = run.open_engine(stepped=guided)
-        run.start(expert.with_any_expert(run, squashed_policy(run, type(self).__name__, "tanh_gaussian", guided)))
-        self.learner = self._new_learner(run)
+        name = type(self).__name__
+        if self._takes_discrete_actions and not isinstance(engine.spaces[1], spaces.Box):
+            run.start(discrete_sac.softmax_policy(run, name))
+            self.learner: SACLearner = DiscreteSACLearner(run)
+        else:
+            run.start(expert.with_any_expert(run, squashed_policy(run, name, "tanh_gaussian", guided)))
+            self.learner = self._new_learner(run)
         self.networks = self.learner.networks
         self.estimate_q = self.networks.q
         # After the warm-up, the policy's own randomness explores.
-        explorer = Explorer(run, lambda warming_up, _: Exploration(run.actor, warming_up))
+        explorer = Explorer(run, lambda warming_up, _: Exploration(run.actor, warming_up, samples=True))
         self.explorer = run.add(explorer, "exploration")
-        self.replay = Replay(run, engine, explorer)
+        self.replay = Replay(run, engine, explorer, self.networks.remembering if run.actor.spec.recurrent else None)
         self.loop = OffPolicyLoop(run, self.replay, self.learner.learn)
 
     def iterate(self, run: Run[SACSettings]) -> dict[str, Numbers]:

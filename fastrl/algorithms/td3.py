@@ -17,6 +17,7 @@ from fastrl.training.replay import Sample
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
+from fastrl.updates.inputs import inputs_of
 from fastrl.updates.loss_terms import Terms
 from fastrl.updates.transitions import Minibatches, Transitions
 
@@ -77,7 +78,7 @@ class TD3Step:
         self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
     ) -> tuple[DDPGState, dict[str, Tensor]]:
         ddpg = DDPGStep(self.model)
-        inputs, next_inputs = self.model.inputs(batch)
+        inputs, next_inputs = inputs_of(batch)
         # The lesser of two critics (eq. 10), at a smoothed action (eq. 14).
         next_actions = self.model.action(state.actor_target, next_inputs)
         next_actions = tf.clip_by_value(next_actions + batch.target_noise, -1.0, 1.0)

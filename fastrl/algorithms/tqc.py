@@ -13,7 +13,7 @@ from fastrl.training import q_queries
 from fastrl.training.agent import Agent
 from fastrl.training.fields import setting
 from fastrl.training.run import Run
-from fastrl.updates.actor_critic import Inputs
+from fastrl.updates.inputs import Inputs
 from fastrl.updates.losses import Loss
 from fastrl.updates.quantiles import quantile_huber_loss
 from fastrl.updates.transitions import Transitions
@@ -57,7 +57,7 @@ class TQCStep(SACStep):
     def targets(self, critics: Tensor, inputs: Inputs, actions: Tensor, bonus: Tensor, batch: Transitions) -> Tensor:
         """One for each of the successor's quantiles that is kept."""
         kept = truncated(self.pooled(critics, inputs, actions), self.dropped)
-        return batch.rewards[:, None] + batch.discounts[:, None] * (kept + bonus[:, None])
+        return batch.targets(kept + bonus[:, None])
 
     def value_loss(self, critics: Tensor, inputs: Inputs, batch: Transitions, targets: Tensor) -> Loss:
         """The quantile loss, averaged over critics, quantiles, targets and rows."""
@@ -67,7 +67,7 @@ class TQCStep(SACStep):
         loss = batch.weighted_mean(losses)
         q = tf.reduce_mean(pooled, axis=1)
         errors = tf.abs(q - tf.reduce_mean(targets, axis=1))
-        return Loss.of(loss, value_loss=loss, q_mean=tf.reduce_mean(q), errors=errors)
+        return Loss.of(loss, value_loss=loss, q_mean=batch.mean(q), errors=errors)
 
 
 def _learner(run: Run[TQCSettings]) -> SACLearner:
@@ -89,5 +89,6 @@ class TQC(Agent[TQCSettings]):
     clone_behavior = pretraining.clone_behavior
     # All but the learner is SAC's.
     _new_learner = staticmethod(_learner)
+    _takes_discrete_actions = False
     build = SAC.build
     iterate = SAC.iterate

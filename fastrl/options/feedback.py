@@ -67,11 +67,15 @@ class FeedbackScalars(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FeedbackStep:
+    """The predicted rating of an action with several entries is the sum of its choices' outputs."""
+
     spec: NetworkSpec
+    choice_counts: tuple[int, ...] | None = None
 
     def loss(self, weights: Tensor, batch: Transitions, has_feedback: Tensor) -> Loss:
         predictions = forward(self.spec, unflatten(self.spec, weights), batch.scaled(batch.observations))
-        error = has_feedback * tf.reduce_mean(tf.square(at_actions(predictions, batch.actions) - batch.scores))
+        predicted = at_actions(predictions, batch.actions, self.choice_counts)
+        error = has_feedback * tf.reduce_mean(tf.square(predicted - batch.scores))
         return Loss.of(error, feedback_loss=error)
 
     def __call__(
@@ -89,10 +93,13 @@ class Feedback:
             raise ValueError(
                 "feedback rates observations as they came, so images cannot be resized, stacked or reordered"
             )
+        if run.actor.spec.recurrent:
+            raise ValueError("feedback rates single observations, so it cannot be combined with recurrent")
         self._run = run
         self._rate = rate
         self._actions = ActionCodec(run.envs.spaces[1])
-        self._fields: Tree = {"obs": observation_field(run), "action": ((1,), "f4"), "score": ((), "f4")}
+        action = (run.actor.action_size,), "f4"
+        self._fields: Tree = {"obs": observation_field(run), "action": action, "score": ((), "f4")}
         ratings = ReplayBuffer(run.settings.buffer_size, self._fields, seed=run.derived_seed("feedback"))
         self.ratings = run.add(ratings, "feedback")
         weights = run.actor.spec.initial_weights(run.rng("feedback weights"), OUTPUT_GAIN)
@@ -134,5 +141,5 @@ class Feedback:
             drawn = {name: np.zeros((*size, *shape), dtype) for name, (shape, dtype) in self._fields.items()}
         columns = {"observations": drawn["obs"], "actions": drawn["action"], "scores": drawn["score"]}
         scalars = FeedbackScalars(AdamScalars(sample.learning_rate, settings.max_grad_norm), len(self.ratings) > 0)
-        step = FeedbackStep(self._run.actor.spec)
+        step = FeedbackStep(self._run.actor.spec, self._run.actor.choice_counts)
         return self._nets.update(step, Minibatches(columns, like.count, like.updates_before), scalars)

@@ -99,7 +99,7 @@ class ParameterNoise:
         perturbation = np.float32(self._explorer.sigma) * self._perturbed * noise
         clean = sample.outputs(index, actor, actor.weights).astype(np.float64)
         noisy = sample.outputs(index, actor, actor.weights + perturbation).astype(np.float64)
-        return self._distance(clean, noisy, None if sample.masks is None else sample.masks[index])
+        return self._distance(clean, noisy, sample.allowed(index))
 
     def metrics(self, cycle: Cycle) -> dict[str, Numbers]:
         return cycle.means("param_noise_gap") | {"param_noise_std": self._explorer.sigma}

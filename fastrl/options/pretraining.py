@@ -5,6 +5,7 @@ import math
 from typing import Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 from fastrl._base import checks
 from fastrl.graphs.library import Tensor, tf
@@ -12,8 +13,9 @@ from fastrl.training.actor_critic import ActorAndCritics
 from fastrl.training.q_queries import query_of
 from fastrl.training.replay import Replay
 from fastrl.training.run import Run
-from fastrl.updates.actor_critic import ActorCritic, Inputs
+from fastrl.updates.actor_critic import ActorCritic
 from fastrl.updates.adam import AdamScalars, AdamState
+from fastrl.updates.inputs import Inputs
 from fastrl.updates.losses import Loss, gradient_of
 from fastrl.updates.transitions import Minibatches, Transitions
 
@@ -54,6 +56,8 @@ def clone_behavior(
     Training then explores around this actor from its first step.
     """
     run = self.run
+    if not isinstance(run.policy.action_space, spaces.Box):
+        raise ValueError(f"clone_behavior needs Box actions, got {run.policy.action_space}; start from initial_policy=")
     epochs = checks.integer("epochs", epochs, 1)
     batch_size = checks.integer("batch_size", batch_size, 1)
     scalars = AdamScalars(checks.real("learning_rate", learning_rate, positive=True))

@@ -70,6 +70,11 @@ class Actor:
     def action_size(self) -> int:
         return len(self.head.edges) - 1
 
+    @property
+    def choice_counts(self) -> tuple[int, ...]:
+        """The outputs for each entry of an action."""
+        return tuple(np.diff(self.head.edges).tolist())
+
     @functools.cached_property
     def network(self) -> Network:
         return self.spec.for_kernel(self.scaling)

@@ -49,7 +49,7 @@ class ActorCriticSettings(ValueKeySettings, ValueNetworkSettings, OffPolicySetti
 def squashed_policy(run: Run[OffPolicySettings], algorithm: str, action_head: str, guided: bool) -> Policy:
     action_space = run.envs.spaces[1]
     if not isinstance(action_space, spaces.Box):
-        others = "DQN, PPO or ES" if isinstance(action_space, spaces.Discrete) else "PPO or ES"
+        others = "SAC, DQN, PPO or ES" if isinstance(action_space, spaces.Discrete) else "DQN, PPO or ES"
         raise ValueError(f"{algorithm} needs Box actions, got {action_space}; use {others}")
     return Policy(
         *run.envs.spaces,
@@ -82,6 +82,8 @@ class ActorAndCritics(Generic[StateT]):
     With `quantiles`, each critic has that many outputs.
     """
 
+    advises = True  # whether the critics go with the policy when that becomes another agent's expert
+
     def __init__(
         self,
         run: Run[ActorCriticSettings],
@@ -91,12 +93,11 @@ class ActorAndCritics(Generic[StateT]):
     ) -> None:
         settings = run.settings
         actor = run.actor
-        critic = run.value_spec(actor.spec, settings.value_hidden, actor.spec.recurrent_size, actor.action_size)
-        critic = dataclasses.replace(critic, outputs=quantiles or 1)
-        summary = _summary_spec(run) if actor.spec.recurrent else None
-        self._run = run
+        self.run = run
         self._quantiles = quantiles
-        self.model = ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, settings.players), summary)
+        self.model = self.new_model(critic_count)
+        critic = self.model.critic
+        summary = self.model.summary
 
         checks.fits_in_memory(f"{critic_count} critics of {critic.size:,} weights", 32 * critic_count * critic.size)
         rng = run.rng("value weights")
@@ -106,13 +107,23 @@ class ActorAndCritics(Generic[StateT]):
             warnings.warn("players share out the grown layers anew, so the policy loses its skill", stacklevel=4)
         run.weights = run.weights * self.connections
         self.nets = run.learned.add(Nets(run, first_state(run.weights, critics)), "nets")
-        if not (critic.spans or actor.spec.spans):  # Otherwise it cannot advise on what the policy sees.
+        if self.advises and not (
+            critic.spans or actor.spec.spans
+        ):  # Otherwise it cannot advise on what the policy sees.
             run.attachments["critic"] = lambda: self.critic().to_tree()
         run.valuer = Valuer(self._expected_returns, critic_count * actor.spec.memory_size)
         run.after_loading.append(self._publish)
 
+    def new_model(self, critic_count: int) -> ActorCritic:
+        run = self.run
+        actor = run.actor
+        critic = run.value_spec(actor.spec, run.settings.value_hidden, actor.spec.recurrent_size, actor.action_size)
+        critic = dataclasses.replace(critic, outputs=self._quantiles or 1)
+        summary = _summary_spec(run) if actor.spec.recurrent else None
+        return ActorCritic(actor.spec, critic, critic_count, players_of(run.policy, run.settings.players), summary)
+
     def _publish(self) -> None:
-        self._run.weights = self.nets.state.actor.weights  # type: ignore[attr-defined]
+        self.run.weights = self.nets.state.actor.weights  # type: ignore[attr-defined]
 
     @property
     def connections(self) -> np.ndarray | float:
@@ -120,7 +131,7 @@ class ActorAndCritics(Generic[StateT]):
         return self.model.players.connections() if self.model.players else 1.0
 
     def scalars(self, sample: Sample, imitation_coef: Numbers | None) -> ActorCriticScalars:
-        settings = self._run.settings
+        settings = self.run.settings
         critic_rate = sample.scheduled(settings.value_learning_rate or settings.learning_rate)
         return ActorCriticScalars(
             actor=AdamScalars(sample.learning_rate, settings.max_grad_norm),
@@ -133,29 +144,33 @@ class ActorAndCritics(Generic[StateT]):
     def update(self, step: Step, minibatches: Minibatches, scalars: object) -> Outputs:
         outputs = self.nets.update(step, minibatches, scalars)
         self._publish()
-        self._run.updates += minibatches.count
+        self.run.updates += minibatches.count
         return outputs
 
     def replace_actor(self, weights: np.ndarray) -> None:
         """And any target of it."""
         stored = self.nets.state_dict()
         self.nets.load_state_dict(stored | {"actor": weights, "actor_target": weights})
-        self._run.weights = weights
+        self.run.weights = weights
 
     def critic(self) -> Critic:
         weights = self.nets.state.critics.weights.reshape(self.model.critic_count, -1)  # type: ignore[attr-defined]
-        return Critic(self.model.critic, weights, self._run.actor.scaling, self._quantiles)
+        return Critic(self.model.critic, weights, self.run.actor.scaling, self._quantiles)
 
     def remembering(self) -> Remembering:
         """A recurrent actor, and each critic's summary."""
-        actor = self._run.actor
+        actor = self.run.actor
         assert self.model.summary
         summaries = [(self.model.summary, weights[self.model.critic.size :]) for weights in self.critic().weights]
         return Remembering([(actor.spec, actor.weights), *summaries], actor.scaling)
 
-    def recurrent_q(self, rows: np.ndarray, unit: np.ndarray, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The least of the critics' estimates, and their next memories. Those lie side by side in each row."""
+    def remembered_q(
+        self, rows: np.ndarray, samples: np.ndarray, memories: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Q of the actor's `samples`, and the critics' next memories. Those lie side by side in each row."""
         critic = self.critic()
+        if not self.model.summary:
+            return critic.q(rows, samples), memories
         estimates = []
         next_memories = []
         each_memories = np.split(memories, self.model.critic_count, axis=1)
@@ -164,23 +179,21 @@ class ActorAndCritics(Generic[StateT]):
         ):
             trace = spec.trace(summary, critic.scaling, rows, 1, own)
             alone = dataclasses.replace(critic, weights=weights[None, : critic.spec.size])
-            estimates.append(alone.q(rows, np.concatenate([trace.outputs, unit], axis=1)))
+            estimates.append(alone.q(rows, np.concatenate([trace.outputs, samples], axis=1)))
             next_memories.append(trace.next_memories)
-        return np.min(estimates, axis=0), np.concatenate(next_memories, axis=1)
+        q = np.mean(estimates, axis=0) if self._quantiles else np.min(estimates, axis=0)
+        return q, np.concatenate(next_memories, axis=1)
 
     def _expected_returns(self, query: Query, memories: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        actor = self._run.actor
+        actor = self.run.actor
         workspace = actor.new_workspace(rows=len(query.rows))
         workspace.memories[:] = query.memories
-        unit = actor.act(query.rows, query.masks, None, workspace).samples
-        if self.model.summary:
-            return self.recurrent_q(query.rows, unit, memories)
-        return self.critic().q(query.rows, unit), memories
+        return self.remembered_q(query.rows, actor.act(query.rows, query.masks, None, workspace).samples, memories)
 
     def unit_actions(self, query: Query, actions: object) -> np.ndarray:
         if self.model.players and isinstance(actions, tuple):  # One entry for each player, as in a Tuple observation.
             actions = np.stack(actions, axis=len(query.batch_shape))
-        return unit_actions_for(self._run, query, actions)
+        return unit_actions_for(self.run, query, actions)
 
     def q(self, query: Query, actions: object) -> np.ndarray:
         """Of the given actions, or else of the actor's own."""

@@ -218,7 +218,7 @@ class Bursts:
                 burst = _Burst(run, run.envs, self._explorer, np.asarray(cycle.start), window, rows)
                 columns = {column: drawn[field] for field, column in COLUMNS.items() if field in drawn}
                 if not run.source.may_give_masks:
-                    columns.pop("next_masks", None)
+                    columns = {name: column for name, column in columns.items() if not name.endswith("masks")}
                 minibatches = _MinibatchesAhead(columns, count, run.updates, burst)
                 cycle.record(learn(Sample(run, minibatches, positions, cycle, updates_before.tolist())))
         except (EnvError, NonFiniteError, _NotInKernel):

@@ -12,6 +12,7 @@ from fastrl._base.schedules import Numbers
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext import exploration as kernels
+from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN
 from fastrl._ext.rollout import Workspace
 from fastrl.policies.actor import Actor, Acts, Behaviour, new_acts, require_finite_output
 from fastrl.training.run import Run
@@ -26,6 +27,7 @@ class Exploration(NamedTuple):
     mentor_share: float = 0.0
     keep: float = 0.0  # of the last step's action noise
     spread: Numbers = 0.0  # of the new action noise
+    samples: bool = False  # whether choices are drawn from the softmax of the outputs
 
 
 Explore = Callable[[bool, int | np.ndarray], Exploration]
@@ -81,6 +83,9 @@ class Explorer:
             noise["actions"],
             float(how.keep),
             float(how.spread),
+            samples=how.samples or actor.head.kind == TANH_GAUSSIAN,
+            # Continuous actions are uniform only in the warm-up, where no memory is read.
+            always_observes=bool(actor.spec.recurrent) and actor.head.kind == CHOICES,
         )
 
         def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, space: Workspace) -> Acts:

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl._base import checks
-from fastrl.envs.spaces import ActionCodec
+from fastrl.envs.spaces import ActionCodec, choices_of
 from fastrl.policies.carried import carried_on, read_carried
 from fastrl.policies.policy import Query, read_query
 from fastrl.policies.queries import Recalled, next_state
-from fastrl.training.actor_critic import ActorAndCritics
 from fastrl.training.exploration import Explorer
 from fastrl.training.run import Run
 
@@ -30,6 +29,16 @@ def query_of(
     if run.actor.state_size:
         raise ValueError(f"{method} does not support recurrent or frame_stack; agent.step gives actions and their Q")
     return read_query(run.policy, observation, rng, mask)
+
+
+def of_choices(run: Run, query: Query, outputs: np.ndarray, actions: object) -> np.ndarray:
+    """From (rows, choices, ...), the mean over the entries of a user's discrete actions. Without any, all of them."""
+    if actions is not None:
+        space = run.policy.action_space
+        chosen = ActionCodec(space).encode(actions, query.batch_shape) - choices_of(space)[1]
+        columns = chosen.astype(np.int64) + run.actor.head.edges[:-1]
+        outputs = outputs[np.arange(len(outputs))[:, None], columns].mean(axis=1)
+    return outputs.reshape(query.batch_shape + outputs.shape[1:])
 
 
 def act(
@@ -60,10 +69,6 @@ def act(
     return action, self.estimate_q(query, codec.decode(clean.actions, query.batch_shape))[()]
 
 
-def _recurrent_networks(agent: QAgent) -> ActorAndCritics | None:
-    return agent.networks if agent.run.actor.spec.recurrent else None  # type: ignore[attr-defined]
-
-
 def step(
     self: QAgent,
     observation: object,
@@ -80,9 +85,9 @@ def step(
     None begins new episodes, as does `episode_start` for the rows that it flags.
     """
     actor = self.run.actor
-    networks = _recurrent_networks(self)
+    valuer = self.run.valuer if actor.spec.recurrent else None
     memory_size = actor.spec.memory_size
-    critics_size = networks.model.critic_count * memory_size if networks else 0
+    critics_size = valuer.memory_size if valuer else 0
     sizes = critics_size, memory_size, actor.action_size, self.explorer.perturbation_size, 1
     query, parts = read_carried(self.run.policy, observation, rng, mask, Recalled(state, episode_start), sizes)
     critic_memories, noisy_memories, action_noise, perturbations, has_explored = parts
@@ -102,8 +107,8 @@ def step(
 
     codec = ActionCodec(self.run.policy.action_space)
     wants_q = checks.boolean("return_q", return_q)
-    if networks:
-        q, critic_memories = networks.recurrent_q(query.rows, clean.samples, critic_memories)
+    if valuer:
+        q, critic_memories = valuer.estimate(query, critic_memories)
     elif wants_q:
         q = self.estimate_q(query, codec.decode(clean.actions, query.batch_shape))
     parts = [critic_memories, noisy_memories, action_noise, perturbations, has_explored]
@@ -115,5 +120,5 @@ def step(
 
 
 def q_values(self: QAgent, observation: object, actions: object = None) -> np.ndarray:
-    """Q of the given actions. Without them: DQN's value of every action, or else that of the policy's own."""
+    """Q of the given actions. Without them: that of every discrete choice, or else of the policy's own action."""
     return self.estimate_q(query_of(self.run, "q_values", observation), actions)[()]

@@ -48,7 +48,10 @@ PRIORITY_FLOOR = 1e-6
 BYTES_PER_SAMPLE = 2**26
 MAX_UNROLLED = 1000
 # Of a batch, in the order of a burst's Window.
-_WINDOW_FIELDS = ("observations", "samples", "rewards", "next_observations", "terminated", "truncated", "next_masks")
+_WINDOW_FIELDS = (
+    *("observations", "samples", "rewards", "next_observations"),
+    *("terminated", "truncated", "next_masks", "masks"),
+)
 # From a buffer's fields to a step's columns.
 COLUMNS = {
     "obs": "observations",
@@ -58,6 +61,7 @@ COLUMNS = {
     "discount": "discounts",
     "weights": "weights",
     "next_mask": "next_masks",
+    "mask": "masks",
     **{name: name for name in ("starts", "memories", "shares", "return_lengths")},
 }
 
@@ -163,6 +167,11 @@ class Cycle:
         return {**self.counters, **{name: sum(values) / len(values) for name, values in recorded.items()}}
 
 
+def _by_window(starts: np.ndarray) -> np.ndarray:
+    """The order that puts interleaved windows one after another."""
+    return np.arange(starts.size).reshape(starts.shape).T.ravel()
+
+
 @dataclasses.dataclass(eq=False)
 class Sample:
     """What a run of updates needs, or in a burst several runs."""
@@ -195,9 +204,16 @@ class Sample:
         if not actor.spec.recurrent:
             return actor.spec.predict(weights, actor.scaling, rows, 1)
         starts = columns["starts"][index]
-        by_window = np.arange(starts.size).reshape(starts.shape).T.ravel()
+        by_window = _by_window(starts)
         memories = columns["memories"][index, by_window, 0]
         return actor.spec.trace(weights, actor.scaling, rows[by_window], 1, memories, ~starts.T.ravel()).outputs
+
+    def allowed(self, index: int) -> np.ndarray | None:
+        """Any masks of that minibatch, in the order of its `outputs`."""
+        if self.masks is None:
+            return None
+        starts = self.minibatches.columns.get("starts")
+        return self.masks[index] if starts is None else self.masks[index, _by_window(starts[index])]
 
     def with_terms(self, terms: Terms) -> "Sample":
         """With the user's loss terms, and the columns that they need, in its minibatches."""
@@ -300,14 +316,14 @@ def _new_buffer(
         "alpha": settings.priority_alpha if settings.prioritized_replay else None,
         "seed": run.derived_seed("replay"),
     }
+    states: Tree = {"obs": observation, **({"mask": ((choices,), bool)} if choices else {})}
+    fields = {**states, "action": action}
     if remembering:
         windows = run.settings_of(WindowSettings)
         length = windows.sequence_length
         shape = WindowShape(length // 2 if windows.burn_in is None else windows.burn_in, length, settings.n_step)
         checks.fits_in_memory(f"sequence_length={length:,}", 64 * (actor.spec.inputs + actor.state_size) * length)
-        return WindowBuffer(settings.buffer_size, {"obs": observation, "action": action}, shape, remembering, **shared)
-    states: Tree = {"obs": observation, **({"mask": ((choices,), bool)} if choices else {})}
-    fields = {**states, "action": action}
+        return WindowBuffer(settings.buffer_size, fields, shape, remembering, **shared)
     shared |= {"with_next": list(states), "n_step": settings.n_step}
     if goals and settings.hindsight:
         share = settings.hindsight_goals / (settings.hindsight_goals + 1)

@@ -60,13 +60,15 @@ class _Steps(NamedTuple):
     next_observations: np.ndarray
     begins: np.ndarray  # an episode
     envs: np.ndarray
+    masks: np.ndarray | None = None  # None allows everything
+    next_masks: np.ndarray | None = None
 
 
 class WindowBuffer:
     """Each environment's observations form one stream, through all its episodes, so every step is in as many windows.
 
     A row holds an observation, the memories before it, the step that led to it, and the number of the row before.
-    `fields` declares "obs" and "action". With `alpha`, windows are drawn by priority.
+    `fields` declares "obs", "action" and any "mask". With `alpha`, windows are drawn by priority.
     """
 
     def __init__(
@@ -111,7 +113,10 @@ class WindowBuffer:
         envs, times = np.nonzero(batch.valid.T)
         columns = batch.observations, batch.samples, batch.rewards, batch.terminated, batch.next_observations
         begins = batch.episode_steps[times, envs] == 0
-        self._append(_Steps(*(column[times, envs] for column in columns), begins, envs))  # type: ignore[call-arg]
+        steps = _Steps(*(column[times, envs] for column in columns), begins, envs)  # type: ignore[call-arg]
+        if batch.masks.size:
+            steps = steps._replace(masks=batch.masks[times, envs], next_masks=batch.next_masks[times, envs])
+        self._append(steps)
 
     def _append(self, steps: _Steps) -> None:
         envs = steps.envs
@@ -129,6 +134,9 @@ class WindowBuffer:
         rows["obs"][arrivals[begins] - 1] = steps.observations[begins]
         rows["first"][arrivals[begins] - 1] = True
         rows["obs"][arrivals] = steps.next_observations
+        if "mask" in rows:
+            rows["mask"][arrivals[begins] - 1] = True if steps.masks is None else steps.masks[begins]
+            rows["mask"][arrivals] = True if steps.next_masks is None else steps.next_masks
         rows["action"][arrivals] = steps.actions
         rows["reward"][arrivals] = steps.rewards
         rows["terminated"][arrivals] = steps.terminated
@@ -177,7 +185,7 @@ class WindowBuffer:
     def sample(self, rows: int, *, beta: float, batches: int) -> Columns:
         """Minibatches of as many windows as have `rows` steps to learn from. They are interleaved, time first.
 
-        "obs", "memories" and "starts" cover whole windows, and the other columns the steps after the burn-in.
+        "obs", "mask", "memories" and "starts" cover whole windows, and the other columns the steps after the burn-in.
         """
         burn_in, length, _ = self._shape
         count = max(rows // length, 1)
@@ -202,6 +210,8 @@ class WindowBuffer:
             "shares": shares,
             "weights": shares * last["weights"][:, None] if "weights" in last else shares,
         }
+        if "mask" in windows:
+            columns["mask"] = windows["mask"]
         flat = {name: column.reshape(batches, -1, *column.shape[3:]) for name, column in columns.items()}
         return flat | {"starts": starts} | ({"indices": last["indices"]} if "indices" in last else {})
 

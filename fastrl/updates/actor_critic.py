@@ -7,33 +7,13 @@ import numpy as np
 
 from fastrl._base.schedules import Numbers
 from fastrl.graphs.library import Tensor, tf
-from fastrl.networks.forward import Past, forward, unflatten
+from fastrl.networks.forward import forward, unflatten
 from fastrl.networks.spec import NetworkSpec
 from fastrl.policies.players import Players
 from fastrl.updates.adam import AdamScalars, AdamState
+from fastrl.updates.inputs import Inputs
 from fastrl.updates.losses import Loss
 from fastrl.updates.transitions import ADAM_EPSILON, Transitions
-
-
-class Windows(NamedTuple):
-    """What recurrent networks read: interleaved windows of scaled observations, time first."""
-
-    rows: Tensor
-    past: Past  # Its memories have an axis for the networks: the actor, then each critic's summary.
-    wanted: slice  # of the rows after the burn-in
-
-
-class Inputs(NamedTuple):
-    """Scaled observations, and for recurrent networks the windows that they are part of."""
-
-    rows: Tensor
-    windows: Windows | None = None
-
-    def outputs(self, spec: NetworkSpec, weights: Tensor, network: int = 0) -> Tensor:
-        if self.windows is None:
-            return forward(spec, unflatten(spec, weights), self.rows)
-        rows, past, wanted = self.windows
-        return forward(spec, unflatten(spec, weights), rows, past._replace(memories=past.memories[:, network]))[wanted]
 
 
 class ActorCriticScalars(NamedTuple):
@@ -58,20 +38,6 @@ class ActorCritic:
     def action_size(self) -> int:
         return self.critic.inputs - self.actor.inputs - self.actor.recurrent_size
 
-    def inputs(self, batch: Transitions) -> tuple[Inputs, Inputs]:
-        """For the observations, and for their successors."""
-        rows = batch.scaled(batch.observations)
-        if self.summary is None:
-            return Inputs(rows), Inputs(batch.scaled(batch.next_observations))
-        length, count = batch.starts.shape
-        burn_in = length - 1 - batch.actions.shape[0] // count
-        past = Past(tf.cast(batch.starts, tf.float32), batch.memories, burn_in)
-
-        def inputs_at(wanted: slice) -> Inputs:
-            return Inputs(rows[burn_in * count :][wanted], Windows(rows, past, wanted))
-
-        return inputs_at(slice(None, -count)), inputs_at(slice(count, None))
-
     def action(self, weights: Tensor, inputs: Inputs) -> Tensor:
         """The actor's, without noise."""
         return tf.tanh(inputs.outputs(self.actor, weights)[:, : self.action_size])
@@ -94,16 +60,12 @@ class ActorCritic:
     def least_q(self, weights: Tensor, inputs: Inputs, actions: Tensor) -> Tensor:
         return tf.minimum(*self.q(weights, inputs, actions))
 
-    def mean(self, values: Tensor, batch: Transitions) -> Tensor:
-        """Over the rows that are steps to learn from, without the weights of priorities."""
-        return tf.reduce_mean(values * batch.shares if self.summary else values)
-
     def bellman_error(self, weights: Tensor, inputs: Inputs, batch: Transitions, targets: Tensor) -> Loss:
         """The sum over the critics of mean (Q(s, a) - target)^2."""
         estimates = self.q(weights, inputs, batch.actions)
         loss = batch.weighted_mean(tf.add_n([tf.square(q - targets) for q in estimates]))
         errors = tf.add_n([tf.abs(q - targets) for q in estimates]) / self.critic_count
-        return Loss.of(loss, value_loss=loss / self.critic_count, q_mean=self.mean(estimates[0], batch), errors=errors)
+        return Loss.of(loss, value_loss=loss / self.critic_count, q_mean=batch.mean(estimates[0]), errors=errors)
 
     def step_critics(
         self, state: AdamState, gradient: Tensor, number: Tensor, scalars: ActorCriticScalars

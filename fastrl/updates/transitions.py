@@ -27,7 +27,10 @@ class Transitions(types.SimpleNamespace):
     scaling: InputScaling
     number: Tensor  # of this update in the whole run, counted from 1
     weights: Tensor | None = None  # undo the bias of priorities, and leave out a window's rows that do not count
+    masks: Tensor | None = None  # the choices that each of the observations allows
     next_masks: Tensor | None = None
+    starts: Tensor | None = None  # in windows, (time, windows): where a row does not follow the one before
+    shares: Tensor | None = None  # in windows: 0 for the rows that do not count, and 1 on average
     terms: Terms | None = None
     return_lengths: Tensor | None = None  # in windows, one-hot: how many rewards each row's sum has
 
@@ -35,13 +38,21 @@ class Transitions(types.SimpleNamespace):
         return scale_inputs(observations, self.scaling)
 
     def targets(self, next_value: Tensor) -> Tensor:
-        """reward + discount * the value at which the rewards end. In windows, that may be a later row's."""
+        """reward + discount * the value at which the rewards end. In windows, that may be a later row's.
+
+        `next_value` has a number for each row, or several, such as quantiles.
+        """
+
+        def by_row(column: Tensor) -> Tensor:
+            return column if next_value.shape.rank == 1 else column[:, None]
+
         if self.return_lengths is not None:
+            assert self.starts is not None
             count = self.starts.shape[1]
-            chosen = tf.unstack(tf.cast(self.return_lengths, tf.float32), axis=1)
+            chosen = [by_row(flags) for flags in tf.unstack(tf.cast(self.return_lengths, tf.float32), axis=1)]
             later = [tf.concat([next_value[k * count :], next_value[: k * count]], 0) for k in range(1, len(chosen))]
             next_value = tf.add_n([flag * value for flag, value in zip(chosen, [next_value, *later], strict=True)])
-        return self.rewards + self.discounts * next_value
+        return by_row(self.rewards) + by_row(self.discounts) * next_value
 
     def with_terms(self, loss: Loss, weights: Tensor | Weights) -> Loss:
         """The loss of the policy with those weights, plus any `loss_terms` of the user's."""
@@ -50,14 +61,31 @@ class Transitions(types.SimpleNamespace):
         named = weights if isinstance(weights, dict) else unflatten(self.terms.view.spec, weights)
         return self.terms.added_to(loss, named, self, tf.reduce_mean)
 
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the rows that are steps to learn from, without the weights of priorities."""
+        return tf.reduce_mean(values if self.shares is None else values * self.shares)
+
     def weighted_mean(self, values: Tensor) -> Tensor:
         return tf.reduce_mean(values if self.weights is None else values * self.weights)
 
 
-def at_actions(scores: Tensor, actions: Tensor) -> Tensor:
-    """Each row's score for its discrete action. `actions` is (rows, 1)."""
-    chosen = tf.equal(actions, tf.cast(tf.range(scores.shape[1]), actions.dtype))
+def at_actions(scores: Tensor, actions: Tensor, choice_counts: tuple[int, ...] | None = None) -> Tensor:
+    """Each row's score for its discrete action, from (rows, choices) or (rows, choices, quantiles).
+
+    `actions` is (rows, entries). Several entries have `choice_counts` columns each, and their scores are summed.
+    """
+    counts = choice_counts or (scores.shape[1],)
+    if len(counts) > 1:
+        actions = tf.gather(actions, np.arange(len(counts)).repeat(counts), axis=1)
+    chosen = tf.equal(actions, tf.constant(np.concatenate([np.arange(count) for count in counts]), actions.dtype))
+    if scores.shape.rank == 3:
+        chosen = chosen[:, :, None]
     return tf.reduce_sum(tf.where(chosen, scores, tf.zeros_like(scores)), axis=1)
+
+
+def only_allowed(scores: Tensor, masks: Tensor | None) -> Tensor:
+    """Forbidden choices get a score that never wins. Unlike -inf, it gives no NaN."""
+    return scores if masks is None else tf.where(masks, scores, -1e30)
 
 
 def polyak(target: Tensor, online: Tensor, tau: Tensor) -> Tensor:

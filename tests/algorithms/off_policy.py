@@ -52,7 +52,8 @@ def take_step(step, state_class, nets, rows, scalars):
     """
     names = [state_class] if isinstance(state_class, str) else state_class._fields
     parts = [
-        nets[name] if name.endswith(("target", "_encoders", "range")) else AdamState.start(nets[name]) for name in names
+        nets[name] if name.endswith(("target", "plain_q", "_encoders", "range")) else AdamState.start(nets[name])
+        for name in names
     ]
     state = parts[0] if isinstance(state_class, str) else state_class(*parts)
     columns = {name: np.asarray(column)[None] for name, column in (rows | {"number": 1}).items()}

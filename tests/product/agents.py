@@ -34,11 +34,17 @@ RUNS = {
     "infogail": ("CartPole-v1", CODED),
     "hgail": ("CartPole-v1", CODED),
 }
+# Further ones, as ALGORITHM-VARIANT.
+MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_in": 0}
+VARIANTS = {
+    "dqn-quantiles-memory": ("CartPole-v1", {**REPLAY, **MEMORY, "quantiles": 3, "n_step": 1}),
+    "sac-discrete": ("CartPole-v1", REPLAY),
+}
 
 
 def tiny(name, **changes):
-    env, settings = RUNS[name]
+    env, settings = (RUNS | VARIANTS)[name]
     if "gail" in name:
         rows = np.random.default_rng(0).normal(0, 0.1, (20, 4))
         settings = settings | {"demonstrations": fastrl.Demonstrations(rows, rows[:, 2] > 0, lengths=[12, 8])}
-    return ALGORITHMS[name](env, **SHARED | settings | changes)
+    return ALGORITHMS[name.partition("-")[0]](env, **SHARED | settings | changes)

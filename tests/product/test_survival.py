@@ -19,9 +19,12 @@ from fastrl._base.treefile import FORMAT_VERSION, read_tree
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.storage.history import History
 from tests.product import mishaps
-from tests.product.agents import tiny
+from tests.product.agents import VARIANTS, tiny
 
-pytestmark = [pytest.mark.parametrize("name", ALGORITHMS), pytest.mark.skipif(sys.platform != "linux", reason="rlimit")]
+pytestmark = [
+    pytest.mark.parametrize("name", [*ALGORITHMS, *VARIANTS]),
+    pytest.mark.skipif(sys.platform != "linux", reason="rlimit"),
+]
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload([mishaps.__name__, "numba.np.arraymath", "tensorflow"])
 

@@ -121,9 +121,8 @@ def test_any_observations_train_with_float64_actions_of_any_shape(observations, 
     ("algorithm", "space", "message"),
     [
         ("DQN", spaces.Box(-1, 1), "DQN needs Discrete actions.*DDPG, TD3, SAC, PPO or ES"),
-        ("DQN", spaces.MultiDiscrete([2, 2]), "use PPO or ES"),
         ("DDPG", spaces.Discrete(2), "DDPG needs Box actions.*DQN, PPO or ES"),
-        ("TD3", spaces.MultiBinary(2), "TD3 needs Box actions.*use PPO or ES"),
+        ("TD3", spaces.MultiBinary(2), "TD3 needs Box actions.*use DQN, PPO or ES"),
         ("SAC", spaces.Box(0, np.inf), "finite bounds"),
     ],
 )
