@@ -110,6 +110,11 @@ class TD7Step:
     model: EmbeddingNetworks
     offline: bool = False
 
+    def seen(self, rows: Tensor) -> Tensor:
+        """Without any last parts that only the replay needs, such as an achieved goal."""
+        width = self.model.state_encoder.inputs
+        return rows if rows.shape[1] == width else rows[:, :width]
+
     def encoder_loss(self, encoders: Tensor, inputs: Tensor, actions: Tensor, next_embedding: Tensor) -> Loss:
         """The embedding of a state and an action predicts that of the next state."""
         predicted = self.model.embed_pair(encoders, self.model.embed(encoders, inputs), actions)
@@ -160,8 +165,8 @@ class TD7Step:
         )
 
     def __call__(self, state: TD7State, batch: Transitions, scalars: TD7Scalars) -> tuple[TD7State, dict[str, Tensor]]:
-        inputs = batch.scaled(batch.observations)
-        next_inputs = batch.scaled(batch.next_observations)
+        inputs = self.seen(batch.scaled(batch.observations))
+        next_inputs = self.seen(batch.scaled(batch.next_observations))
         live = state.encoders.weights
         next_embedding = self.model.embed(live, next_inputs)
         gradient, encoder_loss = gradient_of(self.encoder_loss, live, inputs, batch.actions, next_embedding)
@@ -257,7 +262,7 @@ class TD7Learner:
         """Of the given actions, or else of the policy's own."""
         state = self.nets.state
         shift, scale, clip = self.run.actor.scaling
-        inputs = np.clip((query.rows - shift) * scale, -clip, clip)
+        inputs = self.step.seen(np.clip((query.rows - shift) * scale, -clip, clip))
         unit = unit_actions_for(self.run, query, actions)
         q = self.step.model.least_q(state.critics.weights, state.fixed_encoders, inputs, unit)
         return q.reshape(query.batch_shape)

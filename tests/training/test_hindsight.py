@@ -130,12 +130,14 @@ def test_it_resumes_bit_for_bit_in_the_middle_of_episodes(name, tmp_path):
     env = BITS if name in ("DQN", "own") else "PointReach-v0"
     changes = {"num_envs": 2, "n_step": 2, "buffer_size": None if name == "SAC" else 150, "learning_starts": 0}
     changes |= {"embedding_size": 4, "policy_checkpoints": False} if name == "TD7" else {}
+    changes |= {"policy_keys": ("observation", "desired_goal")} if name in ("TD7", "TQC", "own") else {}
     agent = collected(env, 176, getattr(fastrl, name, MunchausenDQN), **changes)
     assert len(agent.state_dict()["parts"]["replay"]["content"]["waiting"]["obs"])
     agent.save(tmp_path / "agent.h5")
     resumed = fastrl.load(tmp_path / "agent.h5", env=env).learn(160)
     agent.learn(160)
     assert agent.runner == "kernel"
+    assert name == "own" or np.isfinite(agent.q_values(agent.run.envs.spaces[0].sample())).all()
     for part in ("learner", "parts"):
         np.testing.assert_equal(resumed.state_dict()[part], agent.state_dict()[part])
 
