@@ -78,4 +78,4 @@ def blaming(role: str, function: object) -> Iterator[None]:
         where = place_among(traceback.extract_tb(error.__traceback__)) or place_of_function(function)
         kind = TypeError if isinstance(error, TypeError) else ValueError
         reason = str(error) if type(error) in (TypeError, ValueError) else f"{type(error).__name__}: {error}"
-        raise kind(f"{role} failed{where}: {reason}") from error
+        raise kind(f"{role} failed{where}: {reason.replace(where, '')}") from error
