@@ -39,6 +39,7 @@ MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_i
 VARIANTS = {
     "dqn-quantiles-memory": ("CartPole-v1", {**REPLAY, **MEMORY, "quantiles": 3, "n_step": 1}),
     "sac-discrete": ("CartPole-v1", REPLAY),
+    "dqn-hindsight": ("BitFlip-v0", {**REPLAY, "hindsight": "future"}),
 }
 
 
