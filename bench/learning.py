@@ -21,6 +21,9 @@ import typing
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+import gymnasium
+import numpy as np
+
 import fastrl
 from fastrl._base.threads import thread_count
 from fastrl.algorithms.catalog import ALGORITHMS
@@ -37,6 +40,8 @@ class Row:
     episodes: int = 100
     arguments: dict = dataclasses.field(default_factory=dict)  # for the agent, besides its seed
     files: dict = dataclasses.field(default_factory=dict)  # further arguments, which name files in FASTRL_TEST_DATA
+    random_episodes: int = 0  # of uniform Box actions, which join the demonstrations
+    below: bool = False  # whether the method is a control, which must stay under the score
 
     @property
     def paths(self):
@@ -60,9 +65,26 @@ class Result(typing.NamedTuple):
     seconds: float
 
 
+def with_random_play(path, row, seed):
+    """The demonstrations in that file, and then the row's random episodes."""
+    env = gymnasium.make(row.env)
+    policy = fastrl.Policy(env.observation_space, env.action_space, hidden=(), action_head="uniform:101")
+    uniform = policy.with_weights(np.zeros_like(policy.weights))
+    played = fastrl.record_demonstrations(
+        uniform, row.env, episodes=row.random_episodes, seed=seed, deterministic=False
+    )
+    both = fastrl.load_demonstrations(path), played
+    parts = [(each.observations, each.actions, each.lengths, each.extras["rewards"]) for each in both]
+    observations, actions, lengths, rewards = map(np.concatenate, zip(*parts, strict=True))
+    return fastrl.Demonstrations(observations, actions, lengths=lengths, extras={"rewards": rewards})
+
+
 def train_and_score(row, seed, threads):
     started = time.perf_counter()
-    with ALGORITHMS[row.algorithm](row.env, seed=seed, threads=threads, **row.arguments, **row.paths) as agent:
+    files = row.paths
+    if row.random_episodes:
+        files["demonstrations"] = with_random_play(files["demonstrations"], row, seed)
+    with ALGORITHMS[row.algorithm](row.env, seed=seed, threads=threads, **row.arguments, **files) as agent:
         agent.learn()
     if agent.steps > row.steps:
         raise ValueError(f"{agent!r} took {agent.steps:,} steps, over its budget of {row.steps:,}")
@@ -89,12 +111,12 @@ def results_as_they_come(rows, first_seed, threads, jobs):
 
 def print_row(row, results):
     """Returns whether the row is met."""
-    reached = sum(result.score >= row.score for result in results)
+    reached = sum((result.score >= row.score) != row.below for result in results)
     met = reached >= row.needed and not any(math.isnan(result.score) for result in results)
     cells = [
-        row.algorithm.upper(),
-        row.env,
-        f"{row.score:g}",
+        row.algorithm.upper() + (", offline" if row.arguments.get("offline") else ""),
+        row.env + (", with random play" if row.random_episodes else ""),
+        f"{'below ' * row.below}{row.score:g}",
         f"{row.steps:,}",
         f"{max(result.steps for result in results):,}",
         ", ".join(f"{result.score:.1f}" for result in results),

@@ -7,6 +7,7 @@ from . import rewards as rewards
 from ._base.errors import EnvError as EnvError
 from ._base.errors import FileFormatError as FileFormatError
 from ._base.errors import NonFiniteError as NonFiniteError
+from .algorithms.bc import BC as BC
 from .algorithms.catalog import load as load
 from .algorithms.ddpg import DDPG as DDPG
 from .algorithms.diverse import Diverse as Diverse
@@ -19,6 +20,7 @@ from .algorithms.hgail import HGAIL as HGAIL
 from .algorithms.infogail import InfoGAIL as InfoGAIL
 from .algorithms.npo import NPO as NPO
 from .algorithms.ppo import PPO as PPO
+from .algorithms.pqn import PQN as PQN
 from .algorithms.reps import REPS as REPS
 from .algorithms.sac import SAC as SAC
 from .algorithms.td3 import TD3 as TD3

@@ -9,6 +9,7 @@ from typing import Any
 from fastrl._base import checks
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree, read_tree
+from fastrl.algorithms.bc import BC
 from fastrl.algorithms.ddpg import DDPG
 from fastrl.algorithms.diverse import Diverse
 from fastrl.algorithms.dqn import DQN
@@ -19,6 +20,7 @@ from fastrl.algorithms.hgail import HGAIL
 from fastrl.algorithms.infogail import InfoGAIL
 from fastrl.algorithms.npo import NPO
 from fastrl.algorithms.ppo import PPO
+from fastrl.algorithms.pqn import PQN
 from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.td3 import TD3
@@ -46,8 +48,8 @@ from fastrl.updates.loss_terms import LossTerm
 
 _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
-    *(DQN, DDPG, TD3, TD7, SAC, TQC),
-    *(GAIL, InfoGAIL, HGAIL),
+    *(DQN, PQN, DDPG, TD3, TD7, SAC, TQC),
+    *(BC, GAIL, InfoGAIL, HGAIL),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
 # Users' own, which `parts.register` adds.

@@ -1,4 +1,4 @@
-"""Twin delayed DDPG (Fujimoto et al. 2018, arXiv 1802.09477)."""
+"""Twin delayed DDPG (Fujimoto et al. 2018, arXiv 1802.09477), and offline TD3+BC (arXiv 2106.06860)."""
 
 import dataclasses
 
@@ -13,12 +13,14 @@ from fastrl.training import q_queries
 from fastrl.training.actor_critic import ActorAndCritics
 from fastrl.training.agent import Agent
 from fastrl.training.fields import setting
+from fastrl.training.offline import OfflineSettings, cloning_error, with_cloning_coef
 from fastrl.training.replay import Sample
 from fastrl.training.run import Run
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
-from fastrl.updates.inputs import inputs_of
+from fastrl.updates.inputs import Inputs, inputs_of
 from fastrl.updates.loss_terms import Terms
+from fastrl.updates.losses import Loss
 from fastrl.updates.transitions import Minibatches, Transitions
 
 
@@ -38,7 +40,7 @@ class DelaySettings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TD3Settings(DelaySettings, DDPGSettings):
+class TD3Settings(OfflineSettings, DelaySettings, DDPGSettings):
     pass
 
 
@@ -69,15 +71,32 @@ def despite_waiting(sample: Sample, outputs: Outputs) -> Outputs:
 
 
 @dataclasses.dataclass(frozen=True)
+class OfflineStep(DDPGStep):
+    """DDPG's, with an actor that stays near the demonstrated actions. The batch brings `cloning_coef`."""
+
+    def policy_loss(
+        self, actor: Tensor, critics: Tensor, inputs: Inputs, batch: Transitions, scalars: ActorCriticScalars
+    ) -> Loss:
+        """-lambda mean Q + mean (actor(s) - a)^2, where lambda = alpha / mean |Q| and alpha = 1 / cloning_coef."""
+        actions = self.model.action(actor, inputs)
+        q = self.model.q(critics, inputs, actions)[0]
+        size = tf.stop_gradient(tf.maximum(batch.mean(tf.abs(q)), 1e-8))
+        online = expert.imitation_loss(actions, q, batch, scalars.imitation_coef) - batch.mean(q)
+        loss = online / (batch.cloning_coef * size) + batch.mean(cloning_error(actions, batch))
+        return batch.with_terms(Loss.of(loss, policy_loss=loss), actor)
+
+
+@dataclasses.dataclass(frozen=True)
 class TD3Step:
     """One update of algorithm 1. The batch brings `target_noise` and `actor_number`."""
 
     model: ActorCritic
+    offline: bool = False
 
     def __call__(
         self, state: DDPGState, batch: Transitions, scalars: ActorCriticScalars
     ) -> tuple[DDPGState, dict[str, Tensor]]:
-        ddpg = DDPGStep(self.model)
+        ddpg = OfflineStep(self.model) if self.offline else DDPGStep(self.model)
         inputs, next_inputs = inputs_of(batch)
         # The lesser of two critics (eq. 10), at a smoothed action (eq. 14).
         next_actions = self.model.action(state.actor_target, next_inputs)
@@ -100,11 +119,12 @@ class TD3Learner:
     def __init__(self, run: Run[TD3Settings]) -> None:
         self.run = run
         self.networks = ActorAndCritics(run, 2, DDPGState.start)
-        self.step = TD3Step(self.networks.model)
+        self.step = TD3Step(self.networks.model, run.settings.offline)
 
     def learn(self, sample: Sample) -> Outputs:
         scalars = self.networks.scalars(sample, expert.imitation_coef(self.run, sample))
-        return despite_waiting(sample, self.networks.update(self.step, with_delay_and_smoothing(sample), scalars))
+        minibatches = with_cloning_coef(sample, with_delay_and_smoothing(sample))
+        return despite_waiting(sample, self.networks.update(self.step, minibatches, scalars))
 
 
 @DDPG.register

@@ -153,12 +153,12 @@ def samples_for(run: Run, given: Demonstrations) -> np.ndarray:
     return samples_of(run.actor.head, actions, nearest=True).astype(np.float32)
 
 
-def masks_for(run: Run, name: str, given: Demonstrations, observations: Observation) -> np.ndarray | None:
-    """What both the extra of that name and a part of the `observations` allow. None if there is neither."""
+def masks_for(run: Run, count: int, observations: Observation, **extras: np.ndarray | None) -> np.ndarray | None:
+    """What a part of the `observations` and the `extras` all allow. None if there is no such thing."""
     codec = MaskCodec(run.policy.action_space)
-    found = {name: given.extras.get(name), IN_OBSERVATION: mask_in(observations) if codec.size else None}
+    found = {**extras, IN_OBSERVATION: mask_in(observations) if codec.size else None}
     with fitting():
-        masks = [codec.rows(key, mask, (len(given.actions),)) for key, mask in found.items() if mask is not None]
+        masks = [codec.rows(key, mask, (count,)) for key, mask in found.items() if mask is not None]
     return np.all(masks, axis=0) if masks else None
 
 

@@ -55,12 +55,17 @@ def _successors(run: Run, given: Demonstrations, rows: np.ndarray) -> tuple[np.n
 
 def _masks(run: Run, given: Demonstrations, is_last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each step and of its successor. Where a successor's is not known, it allows everything."""
-    masks = demos.masks_for(run, MASKS, given, given.observations)
-    next_masks = demos.masks_for(run, NEXT_MASKS, given, None)
-    if masks is None and next_masks is None:
-        return (np.ones((len(is_last), 0), bool),) * 2
-    masks = np.ones_like(next_masks) if masks is None else masks
-    return masks, np.roll(masks, -1, axis=0) | is_last[:, None] if next_masks is None else next_masks
+    count = len(is_last)
+    masks = demos.masks_for(run, count, given.observations, action_masks=given.extras.get(MASKS))
+    next_masks = demos.masks_for(run, count, None, next_action_masks=given.extras.get(NEXT_MASKS))
+    if next_masks is not None:
+        return np.ones_like(next_masks) if masks is None else masks, next_masks
+    if masks is None:
+        return np.ones((count, 0), bool), np.ones((count, 0), bool)
+    next_masks = np.roll(masks, -1, axis=0) | is_last[:, None]
+    if (final_masks := demos.masks_for(run, len(given.lengths), given.final_observations)) is not None:
+        next_masks[given.lengths.cumsum() - 1] = final_masks
+    return masks, next_masks
 
 
 def _inputs(run: Run, rows: np.ndarray, successors: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +84,7 @@ def _inputs(run: Run, rows: np.ndarray, successors: np.ndarray, follows: np.ndar
     return held
 
 
-def logged_steps(run: Run, given: Demonstrations) -> Batch:
+def logged_steps(run: Run[OffPolicySettings], given: Demonstrations) -> Batch:
     """With one axis, for the steps. One that was cut off without its successor is left out."""
     if "rewards" not in given.extras:
         raise ValueError(
@@ -96,7 +101,8 @@ def logged_steps(run: Run, given: Demonstrations) -> Batch:
     episode_steps = demos.episode_steps_of(lengths_between(is_last))
     rows, successors = _inputs(run, rows, successors, episode_steps > 0)
     masks, next_masks = _masks(run, given, is_last)
-    is_kept = is_known | terminated
+    # After a termination, only hindsight reads the successor.
+    is_kept = is_known if run.settings.hindsight else is_known | terminated
     if not is_kept.any():
         raise ValueError("no step of the demonstrations has a successor; give them final_observations")
     unused = np.zeros(count, np.float32)

@@ -37,7 +37,7 @@ def paths_among(settings: Tree) -> dict[str, Path]:
     return {name: full_path(value) for name, value in given.items() if isinstance(value, str | os.PathLike)}
 
 
-def _action_head(_: str, value: str) -> str:
+def check_action_head(_: str, value: str) -> str:
     is_binned(value)
     return value
 
@@ -214,7 +214,7 @@ class SamplingSettings:
 
     initial_log_std: float = setting(0.0, checks.real, "Log of the first deviation of continuous actions.")
     action_head: str = setting(
-        "scaled", _action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
+        "scaled", check_action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
     )
     clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
     layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.", needs=BUILT_IN)

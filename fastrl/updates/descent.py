@@ -71,29 +71,17 @@ class DescentScalars(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AdamStep:
-    """One step of Adam on a minibatch's loss."""
+    """One step of Adam on a minibatch's loss or, if `rectified`, of RAdam."""
 
     loss: LossFunction
+    rectified: bool = False
 
     def __call__(
         self, state: AdamState, batch: Minibatch, scalars: DescentScalars
     ) -> tuple[AdamState, dict[str, Tensor]]:
         gradient, loss = gradient_of(self.loss, state.weights, batch, scalars.loss)
-        state = state.step(gradient, scalars.updates_before + batch.number, scalars.adam, ADAM_EPSILON)
-        return state, loss.metrics | {"gradient_norm": norm_of(gradient)}
-
-
-@dataclasses.dataclass(frozen=True)
-class RAdamStep:
-    """One step of RAdam on a minibatch's loss."""
-
-    loss: LossFunction
-
-    def __call__(
-        self, state: AdamState, batch: Minibatch, scalars: DescentScalars
-    ) -> tuple[AdamState, dict[str, Tensor]]:
-        gradient, loss = gradient_of(self.loss, state.weights, batch, scalars.loss)
-        state = state.rectified_step(gradient, scalars.updates_before + batch.number, scalars.adam, RADAM_EPSILON)
+        step, epsilon = (state.rectified_step, RADAM_EPSILON) if self.rectified else (state.step, ADAM_EPSILON)
+        state = step(gradient, scalars.updates_before + batch.number, scalars.adam, epsilon)
         return state, loss.metrics | {"gradient_norm": norm_of(gradient)}
 
 

@@ -1,20 +1,26 @@
 import functools
+import types
 
 import numpy as np
 import pytest
 
 import fastrl
+from fastrl.algorithms.ddpg import DDPGState
+from fastrl.algorithms.td3 import OfflineStep, TD3Settings, TD3Step
 from fastrl.algorithms.td7 import TD7State, TD7Step
+from fastrl.graphs.library import tf
+from fastrl.updates.transitions import Transitions
 from tests.algorithms import test_td7
-from tests.algorithms.off_policy import assert_gradient, take_step
-from tests.references import embeddings
+from tests.algorithms.off_policy import ACTIONS, assert_gradient, take_step
+from tests.algorithms.test_off_policy_steps import SCALARS, actor_critic_problem
+from tests.references import embeddings, off_policy
 from tests.toy_envs import Sampler, aim
 from tests.training.support import assert_same_run, iterate
 
 # Tests share these shapes, and so their compiled updates.
 SMALL = {"preset": False, "offline": True, "hidden": (16,), "batch_size": 32, "gradient_steps": 50, "gamma": 0.5}
 SMALL |= {"learning_rate": "linear:0.02,0.001"}
-OWN = {"TD7": {"embedding_size": 4, "target_update_every": 20}}
+OWN = {"TD3": {"tau": 0.1}, "TD7": {"embedding_size": 4, "target_update_every": 20}}
 STATES = np.linspace(-1, 1, 9)[:, None]
 
 
@@ -28,6 +34,36 @@ def aimless():
 
 def small(name, env=None, **settings):
     return getattr(fastrl, name)(env or aim(), **SMALL | OWN[name] | {"demonstrations": aimless()} | settings)
+
+
+@pytest.mark.parametrize(("demonstrated", "distance"), [([[0, 0], [0, 0]], 0), ([[1, 0], [0, 0]], 0.25)])
+def test_td3s_loss_by_hand(demonstrated, distance):
+    model = types.SimpleNamespace(action=lambda *_: tf.zeros((2, 2)), q=lambda *_: [tf.constant([10.0, -30])])
+    batch = Transitions(actions=np.float32(demonstrated), cloning_coef=TD3Settings().cloning_coef)
+    assert float(OfflineStep(model).policy_loss(None, None, None, batch, SCALARS).total) == 1.25 + distance
+
+
+def test_the_gradient_of_td3s_actor():
+    networks, nets, rows = actor_critic_problem(ACTIONS, 2)
+    rows |= {"actor_number": 1, "cloning_coef": 0.4}
+    changed, _ = take_step(TD3Step(networks, offline=True), DDPGState, nets, rows, SCALARS)
+
+    def action(flat):
+        return np.tanh(off_policy.outputs(networks.actor, flat, rows["observations"]))
+
+    def q(flat):
+        return off_policy.critics(networks.critic, changed["critics"], rows["observations"], action(flat))[0]
+
+    def policy_loss(flat):
+        return np.mean((action(flat) - rows["actions"]) ** 2) - 2.5 / abs(q(nets["actor"])).mean() * q(flat).mean()
+
+    assert_gradient(changed, nets, "actor", policy_loss)
+
+
+def test_the_offline_preset_goes_before_the_ids_own():
+    steps = fastrl.Demonstrations(np.zeros((2, 3)), np.zeros(2), extras={"rewards": [0, 0], "truncated": [0, 1]})
+    presets = [fastrl.TD3("Pendulum-v1", demonstrations=steps, offline=offline).preset for offline in (True, False)]
+    assert presets == ["Pendulum-v1/offline", "Pendulum-v1"]
 
 
 def test_the_gradient_of_td7s_actor():

@@ -25,11 +25,13 @@ RUNS = {
     "tenpo": ("MultiGoal-v0", {"max_episode_steps": 10, "epochs": 1, "rollout_episodes": 2, "tasks": GOALS}),
     "diverse": ("CartPole-v1", {**STEPS, "policies": 2, "diversity_hidden": (4,)}),
     "dqn": ("CartPole-v1", {**REPLAY, "prioritized_replay": True, "n_step": 2}),
+    "pqn": ("CartPole-v1", STEPS),
     "ddpg": ("Pendulum-v1", {**REPLAY, "action_noise": "ou", "param_noise": True}),
     "td3": ("Pendulum-v1", REPLAY),
     "td7": ("Pendulum-v1", {**REPLAY, **BRIEF, "embedding_size": 3, "target_update_every": 3, "assessment_after": 8}),
     "sac": ("Pendulum-v1", REPLAY),
     "tqc": ("Pendulum-v1", {**REPLAY, "quantiles": 3, "dropped_quantiles": 1, "prioritized_replay": True}),
+    "bc": ("CartPole-v1", {"batch_size": 8, "gradient_steps": 2, **FALLING}),
     "gail": ("CartPole-v1", {**IMITATION, "critic_buffer_size": 40}),
     "infogail": ("CartPole-v1", CODED),
     "hgail": ("CartPole-v1", CODED),
@@ -39,13 +41,21 @@ MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_i
 VARIANTS = {
     "dqn-quantiles-memory": ("CartPole-v1", {**REPLAY, **MEMORY, "quantiles": 3, "n_step": 1}),
     "sac-discrete": ("CartPole-v1", REPLAY),
+    "td3-offline": (
+        "Pendulum-v1",
+        {"offline": True, "buffer_size": 40, "gradient_steps": 2, "batch_size": 8, **FALLING},
+    ),
     "dqn-hindsight": ("BitFlip-v0", {**REPLAY, "hindsight": "future"}),
 }
 
 
 def tiny(name, **changes):
     env, settings = (RUNS | VARIANTS)[name]
-    if "gail" in name:
+    if "offline" in name:
+        rows = np.random.default_rng(0).normal(size=(20, 3))
+        steps = fastrl.Demonstrations(rows, rows[:, 2], lengths=[12, 8], extras={"rewards": rows[:, 0]})
+        settings = settings | {"demonstrations": steps}
+    if "gail" in name or name == "bc":
         rows = np.random.default_rng(0).normal(0, 0.1, (20, 4))
         settings = settings | {"demonstrations": fastrl.Demonstrations(rows, rows[:, 2] > 0, lengths=[12, 8])}
     return ALGORITHMS[name.partition("-")[0]](env, **SHARED | settings | changes)

@@ -26,6 +26,8 @@ LATER_AGENTS = {
     "td3-windows": {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 3, "prioritized_replay": True},
     "td7": {"seed": 4, "policy_delay": 1},  # With these, the stored step passes its assessment.
     "tqc": {},
+    "pqn": {},
+    "bc": {},
     "dqn-unlimited": {"buffer_size": None, "dueling": True},
     "tenpo-described": {"encoder_recurrent": "gru", "recurrent_size": 2, "task_descriptions": ["go east", "north"]},
 }

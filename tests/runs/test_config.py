@@ -63,8 +63,8 @@ NEEDS = {"tenpo": {"tasks": [{"g": 9.0, "render_mode": None}, {"g": 11.0}]}, "es
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_reads_back_its_own_settings(name, tmp_path):
-    needs = {"demonstrations": shown(tmp_path)} if "gail" in name else NEEDS.get(name, {})
-    agent = ALGORITHMS[name]("CartPole-v1" if name == "dqn" else "Pendulum-v1", **needs)
+    needs = {"demonstrations": shown(tmp_path)} if "gail" in name or name == "bc" else NEEDS.get(name, {})
+    agent = ALGORITHMS[name]("CartPole-v1" if name in ("dqn", "pqn") else "Pendulum-v1", **needs)
     write_config(tmp_path, config_of(description_of(agent)))
     assert ALGORITHMS[name](**arguments_in(tmp_path)).settings == agent.settings
 

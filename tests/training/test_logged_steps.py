@@ -12,6 +12,7 @@ from fastrl.training.replay import OffPolicySettings
 from tests.algorithms.off_policy import stored
 from tests.product.agents import RUNS, tiny
 from tests.storage.demonstrations import files
+from tests.tasks.goals import Line
 from tests.tasks.off_policy import Masked
 from tests.tasks.perception import catch
 from tests.toy_envs import Counter, Sampler
@@ -121,11 +122,35 @@ def test_masks_reach_it_and_their_absence_is_warned_of():
         agent.learn(1)
 
 
+def test_the_masks_of_successors_may_come_from_the_observations():
+    env = Sampler(spaces.Dict(action_mask=spaces.MultiBinary(2)), spaces.Discrete(2))
+    seen, finals = ({"action_mask": np.array(rows)} for rows in ([[1, 1], [1, 0]], [[0, 1]]))
+    demos = fastrl.Demonstrations(seen, [0, 0], extras={"rewards": [0, 0]}, final_observations=finals)
+    assert stored(filled(demos, env))["next_mask"].tolist() == [[True, False], [False, True]]
+
+
+@pytest.mark.parametrize(("has_finals", "goals"), [(True, {9, 4}), (False, {9, 3})])
+def test_hindsight_takes_its_goals_only_from_true_successors(has_finals, goals):
+    def observed(places):
+        return {"observation": places, "achieved_goal": places, "desired_goal": np.full_like(places, 9)}
+
+    extras = {"rewards": np.full(4, -1), "terminated": np.arange(4) == 3}
+    finals = observed(np.array([[4.0]])) if has_finals else None
+    demos = fastrl.Demonstrations(
+        observed(np.arange(4.0)[:, None]), np.ones(4), extras=extras, final_observations=finals
+    )
+    agent = filled(demos, Line, hindsight="final")
+    assert len(agent.replay.buffer) == 3 + has_finals
+    desired = list(agent.policy.observation_space).index("desired_goal")
+    assert set(agent.replay.buffer.sample(100)["obs"][:, desired]) == goals
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         *((name, {}) for name in WITH_REPLAY),
         ("td3", {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 3, "prioritized_replay": True}),
+        ("dqn", {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_in": 0}),
         ("ddpg", {"expert": fastrl.Policy(spaces.Box(-8, 8, (3,)), spaces.Box(-2, 2, (1,)))}),
     ],
 )

@@ -97,8 +97,8 @@ class Timely(gymnasium.Wrapper):
         return observation, float(wins), terminated, truncated, {"is_success": wins}
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_logs_it(name, monkeypatch):
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "bc"])
+def test_every_algorithm_that_plays_logs_it(name, monkeypatch):
     def make(env, tasks=(), **settings):
         def timely():
             return Timely(gymnasium.make(env))
