@@ -92,7 +92,8 @@ class BCLoss:
     terms: Terms | None = None
 
     def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
-        spec, counts = self.policy.spec, self.policy.choice_counts
+        spec = self.policy.spec
+        counts = self.policy.choice_counts
         named = unflatten(spec, weights)
         outputs = outputs_of(spec, named, batch)[:, : sum(counts)]
         if self.head == heads.CHOICES:

@@ -57,14 +57,15 @@ REGISTERED: dict[str, type[AnyAgent]] = {}
 KNOWN = collections.ChainMap(REGISTERED, ALGORITHMS)
 
 
-def _algorithm_of(checkpoint: Tree, given: type[AnyAgent] | None) -> type[AnyAgent]:
-    name = checkpoint["algorithm"]
-    subclass = checkpoint.get("subclass")
-    if given is not None:
-        return given
-    if subclass is None:
-        return ALGORITHMS[checks.choice("algorithm", name, ALGORITHMS)]
-    remedy = f"pass that class as fastrl.load(path, algorithm={subclass!s:.80})"
+def _algorithm_of(path: FilePath, checkpoint: Tree) -> type[AnyAgent]:
+    with interpreting(path):
+        name = checkpoint["algorithm"]
+        subclass = checkpoint.get("subclass")
+        if subclass is None:
+            return ALGORITHMS[checks.choice("algorithm", name, ALGORITHMS)]
+        if not (isinstance(name, str) and isinstance(subclass, str)):
+            raise TypeError("algorithm and subclass must be text")
+    remedy = f"pass that class as fastrl.load(path, algorithm={subclass:.80})"
     if name not in KNOWN:
         raise ValueError(
             f"the run was trained by {name!r:.80}, an algorithm of its user's own; import the module that registers it"
@@ -119,8 +120,8 @@ def load(
     tree = read_tree(checkpoint_file(path), ["agent"])
     if algorithm is not None and algorithm.name != tree.get("algorithm"):
         raise ValueError(f"algorithm is a kind of {algorithm.name}, but the run is of {tree.get('algorithm')!r:.80}")
+    algorithm = algorithm or _algorithm_of(path, tree)
     with interpreting(path):
-        algorithm = _algorithm_of(tree, algorithm)
         # A run that names no runner began in TensorFlow, and goes on exactly only there.
         older = {"runner": "tensorflow"} if issubclass(algorithm.settings_class, GradientSettings) else {}
         stored = algorithm.settings_class(**older | tree["settings"])

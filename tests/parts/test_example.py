@@ -179,6 +179,6 @@ def test_a_continuous_algorithm_has_a_critic_noise_and_a_count_for_each_optimise
     assert_allclose(state["noise_seen"], 640, rtol=0.02)
     assert not np.array_equal(agent.policy.weights, Bandit("Pendulum-v1", hidden=(16,)).policy.weights)
     agent.save(tmp_path / "agent")
-    with pytest.raises(ValueError, match=r"--import MODULE.*algorithm=Bandit"):
+    with pytest.raises(ValueError, match=r"^the run was trained by .*--import MODULE.*algorithm=Bandit"):
         fastrl.load(tmp_path / "agent")
     assert_same_run(fastrl.load(tmp_path / "agent", algorithm=Bandit).learn(128), agent.learn(128))

@@ -15,12 +15,10 @@ from fastrl.envs.user_functions import names_read
 Sim = Any
 SimFunction = Callable[[Sim], object]
 # What a function must return.
-NOTHING, NUMBER, TRUTH, NUMBERS = (
-    "nothing, since it works by changing sim",
-    "one number",
-    "True or False",
-    "a number, an array or a tuple of these",
-)
+NOTHING = "nothing, since it works by changing sim"
+NUMBER = "one number"
+TRUTH = "True or False"
+NUMBERS = "a number, an array or a tuple of these"
 
 
 class Role(NamedTuple):

@@ -78,7 +78,8 @@ def _final_observations(given: Observation, observations: Observation, episodes:
         return column
 
     finals = map_parts(checked, "final_observations", given)
-    found, wanted = _shapes("final_observations", finals), _shapes("observations", observations)
+    found = _shapes("final_observations", finals)
+    wanted = _shapes("observations", observations)
     if found != wanted:
         raise ValueError(f"final_observations must be like the observations, {wanted} each, but are {found}")
     return finals
