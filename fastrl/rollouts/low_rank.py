@@ -4,7 +4,7 @@ import numpy as np
 
 from fastrl._base.buffers import frozen
 from fastrl._ext import low_rank as kernels
-from fastrl._ext.network import NORMALISED
+from fastrl._ext.network import INPUTS, NORMALISED, OUTPUTS
 from fastrl.policies.actor import Actor
 
 
@@ -21,7 +21,8 @@ class LowRank:
         self.rank = rank
         self._layers = actor.network.layers
         self._weight_count = spec.size
-        self.slice_size = int(kernels.noise_before(self._layers, len(self._layers) - 1, rank))
+        shapes = self._layers[:-1, [INPUTS, OUTPUTS]].tolist()  # Python's integers, which no rank can overflow.
+        self.slice_size: int = sum(rank * (inputs + outputs) + outputs for inputs, outputs in shapes)
 
     def weighted_sum(self, noise: np.ndarray, offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The sum of weights[i] times the perturbation whose slice starts at offsets[i], as a read-only flat vector."""

@@ -200,7 +200,7 @@ def test_an_initial_policy_brings_its_levels():
         ("InfoGAIL", {"recurrent": "gru"}, "InfoGAIL has no setting 'recurrent'"),
         ("HGAIL", {"code_interval": (2, 3)}, r"with codes=\(2,\), code_interval must have one value"),
         ("HGAIL", {"level_starts": 5, "level_ends": (9, 4)}, "level 1's end must be at least 5"),
-        ("HGAIL", {"critic_scale": "1/fast"}, "critic_scale must be a number or 'linear"),
+        ("HGAIL", {"critic_scale": "1/fast"}, "critic_scale must be a number or a schedule"),
     ],
 )
 def test_bad_settings_are_named(algorithm, settings, message):

@@ -167,7 +167,7 @@ def test_a_list_of_environments_is_a_list_of_tasks(tmp_path):
     envs = [lambda n=n: Counter(n, reward=n) for n in (3, 1)]
     agent = fastrl.TENPO(envs, rollout_episodes=2, max_episode_steps=4, log_info="success")
     batch, info = agent.engines.record(actor_of(agent.policy), np.zeros((2, 2, 2)), np.ones((2, 2, 2), np.uint64), 4)
-    assert (batch.rewards.sum(axis=0).tolist(), info.shape) == ([9, 9, 1, 1], (4, 1))
+    assert (batch.rewards.sum(axis=0).tolist(), info.shape) == ([9, 9, 1, 1], (4, 2))  # With is_success.
     assert [result.mean for result in agent.evaluate_tasks(episodes=2)] == [9, 1]
     agent.save(tmp_path / "agent")
     with pytest.raises(ValueError, match="pass it again"):

@@ -5,7 +5,6 @@ import pytest
 from gymnasium import spaces
 
 import fastrl
-from fastrl.arrays import RunningStats
 from fastrl.policies.policy import actor_of
 from fastrl.training.warm_start import transfer
 
@@ -27,7 +26,7 @@ def trained(observations, actions, **options):
 def test_it_acts_the_same_whatever_the_new_inputs_hold(layer_norm, activation, hidden, actions, more):
     options = {"layer_norm": layer_norm, "activation": activation}
     small = trained(box(3), actions, hidden=(4, 5), **options)
-    grown = transfer(small, fastrl.Policy(box(5), more, hidden=hidden, **options), RunningStats(5), grow=True)
+    grown = transfer(small, fastrl.Policy(box(5), more, hidden=hidden, **options), grow=True)
     seen = np.random.default_rng(1).normal(size=(200, 5))
     found = grown.act(seen)
     np.testing.assert_allclose(found[:, :2] if found.ndim == 2 else found, small.act(seen[:, :3]), atol=3e-5)
@@ -51,4 +50,4 @@ def test_the_new_units_learn_and_each_in_its_own_way(algorithm, settings):
 def test_a_policy_of_the_same_size_is_taken_as_it_is():
     small = trained(box(3), spaces.Discrete(3), layer_norm=True)
     fresh = fastrl.Policy(box(3), spaces.Discrete(3), layer_norm=True)
-    assert (actor_of(transfer(small, fresh, RunningStats(3))).weights == small.weights).all()
+    assert (actor_of(transfer(small, fresh)).weights == small.weights).all()

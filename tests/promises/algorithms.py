@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import fastrl
+from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.cli.commands import commands
 from tests.promises.cases import CASES, GOALS, POLE, SWING, pole_expert
 
@@ -12,7 +13,8 @@ PINNED = Path(__file__).with_name("format_1") / "algorithms.json"
 NAMES = sorted({case.algorithm for case in CASES.values()})
 ENVS = {"DDPG": SWING, "TD3": SWING, "SAC": SWING, "TENPO": GOALS}
 COMMANDS = commands.commands
-TRAIN_COMMANDS = COMMANDS["train"].commands
+# Without those that other tests register.
+TRAIN_COMMANDS = {name: COMMANDS["train"].commands[name] for name in ALGORITHMS}
 
 
 def env_of(name):

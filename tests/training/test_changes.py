@@ -65,7 +65,7 @@ def test_no_part_keeps_an_old_value(name, tmp_path):
     agents = [agent.set(**changes), fastrl.load(tmp_path / "agent.h5", **changes), tiny(name, **changes)]
     for each in agents:
         iterate(each, 2)
-        if "gail" in name:  # They compare by identity.
+        if "gail" in name or name == "bc":  # They compare by identity.
             each.run.change_settings(demonstrations=agent.settings.demonstrations)
     assert_same_run(agents[0], agents[2])
     assert_same_run(agents[1], agents[2])

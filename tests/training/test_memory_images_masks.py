@@ -95,8 +95,8 @@ def test_masks_hold_in_sampling_likelihood_entropy_and_evaluation():
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "message"),
     [
-        ("DQN", RECALL, {"recurrent": "gru"}, "no setting"),
-        ("SAC", AIM, {"recurrent": "gru"}, "no setting"),
+        ("TD7", AIM, {"recurrent": "gru"}, "no setting"),
+        ("DQN", RECALL, {"recurrent": "gru", "feedback": max}, "feedback"),
         (
             "ES",
             RECALL,

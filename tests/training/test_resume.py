@@ -132,7 +132,8 @@ def test_a_mismatched_state_leaves_the_agent_untouched(small_agent):
 def test_a_run_folder(tmp_path):
     out = tmp_path / "new" / "run ü"
     agent = iterate(small_es(seed=3), 2, out=out)
-    assert {name for name in contents(out) if name[0] != "."} == {"checkpoint.h5", "config.toml", "metrics.csv"}
+    visible = {name for name in contents(out) if name[0] != "."}
+    assert visible == {"checkpoint.h5", "config.toml", "episodes.npy", "metrics.csv"}
     config = tomllib.loads((out / "config.toml").read_text())
     assert (config["algorithm"], config["env"], config["engine"]) == ("es", "CartPole-v1", "compiled")
     assert config["settings"]["seed"] == 3

@@ -99,14 +99,14 @@ class Timely(gymnasium.Wrapper):
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "bc"])
 def test_every_algorithm_that_plays_logs_it(name, monkeypatch):
-    def make(env, tasks=(), **settings):
+    def make(env, tasks=(), env_kwargs=None, **settings):
         def timely():
             return Timely(gymnasium.make(env))
 
         return ALGORITHMS[name]([timely] * len(tasks) or timely, **settings)
 
     monkeypatch.setattr(agents, "ALGORITHMS", {name: make})
-    agent = iterate(agents.tiny(name, eval_every=1, eval_episodes=8), 2)
+    agent = iterate(agents.tiny(name, eval_every=1, eval_episodes=8), 8 if name == "td7" else 2)
     for row in agent.history:
         assert row["success_rate"] == pytest.approx(row["episode_return"])
         assert row["eval_success_rate"] == pytest.approx(row["eval_return"])
