@@ -24,38 +24,24 @@ from fastrl.envs.spaces import (
     describe_space,
     is_bounded,
     layout,
-    numeric,
     only_parts,
     ordered_like,
     rebuild_space,
 )
 from fastrl.networks.encoder import Convolutions
-from fastrl.networks.own import NetworkFunction, check_network, joint_layers, torso_of
-from fastrl.networks.spec import ACTIVATIONS, CELLS, InputScaling, NetworkSpec, check_hidden
+from fastrl.networks.own import NetworkFunction
+from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
+from fastrl.policies.body import DEFAULT_HIDDEN, DEFAULT_RECURRENT_SIZE, Body
 from fastrl.policies.critic import Critic
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, is_binned, output_count
-from fastrl.policies.images import WHITE, Frames, has_one_image, image_parts
-from fastrl.policies.inputs import parts_of, spans_of
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
+from fastrl.policies.scaling import checked_vector, on_rows_of, scaling_of
 
 OUTPUT_GAIN = 0.01
-DEFAULT_HIDDEN = (64, 64)
-DEFAULT_RECURRENT_SIZE = 64
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-
-
-def _vector(name: str, values: ArrayLike, size: int) -> np.ndarray:
-    array = numeric(name, values)
-    if array.shape != (size,):
-        raise ValueError(f"{name} has shape {array.shape}, expected ({size},)")
-    with np.errstate(over="ignore"):
-        vector = frozen(array, np.float32)
-    if not np.isfinite(vector).all():
-        raise ValueError(f"{name} must be finite in float32, got {array[~np.isfinite(vector)][0]}")
-    return vector
 
 
 def check_keys(name: str, value: object) -> tuple[str, ...]:
@@ -122,43 +108,30 @@ class Policy:
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
-        if network is not None and convolutions is None and has_one_image(self._observation_space):
-            convolutions = ()
-        frames, encoder = image_parts(self._observation_space, convolutions, image_size, frame_stack, join_after)
-        if guided and (encoder or recurrent):
-            raise ValueError("an expert cannot be combined with a recurrent or an image policy")
-        inputs = frames.inputs if frames else self._observations.size + guided * (self._actions.size + 1)
-        units = checks.integer("recurrent_size", recurrent_size, 1)
         self._masks = MaskCodec(self._action_space)
-        sizes = check_hidden("hidden", hidden)
-        torso = None if network is None else check_network("network", network)
-        if torso is not None and not isinstance(torso, Torso):
-            torso = torso_of("network", torso, parts_of(self._observation_space, encoder.image if encoder else None))
-            if sizes not in ((), DEFAULT_HIDDEN):
-                warnings.warn("hidden does nothing beside network", stacklevel=2)
-            sizes = ()
-        if torso is not None:
-            sizes = sizes or joint_layers(torso, inputs)
-        spec = NetworkSpec(
-            inputs,
-            sizes,
-            output_count(head) + checks.boolean("value_head", value_head),
-            checks.choice("activation", activation, ACTIVATIONS),
-            self._actions.size if gaussian else 0,
-            checks.boolean("layer_norm", layer_norm),
-            encoder,
-            None if recurrent is None else checks.choice("recurrent", recurrent, CELLS),
-            0 if recurrent is None else units,
-            bool(value_head),
-            torso,
+        body = Body(
+            hidden=hidden,
+            activation=activation,
+            layer_norm=layer_norm,
+            recurrent=recurrent,
+            recurrent_size=recurrent_size,
+            convolutions=convolutions,
+            image_size=image_size,
+            frame_stack=frame_stack,
+            join_after=join_after,
+            value_head=value_head,
+            network=network,
         )
+        log_stds = self._actions.size if gaussian else 0
+        advice = self._actions.size + 1 if guided else 0
+        spec, frames = body.build(self._observation_space, output_count(head), log_stds, advice)
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
         weights = self._first_weights(spec, rng, log_std, orthogonal)
-        unscaled = InputScaling.identity(inputs)
+        unscaled = InputScaling.identity(spec.inputs)
         self._std = unscaled.scale
         self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
-        if encoder:
+        if spec.encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
 
     def _observe(self, space: Space) -> None:
@@ -277,24 +250,15 @@ class Policy:
 
     def with_weights(self, weights: ArrayLike) -> "Policy":
         """A copy with another flat vector."""
-        return self._changed(weights=_vector("weights", weights, self._actor.spec.size))
+        return self._changed(weights=checked_vector("weights", weights, self._actor.spec.size))
 
     def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> "Policy":
         """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations.
 
         An image policy's come after resizing and stacking, and its pixels are always divided by 255.
         """
-        size = self._actor.spec.inputs
-        shift = _vector("mean", numeric("mean", mean).ravel(), size)
-        spread = _vector("std", numeric("std", std).ravel(), size)
-        if encoder := self._actor.spec.encoder:
-            is_pixel = np.arange(size) < encoder.pixels
-            shift = frozen(np.where(is_pixel, 0, shift), np.float32)
-            spread = frozen(np.where(is_pixel, WHITE, spread), np.float32)
-        if spread.min() < 1e-30:
-            raise ValueError(f"std must be above 0, got {spread.min()}")
-        limit = math.inf if clip is None else checks.real("clip", clip, positive=True)
-        policy = self._changed(scaling=InputScaling(shift, frozen(1 / spread, np.float32), limit))
+        scaling, spread = scaling_of(self._actor.spec, mean, std, clip)
+        policy = self._changed(scaling=scaling)
         policy._std = spread
         return policy
 
@@ -363,7 +327,7 @@ class _StoredPolicy(Policy):
     def _first_weights(
         self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
     ) -> np.ndarray:
-        return _vector("weights", vars(self).pop("_stored_weights"), spec.size)
+        return checked_vector("weights", vars(self).pop("_stored_weights"), spec.size)
 
 
 def stored_architecture(tree: Tree) -> Tree:
@@ -375,24 +339,10 @@ def stored_architecture(tree: Tree) -> Tree:
 
 def _on_rows_of(policy: Policy, space: Space) -> Policy:
     """The policy on observations of another space that has its parts. It sees no others, and does not scale them."""
-    actor = policy._actor
-    if actor.extend:
-        raise ValueError("an expert cannot be combined with parts of the observation that the policy does not see")
-    frames = None
-    image = None
-    if encoder := actor.spec.encoder:
-        image = encoder.image
-        frames = Frames(space, image[:2], actor.frames.count if actor.frames else 1)
-    parts = parts_of(space, image)
-    spans = spans_of(parts_of(only_parts(space, policy._keys), image), parts)
-    spec = dataclasses.replace(actor.spec, inputs=parts[-1].stop, spans=spans)
-    mean = np.zeros(spec.inputs)
-    std = np.ones(spec.inputs)
-    mean[spec.columns] = policy.observation_mean[actor.spec.columns]
-    std[spec.columns] = policy.observation_std[actor.spec.columns]
-    moved = policy._changed(spec=spec, frames=frames if frames and frames.changes_rows else None)
+    moved = policy._changed()
+    moved._actor, moved._std = on_rows_of(policy._actor, policy._std, space, only_parts(space, policy._keys))
     moved._observe(space)
-    return moved.with_observation_stats(mean, std, clip=None if math.isinf(actor.scaling.clip) else actor.scaling.clip)
+    return moved
 
 
 def narrowed(policy: Policy) -> Policy:
@@ -481,25 +431,12 @@ def _advisor_to_tree(guide: object) -> Tree | None:
 
 def architecture_of(policy: Policy) -> Tree:
     """The arguments that build a policy like this one."""
-    spec = actor_of(policy).spec
-    frames = actor_of(policy).frames
-    encoder = spec.encoder
-    return {
-        "hidden": spec.hidden,
-        "activation": spec.activation,
-        "layer_norm": spec.layer_norm,
-        "guided": actor_of(policy).extend is not None,
+    actor = policy._actor
+    return vars(Body.of(actor)) | {
+        "guided": actor.extend is not None,
         "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
-        "initial_log_std": 0.0 if spec.log_stds else None,
+        "initial_log_std": 0.0 if actor.spec.log_stds else None,
         "clip_actions": policy.clip_actions,
-        "recurrent": spec.recurrent,
-        "recurrent_size": spec.recurrent_size or DEFAULT_RECURRENT_SIZE,
-        "convolutions": encoder and encoder.convolutions,
-        "image_size": frames.size if frames and frames.resizes else None,
-        "frame_stack": frames.count if frames else 1,
-        "join_after": encoder.join_after if encoder else 0,
-        "value_head": spec.value_head,
-        "network": spec.torso,
         "keys": policy._keys,
     }
 

@@ -18,9 +18,10 @@ from fastrl.envs.source import MAX_ENVS
 from fastrl.graphs.runner import RUNNERS
 from fastrl.networks.encoder import Convolutions, check_convolutions
 from fastrl.networks.spec import ACTIVATIONS, CELLS, check_hidden
+from fastrl.policies.body import DEFAULT_RECURRENT_SIZE
 from fastrl.policies.heads import SQUASHED_HEADS, is_binned
 from fastrl.policies.images import check_image_size
-from fastrl.policies.policy import DEFAULT_RECURRENT_SIZE, Policy, check_keys
+from fastrl.policies.policy import Policy, check_keys
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
 

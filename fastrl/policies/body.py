@@ -1,0 +1,89 @@
+"""The arguments of a policy that shape its network: from them to a spec, and back."""
+
+import dataclasses
+import warnings
+
+from gymnasium import Space
+
+from fastrl._base import checks
+from fastrl.envs.spaces import ObservationCodec
+from fastrl.networks.encoder import Convolutions
+from fastrl.networks.own import NetworkFunction, check_network, joint_layers, torso_of
+from fastrl.networks.spec import ACTIVATIONS, CELLS, NetworkSpec, check_hidden
+from fastrl.networks.torso import Torso
+from fastrl.policies.actor import Actor
+from fastrl.policies.images import Frames, has_one_image, image_parts
+from fastrl.policies.inputs import parts_of
+
+DEFAULT_HIDDEN = (64, 64)
+DEFAULT_RECURRENT_SIZE = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Body:
+    """As `Policy` takes them, and as files store them. `build` checks them."""
+
+    hidden: tuple[int, ...]
+    activation: str
+    layer_norm: bool
+    recurrent: str | None
+    recurrent_size: int
+    convolutions: str | Convolutions | None
+    image_size: tuple[int, int] | None
+    frame_stack: int
+    join_after: int
+    value_head: bool
+    network: NetworkFunction | Torso | None
+
+    @classmethod
+    def of(cls, actor: Actor) -> "Body":
+        spec = actor.spec
+        frames = actor.frames
+        encoder = spec.encoder
+        return cls(
+            hidden=spec.hidden,
+            activation=spec.activation,
+            layer_norm=spec.layer_norm,
+            recurrent=spec.recurrent,
+            recurrent_size=spec.recurrent_size or DEFAULT_RECURRENT_SIZE,
+            convolutions=encoder.convolutions if encoder else None,
+            image_size=frames.size if frames and frames.resizes else None,
+            frame_stack=frames.count if frames else 1,
+            join_after=encoder.join_after if encoder else 0,
+            value_head=spec.value_head,
+            network=spec.torso,
+        )
+
+    def build(self, space: Space, outputs: int, log_stds: int, advice: int) -> tuple[NetworkSpec, Frames | None]:
+        """For observations of that space, followed by that many inputs of an expert's `advice`."""
+        convolutions = self.convolutions
+        if self.network is not None and convolutions is None and has_one_image(space):
+            convolutions = ()
+        frames, encoder = image_parts(space, convolutions, self.image_size, self.frame_stack, self.join_after)
+        if advice and (encoder or self.recurrent):
+            raise ValueError("an expert cannot be combined with a recurrent or an image policy")
+        inputs = frames.inputs if frames else ObservationCodec(space).size + advice
+        units = checks.integer("recurrent_size", self.recurrent_size, 1)
+        sizes = check_hidden("hidden", self.hidden)
+        torso = None if self.network is None else check_network("network", self.network)
+        if torso is not None and not isinstance(torso, Torso):
+            torso = torso_of("network", torso, parts_of(space, encoder.image if encoder else None))
+            if sizes not in ((), DEFAULT_HIDDEN):
+                warnings.warn("hidden does nothing beside network", stacklevel=3)
+            sizes = ()
+        if torso is not None:
+            sizes = sizes or joint_layers(torso, inputs)
+        spec = NetworkSpec(
+            inputs,
+            sizes,
+            outputs + checks.boolean("value_head", self.value_head),
+            checks.choice("activation", self.activation, ACTIVATIONS),
+            log_stds,
+            checks.boolean("layer_norm", self.layer_norm),
+            encoder,
+            None if self.recurrent is None else checks.choice("recurrent", self.recurrent, CELLS),
+            0 if self.recurrent is None else units,
+            bool(self.value_head),
+            torso,
+        )
+        return spec, frames
