@@ -19,8 +19,10 @@ from fastrl.training.agent import Agent
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import setting
 from fastrl.training.off_policy import OffPolicyLoop
-from fastrl.training.replay import Replay, Sample, WindowSettings
+from fastrl.training.replay import Replay
+from fastrl.training.replay_settings import WindowSettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
 from fastrl.updates.inputs import Inputs, inputs_of

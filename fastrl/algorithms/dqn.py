@@ -29,8 +29,10 @@ from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.parts import Group
-from fastrl.training.replay import OffPolicySettings, Replay, Sample, WindowSettings
+from fastrl.training.replay import Replay
+from fastrl.training.replay_settings import OffPolicySettings, WindowSettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.training.valuation import Valuer
 from fastrl.training.windows import Remembering
 from fastrl.updates.adam import AdamScalars, AdamState

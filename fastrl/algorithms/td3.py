@@ -14,8 +14,8 @@ from fastrl.training.actor_critic import ActorAndCritics
 from fastrl.training.agent import Agent
 from fastrl.training.fields import setting
 from fastrl.training.offline import OfflineSettings, cloning_error, with_cloning_coef
-from fastrl.training.replay import Sample
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.updates.actor_critic import ActorCritic, ActorCriticScalars
 from fastrl.updates.adam import AdamState
 from fastrl.updates.inputs import Inputs, inputs_of

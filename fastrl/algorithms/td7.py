@@ -30,8 +30,10 @@ from fastrl.training.fields import same_as, setting
 from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
 from fastrl.training.offline import OfflineSettings, cloning_error, with_cloning_coef
-from fastrl.training.replay import OffPolicySettings, Replay, Sample
+from fastrl.training.replay import Replay
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.training.valuation import Valuer
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of

@@ -14,8 +14,8 @@ from fastrl.storage.checkpoints import interpreting, read_checkpoint
 from fastrl.training import fields as f
 from fastrl.training.agent import Agent
 from fastrl.training.fields import setting
-from fastrl.training.replay import Sample
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.updates.transitions import Transitions
 
 

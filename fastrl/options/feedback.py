@@ -26,8 +26,10 @@ from fastrl.training import fields as f
 from fastrl.training.fields import setting
 from fastrl.training.nets import Nets
 from fastrl.training.parts import Group
-from fastrl.training.replay import OffPolicySettings, Sample, observation_field
+from fastrl.training.replay import observation_field
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.updates.adam import AdamScalars, AdamState
 from fastrl.updates.losses import Loss, gradient_of
 from fastrl.updates.transitions import ADAM_EPSILON, Minibatches, Transitions, at_actions

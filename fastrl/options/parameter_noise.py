@@ -12,8 +12,8 @@ from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.exploration import Explorer
 from fastrl.training.fields import setting
-from fastrl.training.replay import Cycle, Sample
 from fastrl.training.run import Run
+from fastrl.training.samples import Cycle, Sample
 
 ADAPTATION = 1.01
 # Where no perturbation can reach the target, the deviation must not grow until the network overflows.

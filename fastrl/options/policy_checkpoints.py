@@ -11,7 +11,7 @@ from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
-from fastrl.training.replay import OffPolicySettings
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
 
 # Stands for infinity, which a file does not hold.

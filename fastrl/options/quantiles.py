@@ -14,7 +14,7 @@ from fastrl.networks.forward import unflatten
 from fastrl.networks.spec import NetworkSpec
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
-from fastrl.training.replay import OffPolicySettings
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.updates.adam import AdamState
 from fastrl.updates.inputs import Inputs, inputs_of
 from fastrl.updates.losses import Loss, gradient_of

@@ -23,8 +23,9 @@ from fastrl.training.agent import Agent
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.nets import Nets
 from fastrl.training.off_policy import OffPolicyLoop
-from fastrl.training.replay import Replay, Sample
+from fastrl.training.replay import Replay
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 
 CRITIC_GAIN = 0.1
 _LOGGED = r"iteration|steps|updates|episodes|seconds|steps_per_second|learning_rate|epsilon|errors|latest_return"

@@ -19,7 +19,7 @@ from fastrl.training.actor_critic import ActorCriticSettings
 from fastrl.training.agent import Agent
 from fastrl.training.fields import same_as
 from fastrl.training.own_code import ValueNetworkSettings
-from fastrl.training.replay import OffPolicySettings
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.settings import ValueKeySettings
 
 # Those of fastrl's own settings that do nothing unless the user's step reads them.

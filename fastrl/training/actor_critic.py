@@ -22,8 +22,9 @@ from fastrl.training import fields as f
 from fastrl.training.fields import setting
 from fastrl.training.nets import Nets, StateT
 from fastrl.training.own_code import ValueNetworkSettings
-from fastrl.training.replay import OffPolicySettings, Sample
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Sample
 from fastrl.training.settings import ValueKeySettings
 from fastrl.training.valuation import Valuer
 from fastrl.training.windows import Remembering

@@ -21,8 +21,10 @@ from fastrl.policies.actor import Actor
 from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.storage.episodes import Ended
 from fastrl.training.exploration import Explorer
-from fastrl.training.replay import COLUMNS, Cycle, OffPolicySettings, Replay, Sample, observation_field
+from fastrl.training.replay import COLUMNS, Replay, observation_field
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Cycle, Sample
 from fastrl.updates.transitions import Minibatches, OnTransitions
 
 # Of a burst's minibatches, which should stay in the cache.

@@ -10,7 +10,8 @@ from fastrl._ext.rollout import Batch
 from fastrl.storage.demonstrations.endings import END_FLAGS, TIMED_OUT, any_flag, at_ends, lengths_between, terminations
 from fastrl.storage.demonstrations.steps import MASKS, NEXT_MASKS, SUCCESSORS, Demonstrations
 from fastrl.training import demonstrations as demos
-from fastrl.training.replay import OffPolicySettings, Replay, observation_field
+from fastrl.training.replay import Replay, observation_field
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
 
 # Of the observations that are stored at a time.

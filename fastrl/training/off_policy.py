@@ -10,8 +10,10 @@ from fastrl.graphs.seam import Outputs
 from fastrl.training.bursts import Bursts
 from fastrl.training.logged_steps import Prefill
 from fastrl.training.offline import OfflineSettings
-from fastrl.training.replay import Cycle, OffPolicySettings, Replay, Sample
+from fastrl.training.replay import Replay
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
+from fastrl.training.samples import Cycle, Sample
 
 
 class Pacer(Protocol):

@@ -8,7 +8,7 @@ from fastrl._base.schedules import Schedule
 from fastrl.graphs.library import Tensor, tf
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
-from fastrl.training.replay import Sample
+from fastrl.training.samples import Sample
 from fastrl.updates.transitions import Minibatches, Transitions
 
 # What only matters while an agent plays.

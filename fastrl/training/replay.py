@@ -1,17 +1,14 @@
 """The replay buffer of the off-policy algorithms: filling it, and drawing each iteration's minibatches."""
 
 import collections
-import dataclasses
-import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastrl._base import checks
-from fastrl._base.schedules import Numbers, Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import TransitionBuffer
@@ -20,33 +17,17 @@ from fastrl.arrays.replay.ring import refresh_largest_priority
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.graphs.seam import Outputs
-from fastrl.policies.actor import Actor
 from fastrl.rollouts.engines import Engine
-from fastrl.training import fields as f
-from fastrl.training.baselines import FittingSettings
-from fastrl.training.demonstrations import DemonstrationSettings
 from fastrl.training.exploration import Explorer
-from fastrl.training.fields import same_as, setting
 from fastrl.training.hindsight import count_reached_goals, goals_of, kept_info
-from fastrl.training.own_code import LossTermSettings, NetworkSettings
+from fastrl.training.replay_settings import OffPolicySettings, WindowSettings
 from fastrl.training.run import Rollout, Run
-from fastrl.training.settings import (
-    GradientSettings,
-    GrowthSettings,
-    HindsightSettings,
-    ImageSettings,
-    KeySettings,
-    MemorySettings,
-    RunSettings,
-    SamplingSettings,
-)
+from fastrl.training.samples import Cycle, Sample
 from fastrl.training.windows import Remembering, WindowBuffer, WindowShape
-from fastrl.updates.loss_terms import Terms
 from fastrl.updates.transitions import Minibatches
 
 PRIORITY_FLOOR = 1e-6
 BYTES_PER_SAMPLE = 2**26
-MAX_UNROLLED = 1000
 # Of a batch, in the order of a burst's Window.
 _WINDOW_FIELDS = (
     *("observations", "samples", "rewards", "next_observations"),
@@ -64,178 +45,6 @@ COLUMNS = {
     "mask": "masks",
     **{name: name for name in ("starts", "memories", "shares", "return_lengths")},
 }
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(
-    HindsightSettings,
-    DemonstrationSettings,
-    LossTermSettings,
-    KeySettings,
-    NetworkSettings,
-    GrowthSettings,
-    ImageSettings,
-    GradientSettings,
-    RunSettings,
-):
-    """What every algorithm with a replay buffer has."""
-
-    total_steps: int = same_as(RunSettings, "total_steps", 100_000)
-    num_envs: int = same_as(RunSettings, "num_envs", 1)
-    activation: str = same_as(RunSettings, "activation", "relu")
-    observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
-    min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
-    learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 1e-3)
-    layer_norm: bool = same_as(SamplingSettings, "layer_norm")
-    buffer_size: int | None = setting(
-        1_000_000, f.optional(f.count), "Steps that the replay buffer keeps; none means all."
-    )
-    learning_starts: int = setting(
-        1000, checks.integer, "Steps of random actions before the first update.", change=f.ANY_TIME, is_step=True
-    )
-    train_every: int = setting(
-        64, f.count, "Steps, summed over environments, between runs of updates.", change=f.ANY_TIME
-    )
-    gradient_steps: int = setting(64, f.repeats, "Updates in each run.", change=f.ANY_TIME)
-    batch_size: int = setting(128, f.count, "Transitions in each update.", change=f.ANY_TIME)
-    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ANY_TIME)
-    n_step: int = setting(1, f.repeats, "Rewards summed before the target network takes over.", change=f.ANY_TIME)
-    tau: float = setting(
-        0.01, functools.partial(f.positive, maximum=1), "How far a target network moves at a time.", change=f.ANY_TIME
-    )
-    max_grad_norm: float | None = setting(
-        None, f.optional(f.positive), "Limit on each network's gradient norm.", change=f.ANY_TIME
-    )
-    prioritized_replay: bool = setting(False, f.flag, "Replay transitions with large errors more often.")
-    priority_alpha: float = setting(
-        0.6, f.fraction, "Exponent of the errors in the replay probabilities.", needs=f.when("prioritized_replay")
-    )
-    priority_beta: Schedule = setting(
-        "linear:0.4,1",
-        f.share_schedule,
-        "How fully weights undo the replay's bias.",
-        needs=f.when("prioritized_replay"),
-        change=f.ANY_TIME,
-    )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WindowSettings(MemorySettings):
-    """For recurrent networks that learn from a replay buffer."""
-
-    burn_in: int | None = setting(
-        None,
-        f.optional(functools.partial(checks.integer, maximum=MAX_UNROLLED)),
-        "Steps that refresh a stored memory before each sequence; none means half of sequence_length.",
-        needs=f.when("recurrent"),
-        change=f.ON_LOAD,
-    )
-
-    def check_together(self) -> None:
-        if self.recurrent and isinstance(self, OffPolicySettings):
-            checks.integer("n_step, with recurrent,", self.n_step, 1, MAX_UNROLLED)
-
-    def check_change(self, changes: Mapping[str, object]) -> None:
-        if self.recurrent and isinstance(self, OffPolicySettings) and changes.get("n_step", self.n_step) != self.n_step:
-            raise ValueError("with recurrent, n_step is fixed once a run has begun, since it shapes the replay")
-
-
-class Cycle:
-    """One iteration's steps, and the metrics of the updates that follow them. In a burst, each number is an array."""
-
-    def __init__(self, run: Run[OffPolicySettings], start: int | np.ndarray) -> None:
-        self.start = start
-        self.end = start
-        self.learning_rate = run.scheduled_at(run.settings.learning_rate, start)
-        # The run's own metrics, where they change within the cycle.
-        self.counters: Mapping[str, Numbers] = {}
-        self._term_names = run.terms.metric_names if run.terms else []
-        self._recorded: dict[str, list[Numbers]] = {}
-
-    def record(self, outputs: Mapping[str, Numbers]) -> None:
-        """Each has a value for every update, or one for all."""
-        for name, values in outputs.items():
-            if isinstance(self.start, np.ndarray):
-                mean = np.ascontiguousarray(values).reshape(len(self.start), -1).mean(axis=1).astype(float)
-            else:
-                mean = float(np.mean(values))
-            self._recorded.setdefault(name, []).append(mean)
-
-    def means(self, *names: str) -> dict[str, Numbers]:
-        """Those of any loss terms follow. NaN for those that nothing has recorded."""
-        recorded = {name: self._recorded.get(name, [math.nan]) for name in (*names, *self._term_names)}
-        return {**self.counters, **{name: sum(values) / len(values) for name, values in recorded.items()}}
-
-
-def _by_window(starts: np.ndarray) -> np.ndarray:
-    """The order that puts interleaved windows one after another."""
-    return np.arange(starts.size).reshape(starts.shape).T.ravel()
-
-
-@dataclasses.dataclass(eq=False)
-class Sample:
-    """What a run of updates needs, or in a burst several runs."""
-
-    run: Run
-    minibatches: Minibatches
-    positions: np.ndarray  # update i stands for the environment steps from positions[i] to positions[i + 1]
-    cycle: Cycle
-    updates_before: list[int]  # each run of updates
-    indices: np.ndarray | None = None  # where priorities are kept
-    masks: np.ndarray | None = None  # the actions that each observation allowed
-
-    @property
-    def learning_rate(self) -> Numbers:
-        return self.cycle.learning_rate
-
-    def scheduled(self, schedule: Schedule) -> Numbers:
-        is_burst = isinstance(self.cycle.start, np.ndarray)
-        return self.run.scheduled_at(schedule, self.cycle.start if is_burst else self.positions[0])
-
-    @functools.cached_property
-    def rng(self) -> np.random.Generator:
-        """Of the first run of updates."""
-        return self.run.rng("updates", self.updates_before[0])
-
-    def outputs(self, index: int, actor: Actor, weights: np.ndarray) -> np.ndarray:
-        """Of the actor with those weights, for the observations of that minibatch."""
-        columns = self.minibatches.columns
-        rows = columns["observations"][index]
-        if not actor.spec.recurrent:
-            return actor.spec.predict(weights, actor.scaling, rows, 1)
-        starts = columns["starts"][index]
-        by_window = _by_window(starts)
-        memories = columns["memories"][index, by_window, 0]
-        return actor.spec.trace(weights, actor.scaling, rows[by_window], 1, memories, ~starts.T.ravel()).outputs
-
-    def allowed(self, index: int) -> np.ndarray | None:
-        """Any masks of that minibatch, in the order of its `outputs`."""
-        if self.masks is None:
-            return None
-        starts = self.minibatches.columns.get("starts")
-        return self.masks[index] if starts is None else self.masks[index, _by_window(starts[index])]
-
-    def with_terms(self, terms: Terms) -> "Sample":
-        """With the user's loss terms, and the columns that they need, in its minibatches."""
-        minibatches = self.minibatches
-        runs = len(self.updates_before)
-        each = minibatches.length // runs
-        weights = self.run.term_weights(np.atleast_1d(self.cycle.start))
-        columns = {"term_weights": weights.repeat(each, axis=0)}
-        if "term_noise" in terms.columns:
-            shape = each, *minibatches.columns["observations"].shape[1:]
-            rngs = (self.run.rng("term noise", before) for before in self.updates_before)
-            columns["term_noise"] = np.concatenate([rng.standard_normal(shape, np.float32) for rng in rngs])
-        return dataclasses.replace(
-            self, minibatches=dataclasses.replace(minibatches.with_columns(**columns), terms=terms)
-        )
-
-    def action_noise(self, count: int) -> np.ndarray:
-        """That many standard normal arrays, each shaped like the minibatches' actions."""
-        rngs = [self.rng, *(self.run.rng("updates", before) for before in self.updates_before[1:])]
-        length, *shape = self.minibatches.columns["actions"].shape
-        draws = [rng.standard_normal((count, length // len(rngs), *shape), np.float32) for rng in rngs]
-        return np.concatenate(draws, axis=1)
 
 
 class Unfinished:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.training import logged_steps
-from fastrl.training.replay import OffPolicySettings
+from fastrl.training.replay_settings import OffPolicySettings
 from tests.algorithms.off_policy import stored
 from tests.product.agents import RUNS, tiny
 from tests.storage.demonstrations import files
