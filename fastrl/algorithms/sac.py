@@ -160,19 +160,19 @@ class SAC(Agent[SACSettings]):
     step = q_queries.step
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
-    _new_learner = SACLearner
-    _takes_discrete_actions = True
+    learner_class = SACLearner
+    takes_discrete_actions = True
 
     def build(self, run: Run[SACSettings]) -> None:
         guided = expert.has_expert(run)
         engine = run.open_engine(stepped=guided)
         name = type(self).__name__
-        if self._takes_discrete_actions and not isinstance(engine.spaces[1], spaces.Box):
+        if self.takes_discrete_actions and not isinstance(engine.spaces[1], spaces.Box):
             run.start(discrete_sac.softmax_policy(run, name))
             self.learner: SACLearner = DiscreteSACLearner(run)
         else:
             run.start(expert.with_any_expert(run, squashed_policy(run, name, "tanh_gaussian", guided)))
-            self.learner = self._new_learner(run)
+            self.learner = self.learner_class(run)
         self.networks = self.learner.networks
         self.estimate_q = self.networks.q
         # After the warm-up, the policy's own randomness explores.

@@ -1,6 +1,7 @@
 """TD3 with learned embeddings, prioritised replay and policy checkpoints (Fujimoto et al. 2023, arXiv 2306.02451)."""
 
 import dataclasses
+import warnings
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.player.rows import RowProgram
 from fastrl.graphs.seam import Outputs
 from fastrl.networks.embeddings import EmbeddingNetworks, uniform_weights
-from fastrl.networks.spec import check_hidden
+from fastrl.networks.spec import NetworkSpec, check_hidden
 from fastrl.networks.torso import Torso
 from fastrl.options.policy_checkpoints import PolicyCheckpoints, PolicyCheckpointSettings
 from fastrl.policies.actor import Actor
@@ -200,6 +201,17 @@ class TD7Step:
         return TD7State(actor, critics, encoders, *moved), metrics
 
 
+def _require_same_encoder(initial: Policy, own: NetworkSpec) -> None:
+    """A policy does not name the settings that shaped its encoder, so they must be given again."""
+    torso = actor_of(initial).spec.torso
+    shapes = dict(torso.shapes) if torso else {}
+    if "encoder/out/w" not in shapes:
+        raise ValueError("TD7's policy holds an encoder, so initial_policy must come from TD7 too")
+    *hidden, size = (shape[1] for name, shape in shapes.items() if name.startswith("encoder/") and name.endswith("/w"))
+    if (tuple(hidden), size) != (own.hidden, own.outputs):
+        raise ValueError(f"initial_policy needs embedding_size={size} and encoder_hidden={tuple(hidden)}, as it had")
+
+
 def _new_policy(run: Run[TD7Settings], program: RowProgram | None) -> tuple[Policy, EmbeddingNetworks]:
     """It holds a fixed state encoder beside the actor."""
     settings = run.settings
@@ -210,6 +222,8 @@ def _new_policy(run: Run[TD7Settings], program: RowProgram | None) -> tuple[Poli
         settings.hidden if settings.encoder_hidden is None else settings.encoder_hidden,
         settings.hidden if settings.value_hidden is None else settings.value_hidden,
     )
+    if run.initial_policy:
+        _require_same_encoder(run.initial_policy, model.state_encoder)
     architecture = architecture_of(plain)
     architecture["network"] = model.torso(program)
     policy = Policy(*run.envs.spaces, **architecture)
@@ -312,10 +326,22 @@ class TD7(Agent[TD7Settings]):
 
     def iterate(self, run: Run[TD7Settings]) -> dict[str, Numbers]:
         cycle = self.loop.iterate()
+        self._warn_if_only_warmed_up(int(cycle.start))
         metrics = cycle.means("value_loss", "policy_loss", "encoder_loss", "q_mean")
         if self.checkpoints:
             metrics["checkpoint_return"] = self.checkpoints.best_return
         return metrics | {"learning_rate": cycle.learning_rate}
+
+    def _warn_if_only_warmed_up(self, steps_before: int) -> None:
+        """The default is longer than many a first try. A learning_starts that the user chose is warned of earlier."""
+        settings = self.settings
+        is_default = settings.learning_starts == TD7Settings.learning_starts
+        if is_default and not self.updates and steps_before < settings.total_steps <= self.steps:
+            warnings.warn(
+                f"the run of {settings.total_steps:,} steps has ended without an update, since TD7's learning_starts"
+                f" is {settings.learning_starts:,} by default; lower that, or train for longer",
+                stacklevel=5,
+            )
 
     def _publish(self) -> None:
         self.run.weights = self.learner.acting_weights()

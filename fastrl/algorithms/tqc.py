@@ -70,10 +70,11 @@ class TQCStep(SACStep):
         return Loss.of(loss, value_loss=loss, q_mean=batch.mean(q), errors=errors)
 
 
-def _learner(run: Run[TQCSettings]) -> SACLearner:
-    settings = run.settings
-    step = functools.partial(TQCStep, dropped=settings.num_critics * settings.dropped_quantiles)
-    return SACLearner(run, step, settings.num_critics, settings.quantiles)
+class TQCLearner(SACLearner):
+    def __init__(self, run: Run[TQCSettings]) -> None:
+        settings = run.settings
+        step = functools.partial(TQCStep, dropped=settings.num_critics * settings.dropped_quantiles)
+        super().__init__(run, step, settings.num_critics, settings.quantiles)
 
 
 class TQC(Agent[TQCSettings]):
@@ -88,7 +89,7 @@ class TQC(Agent[TQCSettings]):
     q_values = q_queries.q_values
     clone_behavior = pretraining.clone_behavior
     # All but the learner is SAC's.
-    _new_learner = staticmethod(_learner)
-    _takes_discrete_actions = False
+    learner_class = TQCLearner
+    takes_discrete_actions = False
     build = SAC.build
     iterate = SAC.iterate

@@ -34,7 +34,7 @@ def commands(modules: tuple[str, ...]) -> None:
 @commands.command("list")
 def list_command() -> None:
     """Show the algorithms, their presets and the compiled environments."""
-    click.echo("Algorithms, with the environments that have presets:")
+    click.echo("Algorithms and their presets (an environment's own applies by itself; --preset-name takes any):")
     for name in KNOWN:
         click.echo(f"  {name:9} {', '.join(presets_of(name))}".rstrip())
     click.echo("Compiled environments (any other Gymnasium id runs in Python):")

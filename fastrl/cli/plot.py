@@ -14,6 +14,8 @@ from fastrl.runs.metrics_file import read_metrics
 from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
 
 _USUAL = ("latest_return", "episode_return", "success_rate")
+# For runs that learn from demonstrations alone, and so have no training episodes.
+_WITHOUT_EPISODES = ("eval_return", "eval_success_rate", "cloning_loss", "validation_loss", "value_loss")
 
 
 def _series(columns: dict[str, np.ndarray], x: str, metric: str, smooth: int | None) -> Series:
@@ -22,15 +24,20 @@ def _series(columns: dict[str, np.ndarray], x: str, metric: str, smooth: int | N
     return series_of(columns["steps"], columns[x], columns[metric], smooth or 1)
 
 
+def _usual_metrics(tables: Sequence[dict[str, np.ndarray]]) -> list[str]:
+    given = {name for columns in tables for name, column in columns.items() if np.isfinite(column).any()}
+    if given.isdisjoint(_USUAL) and not given.isdisjoint(_WITHOUT_EPISODES):
+        return [name for name in _WITHOUT_EPISODES if name in given]
+    return [name for name in _USUAL if name in given or name == "episode_return"]
+
+
 def _panels(
     groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int | None, band: str
 ) -> dict[str, dict[int, Curve]]:
     """A run that lacks a metric is left out of its panel, since algorithms log different things."""
-    wanted = ["steps", "episodes", x, *(metrics or _USUAL)]
+    wanted = ["steps", "episodes", x, *(metrics or _USUAL + _WITHOUT_EPISODES)]
     tables = {file: read_metrics(file, wanted) for group in groups for file in group.files}
-    if not metrics:
-        given = {name for name in _USUAL for columns, _ in tables.values() if np.isfinite(columns[name]).any()}
-        metrics = [name for name in _USUAL if name in given or name == "episode_return"]
+    metrics = metrics or _usual_metrics([columns for columns, _ in tables.values()])
     if logged := [name for _, names in tables.values() for name in names]:
         for name in (x, *metrics):
             checks.choice("metric", name.strip(), logged)
@@ -55,7 +62,7 @@ def _panels(
     "--metric",
     "metrics",
     multiple=True,
-    show_default="latest_return, episode_return, and any success_rate",
+    show_default="latest_return, episode_return and any success_rate; without episodes, eval_return and losses",
     help="A column of metrics.csv. Repeat it for more panels.",
 )
 @click.option("--x", default="steps", show_default=True, help="The column along the bottom, such as seconds.")

@@ -125,5 +125,6 @@ class PolicyCheckpoints:
         return dataclasses.asdict(self._progress)
 
     def load_state_dict(self, state: Tree) -> None:
+        checks.fits_in_memory("the assessment's owed_steps", 8 * state["owed_steps"])
         self._progress = _Progress(**state)
         self._is_over = False

@@ -66,6 +66,13 @@ def test_the_offline_preset_goes_before_the_ids_own():
     assert presets == ["Pendulum-v1/offline", "Pendulum-v1"]
 
 
+def test_the_papers_preset_learns_from_a_file(tmp_path):
+    aimless().save(path := tmp_path / "steps.h5")
+    agent = iterate(fastrl.TD3(aim(), demonstrations=path, preset="offline", gradient_steps=3), 1)
+    assert (agent.offline, agent.hidden, agent.steps, agent.updates) == (True, (256, 256), 3, 3)
+    assert np.isfinite(agent.history[-1]["value_loss"])
+
+
 def test_the_gradient_of_td7s_actor():
     model = test_td7.MODEL
     weights, rows = test_td7.problem()

@@ -215,6 +215,28 @@ def test_it_goes_on_from_a_policy_of_its_own():
     assert_array_equal(second.learner.acting_weights(), first.policy.weights)
 
 
+def test_an_initial_policy_that_does_not_fit_says_what_would():
+    with pytest.raises(ValueError, match=r"needs embedding_size=6 and encoder_hidden=\(8,\)"):
+        fastrl.TD7("Pendulum-v1", initial_policy=small().policy)
+    with pytest.raises(ValueError, match="must come from TD7"):
+        fastrl.TD7("Pendulum-v1", initial_policy=fastrl.TD3("Pendulum-v1").policy)
+
+
+def test_a_run_that_ends_within_the_default_warm_up_gets_a_warning():
+    settings = {name: value for name, value in SMALL.items() if name != "learning_starts"}
+    with pytest.warns(UserWarning, match="100 steps has ended without an update.*25,000 by default") as caught:
+        fastrl.TD7("Pendulum-v1", **settings).learn(100).learn(50)
+    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
+
+
+def test_a_stored_debt_of_updates_that_no_run_could_pay_is_refused():
+    agent = small()
+    state = agent.state_dict()
+    state["learner"]["assessment"]["owed_steps"] = 10**15
+    with pytest.raises(ValueError, match="owed_steps"):
+        agent.load_state_dict(state)
+
+
 def test_a_warm_run_and_its_resume_import_no_tensorflow(run_python, tmp_path):
     small().learn(100)  # Its programs are now on disk.
     script = f"""

@@ -89,6 +89,13 @@ def test_a_plot_compares_runs_and_keeps_users_text(cli):
     assert {f"{name} (2 seeds)", "other", r"50% 学習\x07", "episode_return", "eval_return"} <= texts
 
 
+def test_a_run_without_episodes_shows_its_evaluations_and_losses(cli):
+    pytest.importorskip("matplotlib")
+    write_run("run", "iteration,steps,episode_return,eval_return,validation_loss\n1,100,,,0.5\n2,200,,7,0.25\n")
+    expected = "run: eval_return 7 at 200 steps\nrun: validation_loss 0.25 at 200 steps\nsaved c.svg\n"
+    assert cli("plot run --out c.svg") == (0, expected, "")
+
+
 def test_the_band_is_in_the_picture(cli):
     image = pytest.importorskip("matplotlib.image")
 

@@ -16,7 +16,7 @@ import fastrl
 from fastrl._base.treefile import FORMAT_VERSION, read_tree
 from fastrl.algorithms.catalog import ALGORITHMS
 from tests.networks import own_networks as own
-from tests.product.agents import tiny
+from tests.product.agents import VARIANTS, tiny
 from tests.promises.stored import check_shipped
 from tests.training.support import iterate
 
@@ -28,6 +28,10 @@ LATER_AGENTS = {
     "tqc": {},
     "pqn": {},
     "bc": {},
+    "dqn-hindsight": {},
+    "dqn-quantiles-memory": {},
+    "sac-discrete": {},
+    "td3-offline": {},
     "dqn-unlimited": {"buffer_size": None, "dueling": True},
     "tenpo-described": {"encoder_recurrent": "gru", "recurrent_size": 2, "task_descriptions": ["go east", "north"]},
 }
@@ -81,7 +85,7 @@ def write(name, path):
             iterate(tiny("es", eval_every=1, eval_episodes=1), 2, out=run)
             shutil.copy(Path(run, "best.h5"), path)
     else:
-        agent = iterate(tiny(name.partition("-")[0], **LATER_AGENTS.get(name, {})), 2)
+        agent = iterate(tiny(name if name in VARIANTS else name.partition("-")[0], **LATER_AGENTS.get(name, {})), 2)
         agent.save(path)
         facts["next_weights"] = iterate(agent, 1).policy.weights.tolist()
     path.with_suffix(".json").write_text(json.dumps(facts | {"actions": actions_of(fastrl.load_policy(path))}) + "\n")

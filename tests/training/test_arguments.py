@@ -2,12 +2,14 @@
 
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.cli import main
+from fastrl.envs.registry import compiled_ids
 from fastrl.training.fields import declared
 from fastrl.training.settings import presets_of
 from tests.training.support import assert_same_run, iterate, small_es, small_ppo
@@ -62,6 +64,12 @@ def test_no_preset_has_an_idle_setting_or_lacks_its_length(name):
         needs = {key: declared(settings)[key].metadata["needs"] for key in values}
         assert [key for key, need in needs.items() if need and not need.is_met(settings)] == []
         assert "total_steps" in values
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_preset_that_is_named_like_an_id_has_its_environment(name):
+    ids = {preset.partition("/")[0] for preset in presets_of(name) if "-v" in preset and not preset.startswith("ALE/")}
+    assert ids <= gymnasium.registry.keys() | set(compiled_ids())
 
 
 @pytest.mark.parametrize("name", ["learning_starts", "eval_every", "checkpoint_every"])

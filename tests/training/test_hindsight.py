@@ -166,6 +166,24 @@ def test_demonstrations_are_relabelled_too():
         fastrl.DQN(Line(), hindsight_info="toll", **arguments)
 
 
+def test_offline_td3_learns_to_reach_goals_from_aimless_play_only_with_hindsight():
+    env = point_reach()
+    aimless = fastrl.Policy(env.observation_space, env.action_space, hidden=(), action_head="uniform:21")
+    logs = fastrl.record_demonstrations(aimless, "PointReach-v0", episodes=100, deterministic=False)
+
+    def success_rate(hindsight):
+        settings = {"offline": True, "cloning_coef": 0.05, "total_steps": 3000, "threads": 1}
+        agent = fastrl.TD3("PointReach-v0", demonstrations=logs, hindsight=hindsight, **settings).learn()
+        return fastrl.evaluate(agent.policy, "PointReach-v0", episodes=50).success_rate
+
+    assert success_rate("future") > 0.8
+    assert success_rate(None) < 0.3
+
+
+class Watched(Line):
+    observation_space = spaces.Dict({**Line.observation_space, "observation": spaces.Box(0, 255, (6, 6, 1), np.uint8)})
+
+
 class Goalless(gymnasium.Env):
     observation_space = Line.observation_space
     action_space = Line.action_space
@@ -183,6 +201,8 @@ class Lopsided(Line):
         (Goalless(), {}, "method compute_reward"),
         (Lopsided(), {}, "one shape and kind"),
         (dataclasses.replace(BITS, compute_reward=None, compute_terminated=None), {}, "be given compute_reward"),
+        (Watched(), {"frame_stack": 2}, "hindsight cannot be used with images"),
+        (Watched(), {"image_size": (3, 3)}, "hindsight cannot be used with images"),
         (BITS, {"hindsight": "episode"}, "future"),
         (BITS, {"hindsight_info": "toll"}, "takes no info"),
         (BITS, {"policy_keys": ["observation"]}, "policy_keys must have that part"),
