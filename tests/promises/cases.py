@@ -18,6 +18,8 @@ from fastrl.rewards import RewardSource
 VECTOR = spaces.Box(-1, 1, (3,))
 IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 IMAGE_AND_VECTOR = spaces.Dict(image=IMAGE, place=VECTOR)
+# The first release read 4 channels here, divided them by 255, and took the heights for a plain vector.
+BOARD = spaces.Dict(board=spaces.Box(0, 1, (4, 4, 6), np.uint8), heights=spaces.Box(-1, 1, (4, 4)))
 CHOICE = spaces.Discrete(3)
 FORCE = spaces.Box(-1, 2, (2,))
 
@@ -31,7 +33,7 @@ def made_up(space, phase):
     if isinstance(space, spaces.Discrete):
         return space.start + int(phase) % space.n
     wave = np.sin(phase + np.arange(np.prod(space.shape))).reshape(space.shape)
-    return (127 + 127 * wave if space.dtype == np.uint8 else wave).astype(space.dtype)
+    return ((127 + 127 * wave) % (space.high + 1.0) if space.dtype == np.uint8 else wave).astype(space.dtype)
 
 
 class Toy(gymnasium.Env):
@@ -298,6 +300,14 @@ ON_POLICY = {
         | SIGHT
         | {"policies": 2, "diversity_hidden": (4,), "diversity_convolutions": "2:3:2"}
         | {"diversity_last_rewarded": True, "use_env_rewards": False},
+    ),
+    "diverse-board": Case(
+        "Diverse",
+        toy(BOARD, CHOICE),
+        STEPS
+        | SIGHT
+        | {"policies": 2, "diversity_hidden": (4,), "diversity_convolutions": "2:3:2"}
+        | {"diversity_last_rewarded": True, "frame_stack": 2, "activation": "relu"},
     ),
 }
 
