@@ -18,6 +18,7 @@ from fastrl._base.extras import how_to_install
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.threads import thread_count
 from fastrl.arrays import TransitionBuffer
+from fastrl.arrays.replay.stacks import likely_stack, worth_sharing
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import Info, Observation, Options
@@ -248,7 +249,7 @@ def _info_of(env: int, info: Info) -> Info:
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """A `replay_buffer_class` that stores each observation once, Dict observations included.
+    """A `replay_buffer_class` that stores each observation once, and each frame of a stack. It takes Dicts too.
 
     `replay_buffer_kwargs` may hold `n_steps` with its `gamma`, `handle_timeout_termination` and `seed`.
     """
@@ -282,6 +283,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         else:
             self._keys = {"obs": None}
             states = {"obs": (self.obs_shape, observation_space.dtype)}
+        images = {name: shape for name, (shape, dtype) in states.items() if dtype == np.uint8 and len(shape) >= 3}
         self._transitions = TransitionBuffer(
             steps_per_env * n_envs,
             {**states, "action": (self.action_dim, self._maybe_cast_dtype(action_space.dtype))},
@@ -291,6 +293,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             gamma=gamma if n_steps > 1 else 1,
             # Stable-Baselines3 has seeded NumPy's global generator with the model's seed.
             seed=np.random.randint(2**31) if seed is None else seed,  # noqa: NPY002
+            frames={name: worth_sharing([likely_stack(0, shape)], np.uint8) for name, shape in images.items()},
         )
         self._shapes = {name: (n_envs, *field.shape) for name, field in self._transitions.fields.items()}
 

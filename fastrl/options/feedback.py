@@ -26,7 +26,7 @@ from fastrl.training import fields as f
 from fastrl.training.fields import setting
 from fastrl.training.nets import Nets
 from fastrl.training.parts import Group
-from fastrl.training.replay import observation_field
+from fastrl.training.replay_buffers import observation_field, observation_frames
 from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
 from fastrl.training.samples import Sample
@@ -102,7 +102,8 @@ class Feedback:
         self._actions = ActionCodec(run.envs.spaces[1])
         action = (run.actor.action_size,), "f4"
         self._fields: Tree = {"obs": observation_field(run), "action": action, "score": ((), "f4")}
-        ratings = ReplayBuffer(run.settings.buffer_size, self._fields, seed=run.derived_seed("feedback"))
+        seed = run.derived_seed("feedback")
+        ratings = ReplayBuffer(run.settings.buffer_size, self._fields, seed=seed, frames=observation_frames(run))
         self.ratings = run.add(ratings, "feedback")
         weights = run.actor.spec.initial_weights(run.rng("feedback weights"), OUTPUT_GAIN)
         self._nets = nets.add(Nets(run, FeedbackState(AdamState.start(weights))))

@@ -21,7 +21,8 @@ from fastrl.policies.actor import Actor
 from fastrl.rollouts.compiled_engine import CompiledEngine
 from fastrl.storage.episodes import Ended
 from fastrl.training.exploration import Explorer
-from fastrl.training.replay import COLUMNS, Replay, observation_field
+from fastrl.training.replay import COLUMNS, Replay
+from fastrl.training.replay_buffers import observation_field
 from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
 from fastrl.training.samples import Cycle, Sample

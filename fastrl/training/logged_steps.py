@@ -10,7 +10,8 @@ from fastrl._ext.rollout import Batch
 from fastrl.storage.demonstrations.endings import END_FLAGS, TIMED_OUT, any_flag, at_ends, lengths_between, terminations
 from fastrl.storage.demonstrations.steps import MASKS, NEXT_MASKS, SUCCESSORS, Demonstrations
 from fastrl.training import demonstrations as demos
-from fastrl.training.replay import Replay, observation_field
+from fastrl.training.replay import Replay
+from fastrl.training.replay_buffers import observation_field
 from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Run
 
@@ -93,7 +94,7 @@ def logged_steps(run: Run[OffPolicySettings], given: Demonstrations) -> Batch:
             " Demonstrations takes them as extras={'rewards': ...}, and BC and GAIL learn without"
         )
     _require_known_ends(given, run.source.time_limit)
-    count = len(given.actions)
+    count = int(given.lengths.sum())
     rows = demos.rows_for(run, given.observations, count)
     successors, is_known = _successors(run, given, rows)
     terminated = terminations(given.lengths, given.extras, run.source.time_limit)

@@ -6,24 +6,22 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import TransitionBuffer
-from fastrl.arrays.replay.hindsight import Goals, HindsightBuffer
 from fastrl.arrays.replay.ring import refresh_largest_priority
 from fastrl.envs.masks import MaskCodec
-from fastrl.envs.spaces import ObservationCodec
 from fastrl.graphs.seam import Outputs
 from fastrl.rollouts.engines import Engine
 from fastrl.training.exploration import Explorer
 from fastrl.training.hindsight import count_reached_goals, goals_of, kept_info
-from fastrl.training.replay_settings import OffPolicySettings, WindowSettings
+from fastrl.training.replay_buffers import new_buffer
+from fastrl.training.replay_settings import OffPolicySettings
 from fastrl.training.run import Rollout, Run
 from fastrl.training.samples import Cycle, Sample
-from fastrl.training.windows import Remembering, WindowBuffer, WindowShape
+from fastrl.training.windows import Remembering, WindowBuffer
 from fastrl.updates.transitions import Minibatches
 
 PRIORITY_FLOOR = 1e-6
@@ -103,43 +101,6 @@ class WarmUp:
         self.pretrained = state["pretrained"]
 
 
-def observation_field(run: Run) -> tuple[tuple[int], DTypeLike]:
-    """The shape and type of a stored observation. They do not depend on the engine, so a run can resume on either."""
-    dtype = np.float32 if run.actor.extend else ObservationCodec(run.policy.observation_space).dtype
-    return (run.actor.spec.inputs,), dtype
-
-
-def _new_buffer(
-    run: Run[OffPolicySettings], choices: int, remembering: Callable[[], Remembering] | None, goals: Goals | None
-) -> TransitionBuffer | WindowBuffer:
-    settings = run.settings
-    actor = run.actor
-    observation = observation_field(run)
-    action = (actor.action_size,), np.float32
-    if settings.buffer_size:
-        row_bytes = actor.spec.inputs * np.dtype(observation[1]).itemsize + 4 * actor.action_size + 8
-        checks.fits_in_memory(f"buffer_size={settings.buffer_size:,}", row_bytes * settings.buffer_size)
-    shared: Tree = {
-        "num_envs": settings.num_envs,
-        "gamma": settings.gamma,
-        "alpha": settings.priority_alpha if settings.prioritized_replay else None,
-        "seed": run.derived_seed("replay"),
-    }
-    states: Tree = {"obs": observation, **({"mask": ((choices,), bool)} if choices else {})}
-    fields = {**states, "action": action}
-    if remembering:
-        windows = run.settings_of(WindowSettings)
-        length = windows.sequence_length
-        shape = WindowShape(length // 2 if windows.burn_in is None else windows.burn_in, length, settings.n_step)
-        checks.fits_in_memory(f"sequence_length={length:,}", 64 * (actor.spec.inputs + actor.state_size) * length)
-        return WindowBuffer(settings.buffer_size, fields, shape, remembering, **shared)
-    shared |= {"with_next": list(states), "n_step": settings.n_step}
-    if goals and settings.hindsight:
-        share = settings.hindsight_goals / (settings.hindsight_goals + 1)
-        return HindsightBuffer(settings.buffer_size, fields, goals, strategy=settings.hindsight, share=share, **shared)
-    return TransitionBuffer(settings.buffer_size, fields, **shared)
-
-
 class Replay:
     """With recurrent networks, `remembering` gives them."""
 
@@ -156,7 +117,7 @@ class Replay:
         self.explorer = explorer
         self._choices = MaskCodec(run.policy.action_space).size
         self._goals = goals_of(run, engine) if run.settings.hindsight else None
-        self.buffer = _new_buffer(run, self._choices, remembering, self._goals)
+        self.buffer = new_buffer(run, self._choices, remembering, self._goals)
         run.add(self, "replay")
         self.warm_up = run.learned.add(WarmUp(run))
         self.unfinished = run.learned.add(Unfinished(run))

@@ -10,6 +10,7 @@ from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.arrays import PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.arrays.replay.schema import Fields
+from fastrl.arrays.replay.stacks import Frames
 from fastrl.networks.spec import InputScaling, NetworkSpec
 
 # A window's priority is this much its largest error, and otherwise its mean one.
@@ -82,6 +83,7 @@ class WindowBuffer:
         gamma: float,
         alpha: float | None,
         seed: int,
+        frames: Frames | None = None,
     ) -> None:
         self._shape = shape
         self.gamma = gamma
@@ -96,9 +98,9 @@ class WindowBuffer:
         }
         # First observations take rows too.
         capacity = steps and max(steps, shape.length) + max(steps // shape.length, 1)
-        self._rows = ReplayBuffer(capacity, fields, seed=seed)
+        self._rows = ReplayBuffer(capacity, fields, seed=seed, frames=frames)
         if alpha is not None:
-            self._rows = PrioritizedReplayBuffer(capacity, fields, alpha=alpha, seed=seed)
+            self._rows = PrioritizedReplayBuffer(capacity, fields, alpha=alpha, seed=seed, frames=frames)
         self._added = 0
         self._streams = {
             "newest": np.full(num_envs, -1, np.int64),

@@ -73,3 +73,35 @@ def random_steps(rng, steps, envs, width=2, end_rate=0.15, dtype=np.float32):
         "truncated": truncated,
         "valid": np.ones((steps, envs), bool),
     }
+
+
+def stacked_steps(rng, steps, envs, frame_shape, count, axis, end_rate=0.1, padding="zero"):
+    """As `random_steps`, with the latest `count` frames along `axis`. Some terminations have no reset."""
+    record = random_steps(rng, steps, envs, end_rate=end_rate)
+    resets = record["truncated"] | (record["terminated"] & (rng.random((steps, envs)) < 0.5))
+
+    def fresh():
+        frame = rng.integers(256, size=frame_shape, dtype=np.uint8)
+        return [frame * (padding != "zero")] * (count - 1) + [frame]
+
+    latest = [fresh() for _ in range(envs)]
+    before, after = [], []
+    for time, env in np.ndindex(steps, envs):
+        before.append(np.stack(latest[env], axis))
+        latest[env] = [*latest[env][1:], fresh()[-1]]
+        after.append(np.stack(latest[env], axis))
+        if resets[time, env]:
+            latest[env] = fresh()
+    shape = (steps, envs, *before[0].shape)
+    return record | {"obs": np.reshape(before, shape), "next_obs": np.reshape(after, shape)}
+
+
+def distinct_frames(stacks, axis):
+    """Of (n, ...) stacks, whose `axis` does not count the first."""
+    frames = np.moveaxis(stacks, axis + 1, 1)
+    return np.unique(frames.reshape(len(frames) * frames.shape[1], -1), axis=0)
+
+
+def joined_planes(planes, numbers):
+    """Channels-last images from (n, depth) numbers of (count, pixels) planes."""
+    return np.ascontiguousarray(planes[numbers].transpose(0, 2, 1))

@@ -7,15 +7,19 @@ from fastrl._base import checks
 from fastrl.arrays._state import State
 from fastrl.arrays.replay.ring import SAMPLE_NAMES, Ring
 from fastrl.arrays.replay.schema import Batch, Fields, parse_fields
+from fastrl.arrays.replay.stacks import Frames
 
 
 class ReplayBuffer(Ring):
-    """The newest `capacity` rows (None: all) of `fields`, a dict of name: (shape, dtype). Threads may share it."""
+    """The newest `capacity` rows (None: all) of `fields`, a dict of name: (shape, dtype). Threads may share it.
+
+    `frames` names fields that are stacks of frames, each with the axis of those. Equal frames are then stored once.
+    """
 
     _KIND = "ReplayBuffer"
 
-    def __init__(self, capacity: int | None, fields: Fields, *, seed: int = 0) -> None:
-        super().__init__(capacity, parse_fields(fields), seed, None)
+    def __init__(self, capacity: int | None, fields: Fields, *, seed: int = 0, frames: Frames | None = None) -> None:
+        super().__init__(capacity, parse_fields(fields), seed, None, frames)
 
     def add(self, /, **batch: ArrayLike) -> None:
         """Add n rows: every field, with a leading axis of n."""
@@ -38,7 +42,7 @@ class ReplayBuffer(Ring):
     def _append(self, columns: list[np.ndarray], count: int) -> None:
         with self._lock:
             self._make_room(count)
-            self._schema.layout.append(self._rows, self._added, columns, count)
+            self._stored.layout.append(self._rows, self._added, self._packed(self._schema.fields, columns), count)
             self._count_in(count)
 
 
@@ -47,8 +51,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     _KIND = "PrioritizedReplayBuffer"
 
-    def __init__(self, capacity: int | None, fields: Fields, *, alpha: float = 0.6, seed: int = 0) -> None:
-        Ring.__init__(self, capacity, parse_fields(fields, SAMPLE_NAMES), seed, checks.real("alpha", alpha))
+    def __init__(
+        self, capacity: int | None, fields: Fields, *, alpha: float = 0.6, seed: int = 0, frames: Frames | None = None
+    ) -> None:
+        Ring.__init__(self, capacity, parse_fields(fields, SAMPLE_NAMES), seed, checks.real("alpha", alpha), frames)
 
     def sample(self, n: int, *, beta: float = 0.4, batches: int | None = None) -> Batch:
         """Also holds "indices", and "weights": (the least probability in the buffer / the row's) ** beta."""

@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017, arXiv 1707.01495): steps replayed for other goals."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from fastrl.arrays._state import State
 from fastrl.arrays.replay import links
 from fastrl.arrays.replay.memory import Parts
 from fastrl.arrays.replay.schema import Batch, Fields, Schema, parse_fields
+from fastrl.arrays.replay.stacks import Frames
 from fastrl.arrays.replay.transitions import TransitionBuffer
 
 STRATEGIES = ("future", "final")
@@ -51,6 +53,7 @@ class HindsightBuffer(TransitionBuffer):
     """
 
     _CONTENT = (*TransitionBuffer._CONTENT, "waiting")
+    _BATCHES = (*TransitionBuffer._BATCHES, "waiting")
     _waiting: Batch
 
     def __init__(
@@ -67,6 +70,7 @@ class HindsightBuffer(TransitionBuffer):
         gamma: float,
         alpha: float | None,
         seed: int,
+        frames: Frames | None = None,
     ) -> None:
         self._goals = goals
         self._is_final = checks.choice("strategy", strategy, STRATEGIES) == "final"
@@ -77,12 +81,17 @@ class HindsightBuffer(TransitionBuffer):
         # As bits, since an entry that a step did not give is NaN.
         info: Fields = {"info": ((goals.info_size,), np.uint64)} if goals.info_size else {}
         self._notes = {**_NOTE, "reached": reached, **info}
-        self._note_at = Schema(parse_fields(fields)).row_bytes
         following = {f"next_{name}": fields[name] for name in with_next}
         self._given = Schema(parse_fields({**fields, **following, **_ENDING}))
-        self._waits = Schema(self._given.fields | parse_fields({**self._notes, "env": ((), np.int64)}))
         stored = {**fields, **self._notes}
-        super().__init__(capacity, stored, with_next=with_next, n_step=n_step, gamma=gamma, alpha=alpha, seed=seed)
+        super().__init__(
+            capacity, stored, with_next=with_next, n_step=n_step, gamma=gamma, alpha=alpha, seed=seed, frames=frames
+        )
+        self._note_at = self._stored.row_bytes - Schema(parse_fields(self._notes)).row_bytes
+
+    @functools.cached_property
+    def _waits(self) -> Schema:
+        return self._as_stored(Schema(self._given.fields | parse_fields({**self._notes, "env": ((), np.int64)})))
 
     @property
     def num_envs(self) -> int:
@@ -100,6 +109,8 @@ class HindsightBuffer(TransitionBuffer):
             new["info"] = np.asarray(steps["info"], np.float64)[kept].view(np.uint64)
         new |= self._notes_on(new)
         new["env"] = np.nonzero(kept)[1]
+        with self._lock:
+            new = dict(zip(new, self._packed(new, list(new.values())), strict=True))
         waiting = {name: np.concatenate([rows, new[name]]) for name, rows in self._waiting.items()}
         order = np.argsort(waiting["env"], kind="stable")
         self._admit({name: rows[order] for name, rows in waiting.items()}, LONGEST_WAIT)
@@ -162,7 +173,11 @@ class HindsightBuffer(TransitionBuffer):
         is_over = is_last[last_of]
         if is_over.any():
             whole = steps | {"left": last_of - rows, "truncated": is_last}
-            super().add(**{name: column[is_over, None] for name, column in whole.items() if name != "env"})
+            over = {name: column[is_over] for name, column in whole.items()}
+            columns = self._stored.columns(over, over["env"].shape)
+            next_columns = self._stored_next.columns(over, over["env"].shape)
+            with self._lock:
+                self._append(columns, next_columns, over["reward"], over["terminated"], over["truncated"], None)
         self._waiting = {name: column[~is_over] for name, column in steps.items()}
 
     def sample(
@@ -191,25 +206,25 @@ class HindsightBuffer(TransitionBuffer):
     def _settle(self, relabelling: Relabelling, batch: Batch) -> None:
         """Puts in the rewards and discounts under the new goals, and the states at which those rewards end."""
         dtype = batch["obs"].dtype
-        info = self._rows[relabelling.steps, self._schema.row_bytes - 8 * self._goals.info_size :].view(np.float64)
+        info = self._rows[relabelling.steps, self._stored.row_bytes - 8 * self._goals.info_size :].view(np.float64)
         verdict = self._goals.judge(relabelling.achieved.view(dtype), relabelling.desired.view(dtype), info)
         terminated = np.zeros(len(info), bool) if verdict.terminated is None else verdict.terminated
         last_steps = np.full(len(batch["reward"]), -1)
         relabelling.settle(verdict.rewards, terminated, self._gamma, batch["reward"], batch["discount"], last_steps)
         if self._n_step > 1:  # A new goal may end a window early.
             moved = np.flatnonzero(last_steps >= 0)
-            outcomes = self._links.outcomes(last_steps[moved], moved.shape, 1, self._gamma)
+            outcomes = self._unpacked(self._links.outcomes(last_steps[moved], moved.shape, 1, self._gamma))
             for name in self._next.fields:
                 batch[name][moved] = outcomes[name]
 
-    def _content(self) -> State:
-        return super()._content() | {"waiting": {name: rows.copy() for name, rows in self._waiting.items()}}
+    def _held(self) -> State:
+        return super()._held() | {"waiting": {name: rows.copy() for name, rows in self._waiting.items()}}
 
     def _empty(self) -> Parts:
         return super()._empty() | {"_waiting": dict(zip(self._waits.fields, self._waits.no_items(), strict=True))}
 
-    def _restored(self, content: State, further: int = 0) -> Parts:
-        parts = super()._restored(content, further)
+    def _holding(self, content: State, further: int = 0) -> Parts:
+        parts = super()._holding(content, further)
         left = np.roll(content["rows"]["left"], -(parts["_added"] % len(parts["_rows"])))
         if (left < 0).any() or ((left > 0) & (left != np.append(left[1:], -1) + 1)).any():
             raise ValueError("state's rows must count down the steps that are left of each episode, but one does not")

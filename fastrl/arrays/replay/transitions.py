@@ -1,6 +1,7 @@
 """Replay of n-step transitions from several environments, with each observation stored once."""
 
 import contextlib
+import functools
 import reprlib
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from fastrl.arrays.replay import links
 from fastrl.arrays.replay.memory import Parts
 from fastrl.arrays.replay.ring import SAMPLE_NAMES, Ring
 from fastrl.arrays.replay.schema import Batch, Fields, Schema, converted, parse_fields
+from fastrl.arrays.replay.stacks import Frames
 
 _STEP_NAMES = ("reward", "terminated", "truncated")
 _BOOL = np.dtype(np.bool_)
@@ -24,11 +26,12 @@ class TransitionBuffer(Ring):
 
     `fields` is a dict of name: (shape, dtype). Those named in `with_next` describe the state: each also has
     a `next_<name>`, which takes no memory while the environment's following step starts from it. A buffer
-    with `alpha` samples by priority, as `PrioritizedReplayBuffer` does.
+    with `alpha` samples by priority, as `PrioritizedReplayBuffer` does. `frames` is as for `ReplayBuffer`.
     """
 
     _KIND = "TransitionBuffer"
     _CONTENT = (*Ring._CONTENT, *links.STATE_KEYS)
+    _BATCHES: tuple[str, ...] = (*Ring._BATCHES, "finals")
     _links: links.Links
 
     def __init__(
@@ -42,6 +45,7 @@ class TransitionBuffer(Ring):
         gamma: float = 0.99,
         alpha: float | None = None,
         seed: int = 0,
+        frames: Frames | None = None,
     ) -> None:
         if not isinstance(with_next, Sequence) or isinstance(with_next, str):
             raise TypeError(f"with_next must be a list of field names, got {reprlib.repr(with_next)}")
@@ -56,7 +60,9 @@ class TransitionBuffer(Ring):
         self._num_envs = checks.integer("num_envs", num_envs, 1, 2**24)
         self.n_step = n_step
         self.gamma = gamma
-        super().__init__(capacity, {**states, **parsed}, seed, alpha, overhead=links.BYTES_PER_ROW)
+        super().__init__(
+            capacity, {**states, **parsed}, seed, alpha, frames, with_next=states, overhead=links.BYTES_PER_ROW
+        )
         self._drawn_bytes += self._next.row_bytes
 
     @property
@@ -102,17 +108,32 @@ class TransitionBuffer(Ring):
         truncated = converted("truncated", steps["truncated"], leading, _BOOL, mask).ravel()
         mask = None if mask is None else mask.ravel()
         with self._lock:
-            self._make_room(len(reward))
-            chains = self._links.chains
-            done = 0
-            try:
-                while True:
-                    done = chains.append(columns, next_columns, reward, terminated, truncated, mask, done)
-                    if done == len(reward):
-                        break
-                    self._links.grow_finals()
-            finally:
-                self._count_in(chains.added - self._added)
+            if self._frames:
+                packed = self._packed([*self._schema.fields, *self._next.fields], columns + next_columns)
+                columns, next_columns = packed[: len(columns)], packed[len(columns) :]
+            self._append(columns, next_columns, reward, terminated, truncated, mask)
+
+    def _append(
+        self,
+        columns: list[np.ndarray],
+        next_columns: list[np.ndarray],
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        valid: np.ndarray | None,
+    ) -> None:
+        """Flattened steps, as they are stored."""
+        self._make_room(len(reward))
+        chains = self._links.chains
+        done = 0
+        try:
+            while True:
+                done = chains.append(columns, next_columns, reward, terminated, truncated, valid, done)
+                if done == len(reward):
+                    break
+                self._links.grow_finals()
+        finally:
+            self._count_in(chains.added - self._added)
 
     def sample(
         self, n: int, *, beta: float = 0.4, batches: int | None = None, reward_transform: links.Transform | None = None
@@ -149,7 +170,8 @@ class TransitionBuffer(Ring):
             self._links.end_episodes()
 
     def _read(self, indices: np.ndarray, shape: _inputs.Shape) -> Batch:
-        return super()._read(indices, shape) | self._links.outcomes(indices, shape, self._n_step, self._gamma)
+        outcomes = self._links.outcomes(indices, shape, self._n_step, self._gamma)
+        return self._unpacked(self._stored.layout.gather(self._rows, indices, shape) | outcomes)
 
     def _settings(self) -> State:
         return {
@@ -161,8 +183,8 @@ class TransitionBuffer(Ring):
             "alpha": self._alpha,
         }
 
-    def _content(self) -> State:
-        return super()._content() | self._links.state_dict(len(self))
+    def _held(self) -> State:
+        return super()._held() | self._links.state_dict(len(self))
 
     def _room_for(self, count: int) -> int:
         return checks.integer("capacity", super()._room_for(count), 1, links.MAX_CAPACITY)
@@ -170,11 +192,15 @@ class TransitionBuffer(Ring):
     def _empty(self) -> Parts:
         return self._linked(super()._empty(), None)
 
-    def _restored(self, content: State, further: int = 0) -> Parts:
-        return self._linked(super()._restored(content, further), content)
+    def _holding(self, content: State, further: int = 0) -> Parts:
+        return self._linked(super()._holding(content, further), content)
+
+    @functools.cached_property
+    def _stored_next(self) -> Schema:
+        return self._as_stored(self._next)
 
     def _linked(self, ring: Parts, content: State | None) -> Parts:
-        made = links.Links(self._schema, self._next, ring["_rows"], self._num_envs, ring["_added"], content)
+        made = links.Links(self._stored, self._stored_next, ring["_rows"], self._num_envs, ring["_added"], content)
         return {**ring, "_links": made}
 
     @contextlib.contextmanager
