@@ -36,6 +36,8 @@ LEAK = 0.2
 NORM_EPSILON = 1e-5
 # The columns of Network.layers.
 INPUTS, OUTPUTS, ACTIVATION, NORMALISED, FLAT_START, PACKED_START = range(6)
+# The columns of Extras.convolutions: of the input, of the filter, and of the output.
+WIDTH, CHANNELS, SIZE, STRIDE, ROWS, COLUMNS = range(6)
 NO_CELL, GRU, LSTM = range(3)
 # The rows of `work` after the first two. Only networks with Extras have them. A program's arena takes all the rest.
 MEMORY, SPARE, GATES, ARENA = range(2, 6)
@@ -47,7 +49,7 @@ class Extras(NamedTuple):
     columns: np.ndarray  # the entries of an observation that are its inputs; empty where all are
     leading: int  # the first that many inputs are an image of (height, width, channels), or go to a user's network
     program: np.ndarray  # of a user's network, if not empty: the address of a function, and the table that it reads
-    convolutions: np.ndarray  # for each leading layer: input width, channels, size, stride, output height and width
+    convolutions: np.ndarray  # a row for each leading layer
     join: int  # the layer whose inputs end with the inputs that are not leading
     cell: int  # with one, the two layers before the last are its maps of the input and of the state
 
@@ -157,6 +159,18 @@ def _dot_products(packed: np.ndarray, start: int, x: np.ndarray, inputs: int, y:
 
 
 @inlined
+def _standardise(packed: np.ndarray, end: int, y: np.ndarray, count: int, mean: float, variance: float) -> None:
+    """And apply the gains and shifts that lie before `end`."""
+    scale = 1 / math.sqrt(variance + NORM_EPSILON)
+    length = in_lanes(count)
+    for i in range(0, count, LANES):
+        standard = multiply(multiply_add(load(y, i, LANES), 1.0, -mean), scale)
+        gains = load(packed, end - 2 * length + i, LANES)
+        shifts = load(packed, end - length + i, LANES)
+        store(y, i, multiply_add(standard, gains, shifts))
+
+
+@inlined
 def _normalise(packed: np.ndarray, end: int, y: np.ndarray, count: int) -> None:
     mean = variance = 0.0
     for i in range(count):
@@ -164,13 +178,7 @@ def _normalise(packed: np.ndarray, end: int, y: np.ndarray, count: int) -> None:
     mean /= count
     for i in range(count):
         variance += (y[i] - mean) ** 2
-    scale = 1 / math.sqrt(variance / count + NORM_EPSILON)
-    length = in_lanes(count)
-    for i in range(0, count, LANES):
-        standard = multiply(multiply_add(load(y, i, LANES), 1.0, -mean), scale)
-        gains = load(packed, end - 2 * length + i, LANES)
-        shifts = load(packed, end - length + i, LANES)
-        store(y, i, multiply_add(standard, gains, shifts))
+    _standardise(packed, end, y, count, mean, variance / count)
 
 
 @inlined
@@ -259,22 +267,93 @@ def _called_layer(layers: np.ndarray, k: int, packed: np.ndarray, x: np.ndarray,
 
 
 @inlined
-def _convolve(
+def _corner(shape: np.ndarray, place: int) -> int:
+    """Where the patch of that place in the output begins in the input."""
+    row, column = divmod(place, shape[COLUMNS])
+    return (row * shape[WIDTH] + column) * shape[STRIDE] * shape[CHANNELS]
+
+
+@inlined
+def _convolve_narrow(
     layers: np.ndarray, k: int, shape: np.ndarray, packed: np.ndarray, x: np.ndarray, patch: np.ndarray, y: np.ndarray
 ) -> None:
-    width = shape[0]
-    channels = shape[1]
-    size = shape[2]
-    stride = shape[3]
-    rows = shape[4]
-    columns = shape[5]
-    for row in range(rows):
-        for column in range(columns):
-            for line in range(size):
-                corner = ((row * stride + line) * width + column * stride) * channels
-                for i in range(0, size * channels, NARROW):  # The next line overwrites any excess.
-                    store(patch, line * size * channels + i, load(x, corner + i, NARROW))
-            _called_layer(layers, k, packed, patch, y[(row * columns + column) * layers[k, OUTPUTS] :])
+    length = shape[SIZE] * shape[CHANNELS]
+    for place in range(shape[ROWS] * shape[COLUMNS]):
+        corner = _corner(shape, place)
+        for line in range(shape[SIZE]):
+            first = corner + line * shape[WIDTH] * shape[CHANNELS]
+            for i in range(0, length, NARROW):  # The next line overwrites any excess.
+                store(patch, line * length + i, load(x, first + i, NARROW))
+        _called_layer(layers, k, packed, patch, y[place * layers[k, OUTPUTS] :])
+
+
+@inlined
+def _four_places(
+    shape: np.ndarray, weights: np.ndarray, step: int, x: np.ndarray, place: int, y: np.ndarray, outputs: int
+) -> None:
+    """LANES outputs at four places, which share each load of the weights. The rows of those lie `step` apart."""
+    last = shape[ROWS] * shape[COLUMNS] - 1
+    places = place, min(place + 1, last), min(place + 2, last), min(place + 3, last)
+    first = x[_corner(shape, places[0]) :]
+    second = x[_corner(shape, places[1]) :]
+    third = x[_corner(shape, places[2]) :]
+    fourth = x[_corner(shape, places[3]) :]
+    a = b = c = d = load(weights, 0, LANES)
+    length = shape[SIZE] * shape[CHANNELS]
+    at = 0
+    for line in range(shape[SIZE]):
+        start = line * shape[WIDTH] * shape[CHANNELS]
+        for i in range(start, start + length):
+            stay_scalar()
+            at += step
+            row = load(weights, at, LANES)
+            a = multiply_add(row, first[np.uint64(i)], a)
+            b = multiply_add(row, second[np.uint64(i)], b)
+            c = multiply_add(row, third[np.uint64(i)], c)
+            d = multiply_add(row, fourth[np.uint64(i)], d)
+    store(y, places[0] * outputs, a)
+    store(y, places[1] * outputs, b)
+    store(y, places[2] * outputs, c)
+    store(y, places[3] * outputs, d)
+
+
+@inlined
+def _normalise_place(packed: np.ndarray, end: int, y: np.ndarray, count: int, spare: np.ndarray) -> None:
+    """As `_normalise`, but it leaves what follows in y alone."""
+    length = in_lanes(count)
+    copy_floats(y, 0, spare, 0, count)
+    spare[count:length] = 0.0
+    mean = variance = 0.0
+    for i in range(0, count, LANES):
+        stay_scalar()
+        mean += sum_lanes(load(spare, i, LANES)) / count
+    spare[count:length] = mean
+    for i in range(0, count, LANES):
+        stay_scalar()
+        deviations = multiply_add(load(spare, i, LANES), 1.0, -mean)
+        variance += sum_lanes(multiply(deviations, deviations)) / count
+    _standardise(packed, end, spare, count, mean, variance)
+    copy_floats(spare, 0, y, 0, count)
+
+
+@kernel
+def _convolve(
+    layers: np.ndarray, k: int, shape: np.ndarray, packed: np.ndarray, x: np.ndarray, spare: np.ndarray, y: np.ndarray
+) -> None:
+    outputs = layers[k, OUTPUTS]
+    if outputs <= NARROW:
+        _convolve_narrow(layers, k, shape, packed, x, spare, y)
+        return
+    places = shape[ROWS] * shape[COLUMNS]
+    # The last lanes go first, since their padding spills into the next place.
+    for column in range(in_lanes(outputs) - LANES, -1, -LANES):
+        block = column // BLOCK * BLOCK
+        weights = packed[layers[k, PACKED_START] + block * (layers[k, INPUTS] + 1) + column - block :]
+        for place in range(0, places, 4):
+            _four_places(shape, weights, min(BLOCK, in_lanes(outputs) - block), x, place, y[column:], outputs)
+    for place in range(places if layers[k, NORMALISED] else 0):
+        _normalise_place(packed, layers[k + 1, PACKED_START], y[place * outputs :], outputs, spare)
+    activate(layers[k, ACTIVATION], y, places * outputs)
 
 
 @inlined

@@ -1,6 +1,6 @@
 """Parallelised Q-learning (Gallici et al. 2024, arXiv 2407.04811): Q(lambda) without a replay or a target network.
 
-Unlike the authors' code, it bootstraps through a time limit, and normalises only the dense layers.
+Unlike the authors' code, it bootstraps through a time limit.
 """
 
 import dataclasses
@@ -65,6 +65,7 @@ class PQNSettings(
     num_envs: int = same_as(RunSettings, "num_envs", 32)
     activation: str = same_as(RunSettings, "activation", "relu")
     layer_norm: bool = same_as(SamplingSettings, "layer_norm", True)
+    conv_layer_norm: bool = same_as(ImageSettings, "conv_layer_norm", True)
     rollout_steps: int = same_as(RolloutSettings, "rollout_steps", 32)
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", "linear:1e-3,1e-5")
     epochs: int = same_as(FittingSettings, "epochs", 4)

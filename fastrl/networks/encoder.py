@@ -38,6 +38,7 @@ class Encoder:
     image: tuple[int, int, int]  # height, width, channels
     convolutions: Convolutions
     join_after: int
+    normalised: bool = False  # whether each convolution has a layer norm over its channels
 
     @property
     def pixels(self) -> int:

@@ -57,17 +57,25 @@ def _activate(spec: NetworkSpec, x: Tensor, bias: Tensor) -> Tensor:
     return _ACTIVATIONS[spec.activation](tf.nn.bias_add(x, bias + NUDGE if spec.activation == "relu" else bias))
 
 
+def _normalised(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
+    return _activate(spec, standardised(x) * weights[f"{name}/gain"], weights[f"{name}/shift"])
+
+
 def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
     if not spec.layer_norm:
         return _activate(spec, _product(x, weights[f"{name}/w"]), weights[f"{name}/b"])
-    x = standardised(_affine(weights, name, x))
-    return _activate(spec, x * weights[f"{name}/gain"], weights[f"{name}/shift"])
+    return _normalised(spec, weights, name, _affine(weights, name, x))
 
 
 def _encode(spec: NetworkSpec, encoder: Encoder, weights: Weights, pixels: Tensor) -> Tensor:
     x = tf.reshape(pixels, [-1, *encoder.shapes[0]])
-    for i, (_, _, stride) in enumerate(encoder.convolutions):
-        x = _activate(spec, tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID"), weights[f"conv{i}/b"])
+    for i, (filters, _, stride) in enumerate(encoder.convolutions):
+        x = tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID")
+        if encoder.normalised:  # TensorFlow broadcasts much faster over two axes than over four.
+            places = tf.reshape(tf.nn.bias_add(x, weights[f"conv{i}/b"]), [-1, filters])
+            x = tf.reshape(_normalised(spec, weights, f"conv{i}", places), [-1, *encoder.shapes[i + 1]])
+        else:
+            x = _activate(spec, x, weights[f"conv{i}/b"])
     return tf.reshape(x, [-1, math.prod(encoder.shapes[-1])])
 
 

@@ -128,7 +128,7 @@ class NetworkSpec:
             width = self.torso.features
         elif encoder:
             for i, ((filters, size, _), shape) in enumerate(zip(encoder.convolutions, encoder.shapes, strict=False)):
-                layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True))
+                layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True, encoder.normalised))
             width = math.prod(encoder.shapes[-1])
             join_after = encoder.join_after
         widths = [width, *self.hidden]

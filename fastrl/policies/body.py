@@ -32,6 +32,7 @@ class Body:
     image_size: tuple[int, int] | None
     frame_stack: int
     join_after: int
+    conv_layer_norm: bool
     value_head: bool
     network: NetworkFunction | Torso | None
 
@@ -50,6 +51,7 @@ class Body:
             image_size=frames.size if frames and frames.resizes else None,
             frame_stack=frames.count if frames else 1,
             join_after=encoder.join_after if encoder else 0,
+            conv_layer_norm=bool(encoder and encoder.normalised),
             value_head=spec.value_head,
             network=spec.torso,
         )
@@ -60,6 +62,8 @@ class Body:
         if self.network is not None and convolutions is None and has_one_image(space):
             convolutions = ()
         frames, encoder = image_parts(space, convolutions, self.image_size, self.frame_stack, self.join_after)
+        if checks.boolean("conv_layer_norm", self.conv_layer_norm) and encoder and encoder.convolutions:
+            encoder = dataclasses.replace(encoder, normalised=True)
         if advice and (encoder or self.recurrent):
             raise ValueError("an expert cannot be combined with a recurrent or an image policy")
         inputs = frames.inputs if frames else ObservationCodec(space).size + advice

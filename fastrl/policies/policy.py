@@ -66,7 +66,8 @@ class Policy:
 
     `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
     `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
-    join after `join_after` hidden layers. `value_head` adds a value to the outputs.
+    join after `join_after` hidden layers. `conv_layer_norm` is `layer_norm` for the convolutions. `value_head` adds a
+    value to the outputs.
 
     `network`, a function of (layers, observation), takes the place of the hidden layers and convolutions. With `keys`,
     the policy has only those parts of a Dict observation, and ignores any others that it is given.
@@ -95,6 +96,7 @@ class Policy:
         seed: int = 0,
         network: NetworkFunction | Torso | None = None,
         keys: Sequence[str] | None = None,
+        conv_layer_norm: bool = False,
     ) -> None:
         self._keys = None if keys is None else check_keys("keys", keys)
         self._observe(copy.deepcopy(only_parts(observation_space, self._keys)))
@@ -119,6 +121,7 @@ class Policy:
             image_size=image_size,
             frame_stack=frame_stack,
             join_after=join_after,
+            conv_layer_norm=conv_layer_norm,
             value_head=value_head,
             network=network,
         )

@@ -207,6 +207,9 @@ class ImageSettings:
     image_size: tuple[int, int] | None = setting(None, f.optional(check_image_size), "Resize images to HEIGHT,WIDTH.")
     frame_stack: int = setting(1, f.count, "The latest images that the network sees together.")
     join_after: int = setting(0, checks.integer, "Hidden layers that see only the image, before the rest joins it.")
+    conv_layer_norm: bool = setting(
+        False, f.flag, "Normalise each convolution over its channels.", needs=f.when("convolutions")
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from fastrl.policies.policy import actor_of
 from tests.references import networks as reference
 
 # Around the limits of the narrow layout, of a vector and of a block.
-widths = st.sampled_from([1, 2, 8, 9, 31, 32, 33, 65])
+widths = st.sampled_from([1, 2, 8, 9, 31, 32, 33, 65, 100])
 
 
 @st.composite
@@ -27,7 +27,8 @@ def specs(draw):
         layers = draw(st.tuples(first, st.tuples(widths, st.integers(1, 2), st.integers(1, 3))))[
             : draw(st.integers(0, 2))
         ]
-        encoder = Encoder(image, layers, draw(st.integers(0, len(hidden))))
+        normalised = draw(st.booleans()) and all(filters != 2 for filters, _, _ in layers)
+        encoder = Encoder(image, layers, draw(st.integers(0, len(hidden))), normalised)
         inputs = encoder.pixels + draw(st.sampled_from([0, 1, 40]))
     cell = draw(st.sampled_from([None, "gru", "lstm"] if encoder else ["gru", "lstm"]))
     activation, norm = draw(st.sampled_from(sorted(reference.ACTIVATIONS))), draw(st.booleans()) and 2 not in hidden

@@ -27,20 +27,22 @@ def forward(spec, flat, x, memory=None):
     def affine(name, x):
         return x @ w[f"{name}/w"] + w[f"{name}/b"]
 
+    def normalised(name, x):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * w[f"{name}/gain"] + w[f"{name}/shift"]
+
     if encoder:
         x, others = x[:, : encoder.pixels].reshape(-1, *encoder.image), x[:, encoder.pixels :]
         for i, (_, _, stride) in enumerate(encoder.convolutions):
-            x = f(convolve(x, w[f"conv{i}/w"], stride) + w[f"conv{i}/b"])
+            x = convolve(x, w[f"conv{i}/w"], stride) + w[f"conv{i}/b"]
+            x = f(normalised(f"conv{i}", x) if encoder.normalised else x)
         x = x.reshape(len(x), -1)
     for i in range(len(spec.hidden) + 1):
         if encoder and i == encoder.join_after:
             x = np.hstack([x, others])
         if i < len(spec.hidden):
             x = affine(f"l{i}", x)
-            if spec.layer_norm:
-                x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
-                x = x * w[f"l{i}/gain"] + w[f"l{i}/shift"]
-            x = f(x)
+            x = f(normalised(f"l{i}", x) if spec.layer_norm else x)
     if spec.recurrent == "gru":
         (xr, xz, xn), (hr, hz, hn) = np.hsplit(affine("gru_input", x), 3), np.hsplit(affine("gru_state", memory), 3)
         z = sigmoid(xz + hz)
