@@ -17,6 +17,7 @@ from fastrl.rewards.diversity import MAX_POLICIES, Diversity, check_prior
 from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.policy_engines import PolicyEngines
 from fastrl.rollouts.records import joined
+from fastrl.storage.episodes import endings
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.agent import Agent
@@ -63,7 +64,7 @@ def _pooled(name: str, values: list[float]) -> float:
 
 def _mean_return(batch: Batch) -> float:
     """Of the episodes that ended in it."""
-    returns = batch.episode_returns[batch.terminated | batch.truncated]
+    returns = batch.episode_returns.take(endings(batch))
     return float(returns.mean()) if len(returns) else np.nan
 
 

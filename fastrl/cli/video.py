@@ -18,6 +18,7 @@ from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.cli.saved_policies import code_option, saved_policy, task_option
 from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import Options
+from fastrl.envs.time_limits import declared_limit
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.single import rollout
 from fastrl.runs.display import Thinned, prepare_mujoco, without_display
@@ -29,8 +30,9 @@ MAX_FILMED_STEPS = 1000
 
 
 @contextlib.contextmanager
-def _drawing(env_id: str, env_kwargs: Options) -> Iterator[gymnasium.Env]:
+def _drawing(policy: Policy, env_id: str, env_kwargs: Options) -> Iterator[gymnasium.Env]:
     source = EnvSource(env_id, {key: value for key, value in env_kwargs.items() if key != "render_mode"}, "gymnasium")
+    source.preprocess_atari(policy.observation_space)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")
@@ -47,7 +49,7 @@ def _drawing(env_id: str, env_kwargs: Options) -> Iterator[gymnasium.Env]:
 def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: float | None, **options: Any) -> None:
     pace = checks.real("fps", (env.metadata.get("render_fps") or DEFAULT_FPS) if fps is None else fps, 0.1, 10_000)
     stride = math.ceil(pace / MAX_FRAME_RATE)
-    if options["max_episode_steps"] is None and not (env.spec and env.spec.max_episode_steps):
+    if options["max_episode_steps"] is None and declared_limit(env) is None:
         options["max_episode_steps"] = MAX_FILMED_STEPS
     prepare_mujoco(env)
     with video_writer(out, pace / stride) as add, tqdm(unit=" frames", disable=None, leave=False) as bar:
@@ -85,7 +87,7 @@ def video(
     check_video_path(out)
     with without_display():
         policy, arguments = saved_policy(path, **choices)
-        with _drawing(arguments["env"], arguments["env_kwargs"] or {}) as env:
+        with _drawing(policy, arguments["env"], arguments["env_kwargs"] or {}) as env:
             options: Arguments = {"deterministic": deterministic, "max_episode_steps": max_episode_steps}
             _film(policy, env, out, range(seed, seed + episodes), fps, **options)
     click.echo(f"saved {shown(out)}")

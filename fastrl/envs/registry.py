@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -12,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import TimeLimit
 
 from fastrl._base import checks
+from fastrl._base.extras import import_extra
 from fastrl.envs.bit_flip import bit_flip
 from fastrl.envs.classic import TWINS
 from fastrl.envs.compiled import EnvDefinition
@@ -26,6 +28,8 @@ from fastrl.envs.spaces import Options
 
 # A compiled environment always counts its steps. This many leave the cut to Gymnasium's TimeLimit.
 _ENDLESS = 2**62
+# For the ids that match a pattern: the package that registers them, and the extra that installs it.
+_PACKAGES = {r"ALE/.+|\w+NoFrameskip(-v\d)?": ("ale_py", "atari")}
 
 
 class _CannotRenderError(TypeError, ValueError):
@@ -83,6 +87,13 @@ def register(env_id: str, env: EnvDefinition | Callable[..., EnvDefinition]) -> 
         gymnasium.register(env_id, _CompiledEntry(env, False))
 
 
+def import_package_of(env_id: str) -> None:
+    """Registers the id, if it belongs to one of the few packages that fastrl knows. No other is ever imported."""
+    for pattern, (package, extra) in _PACKAGES.items():
+        if env_id not in gymnasium.registry and re.fullmatch(pattern, env_id):
+            import_extra(package, extra, f"the environment {env_id!r:.80}")
+
+
 def find_spec(env_id: str) -> EnvSpec:
     """The spec of 'Id-v0', of 'Id' in its latest version, or of 'module:Id-v0' after importing the module."""
     module, _, name = env_id.rpartition(":")
@@ -93,6 +104,7 @@ def find_spec(env_id: str) -> EnvSpec:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: {error}") from error
+    import_package_of(name)
     if name not in gymnasium.registry:
         try:
             namespace, base, version = parse_env_id(name)

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastrl._base import checks
 from fastrl._base.threads import thread_count
-from fastrl.envs import registry
+from fastrl.envs import atari, registry
 from fastrl.envs.compiled import EnvDefinition, layout_for
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
@@ -32,7 +32,7 @@ from fastrl.envs.vector_stepper import VectorStepper
 
 _EnvObject = EnvDefinition | gymnasium.Env | VectorEnv
 EnvLike = str | _EnvObject | Callable[[], _EnvObject]
-ENGINES = ("auto", "compiled", "gymnasium")
+ENGINES = ("auto", "compiled", "gymnasium", "atari")
 _Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 MAX_ENVS = 2**24
 MAX_WORKERS = 1024
@@ -86,6 +86,7 @@ class EnvSource:
         self._instance: Any = None  # the user's object, or the first one that their factory made
         self._owned = False
         self._robot: MujocoEnv | None = None  # which Python steps, and so can draw
+        self._game: atari.Game | None = None
         self._part_order: gymnasium.Space | None = None
         self._kept_parts: Mapping[str, Sequence[str]] = {}
         if isinstance(env, str):
@@ -107,12 +108,35 @@ class EnvSource:
         if self.compiled and self.workers:
             warnings.warn("workers does nothing for a compiled environment, which runs on threads", stacklevel=3)
         self.engine = "gymnasium" if self.compiled is None else "compiled"
+        if engine == "atari":
+            self._play_game(atari.game_of(gymnasium.spec(self.id) if self.id else None, self.kwargs))
         # What a file records of a user's own MuJoCo model.
         self.model: dict[str, str | None] | None = None
         if self.compiled and self.compiled.model_digest:
             is_named = "xml_file" in self.kwargs and not isinstance(self.compiled, MujocoEnv)
             file = str(xml_path(self.kwargs["xml_file"])) if is_named else None
             self.model = {"digest": self.compiled.model_digest, "file": file}
+
+    @property
+    def is_raw_atari(self) -> bool:
+        return self.engine == "gymnasium" and self.id is not None and atari.is_atari(gymnasium.spec(self.id))
+
+    def preprocess_atari(self, wanted: gymnasium.Space | None = None) -> None:
+        """Moves a raw Atari game to the engine "atari". With a `wanted` space, only if that gives such observations."""
+        if not (self.id and self.is_raw_atari) or self.kwargs.get("obs_type") == "ram":
+            return
+        if wanted is not None and not atari.is_preprocessed(wanted):
+            return
+        try:
+            self._play_game(atari.game_of(gymnasium.spec(self.id), self.kwargs))
+        except atari.NoPreprocessingError as reason:
+            warnings.warn(f"{reason}, so it gives its raw frames; engine='gymnasium' asks for those", stacklevel=4)
+
+    def _play_game(self, game: atari.Game) -> None:
+        self.engine = "atari"
+        self.time_limit = game.time_limit
+        self._game = game
+        self._factory = functools.partial(atari.SingleGame, game)
 
     @property
     def part_order(self) -> gymnasium.Space | None:
@@ -237,6 +261,8 @@ class EnvSource:
             raise TypeError("env must be a single environment here: an id, an Env, a CompiledEnv or a factory")
         if rendered and self._robot:
             env: gymnasium.Env = RenderedEnv(self._robot, "rgb_array")
+        elif rendered and self._game:
+            env = atari.SingleGame(self._game, "rgb_array")
         elif rendered and self.id and "render_mode" not in self.kwargs:
             spec = gymnasium.spec(self.id)
             if registry.is_registered_compiled(spec):
@@ -247,8 +273,8 @@ class EnvSource:
         with contextlib.closing(env) if self._factory else contextlib.nullcontext():
             yield env
 
-    def open(self, num_envs: int, info_keys: Sequence[str] = ()) -> Stepper:
-        stepper = self._new_stepper(num_envs, info_keys)
+    def open(self, num_envs: int, info_keys: Sequence[str] = (), threads: int = 1) -> Stepper:
+        stepper = self._new_stepper(num_envs, info_keys, threads)
         self.time_limit = self.time_limit or stepper.time_limit
         try:
             space = self.kept(stepper.observation_space)
@@ -259,7 +285,9 @@ class EnvSource:
         self.part_order = stepper.observation_space  # Later ones, also in other processes, must agree with this.
         return stepper
 
-    def _new_stepper(self, num_envs: int, info_keys: Sequence[str]) -> Stepper:
+    def _new_stepper(self, num_envs: int, info_keys: Sequence[str], threads: int) -> Stepper:
+        if self._game:
+            return atari.AtariStepper(self._game, num_envs, info_keys, threads)
         if self.compiled:
             return CompiledStepper(self.compiled, num_envs, info_keys)
         if isinstance(self._instance, VectorEnv):

@@ -84,10 +84,15 @@ class Stepper(abc.ABC):
         If those are `cut` after this step, their info is read as at an ending.
         """
         step = self._step(actions, active, cut)
-        if not np.isfinite(step.rewards.sum() + step.successors.sum() + step.observations.sum()):
+        are_bytes = step.successors.dtype == np.uint8
+        if not np.isfinite(step.rewards.sum() + (0 if are_bytes else step.successors.sum() + step.observations.sum())):
             _require_finite("observation", step.successors)
             _require_finite("reward", step.rewards)
             _require_finite("observation", step.observations)
+        return step
+
+    def for_training(self, step: Step) -> Step:
+        """The latest step with the rewards and terminations to learn from, where those are not the ones that score."""
         return step
 
     @abc.abstractmethod

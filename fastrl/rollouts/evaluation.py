@@ -128,7 +128,8 @@ def checked_policy(policy: object) -> Policy:
 
 
 def observe_as(policy: Policy, source: EnvSource) -> None:
-    """Makes the environment give the parts of its observations that the policy has, in the policy's order."""
+    """Makes the environment give the parts of its observations that the policy has, in its order and preprocessing."""
+    source.preprocess_atari(policy.observation_space)
     if keys := architecture_of(policy)["keys"]:
         source.keep_parts({"the policy's keys": keys})
     source.part_order = policy.observation_space

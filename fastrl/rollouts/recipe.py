@@ -28,4 +28,4 @@ class Recipe(NamedTuple):
             env = self.source.compiled
             kept = self.source.kept(env.observation_space)
             return CompiledEngine(env, count, self.seed, threads, self.max_episode_steps, self.info_keys, kept)
-        return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env)
+        return SteppedEngine(self.source, count, self.seed, self.info_keys, self.max_episode_steps, first_env, threads)

@@ -12,6 +12,7 @@ from fastrl._ext.network import Trace
 from fastrl._ext.rollout import Batch
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.actor import Actor
+from fastrl.storage.episodes import endings
 
 
 def new_batch(
@@ -96,5 +97,5 @@ def joined_info(batches: Sequence[Batch], infos: Sequence[np.ndarray]) -> np.nda
     info = np.concatenate(infos)
     if not info.size:
         return info
-    endings = np.concatenate([np.nonzero(batch.terminated | batch.truncated)[0] for batch in batches])
-    return info[np.argsort(endings, kind="stable")]
+    times = np.concatenate([endings(batch) // batch.valid.shape[1] for batch in batches])
+    return info[np.argsort(times, kind="stable")]

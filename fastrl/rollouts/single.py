@@ -86,6 +86,7 @@ def rollout(
     frames: list[np.ndarray] = []
     show = render if callable(render) else frames.append if checks.boolean("render", render) else None
     source = EnvSource(env, env_kwargs, "gymnasium")
+    source.preprocess_atari(policy.observation_space)
     with source.single(rendered=show is not None) as single:
         if show and single.render_mode not in ("rgb_array", "human"):
             raise ValueError(f"render needs an environment with render_mode='rgb_array', got {single.render_mode!r}")

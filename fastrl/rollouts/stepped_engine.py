@@ -87,6 +87,7 @@ class SteppedEngine:
         info_keys: Sequence[str],
         max_episode_steps: int | None,
         first_env: int = 0,
+        threads: int = 1,
     ) -> None:
         """With `first_env`, it runs a later part of a larger set of environments."""
         self._source = source
@@ -95,6 +96,7 @@ class SteppedEngine:
         self._info_keys = info_keys
         self._max_episode_steps = max_episode_steps
         self._first_env = first_env
+        self._threads = threads
         self._stepper: Stepper | None = None
         self._running: Tree | None = None
         self._starts = 0
@@ -109,7 +111,7 @@ class SteppedEngine:
         if self._stepper is None:
             count = self._num_envs
             keys = self._info_keys
-            self._stepper = self._source.open(count, keys)
+            self._stepper = self._source.open(count, keys, self._threads)
             if self._goal_keys is not None:
                 self._stepper.follow_goals(self._goal_keys)
         try:
@@ -174,7 +176,10 @@ class SteppedEngine:
                 batch.observations[t] = observations
                 batch.masks[t] = masks
                 self.kept_info[t] = step.kept_info
-                _record(batch, t, ..., acts, step, episode_steps=ages, episode_returns=returns)
+                lesson = stepper.for_training(step)
+                _record(batch, t, ..., acts, lesson, episode_steps=ages, episode_returns=returns)
+                if lesson is not step:
+                    batch.episode_returns[t, lesson.terminated & ~step.terminated] = np.nan
                 ages += step.valid
                 if (ended := step.terminated | step.truncated).any():
                     ages[ended] = 0

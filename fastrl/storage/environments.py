@@ -13,7 +13,7 @@ from fastrl._base import checks
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree
 from fastrl.envs.mujoco.models import xml_path
-from fastrl.envs.registry import find_spec
+from fastrl.envs.registry import find_spec, import_package_of
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.envs.spaces import Options
 from fastrl.policies.policy import Policy
@@ -135,6 +135,8 @@ def env_arguments(
         model_file = stored["model"]["file"] if "model" in stored else None
     if env is None and not env_id:
         raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
+    if env is None:
+        import_package_of(env_id)
     if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
         raise ValueError(
             f"{path} was trained on {env_id!r}, which is not registered; register it first,"

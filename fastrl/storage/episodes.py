@@ -24,6 +24,12 @@ _ROWS_AT_ONCE = 2**16
 _MAX_HEADER_BYTES = 2**20
 
 
+def endings(batch: Batch) -> np.ndarray:
+    """The flat places at which episodes end. A lost life terminates only for training, and has NaN for its return."""
+    places = np.flatnonzero(batch.terminated | batch.truncated)
+    return places[~np.isnan(batch.episode_returns.take(places))]
+
+
 class Ended(NamedTuple):
     """Episodes in the order of their endings."""
 
@@ -35,7 +41,7 @@ class Ended(NamedTuple):
 
     @classmethod
     def in_batch(cls, batch: Batch, info: np.ndarray, first_env: int = 0) -> "Ended":
-        places = np.flatnonzero(batch.terminated | batch.truncated)
+        places = endings(batch)
         steps = places + 1 if batch.valid.all() else batch.valid.cumsum()[places]
         envs = places % batch.valid.shape[1] + first_env
         return cls(steps, envs, batch.episode_steps.take(places) + 1, batch.episode_returns.take(places), info)

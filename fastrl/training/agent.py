@@ -74,9 +74,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._training_instance = source.instance
         if source.fixed_num_envs and isinstance(settings.get("num_envs"), arguments.StoredCount):
             settings["num_envs"] = source.fixed_num_envs
-        preset_name, usual = arguments.chosen_preset(self.name, preset, source, settings)
         initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
-        source.part_order = initial_policy.observation_space if initial_policy else stored_space
+        trained_on = initial_policy.observation_space if initial_policy else stored_space
+        arguments.choose_observations(source, engine, trained_on, settings)
+        preset_name, usual = arguments.chosen_preset(self.name, preset, source, settings)
+        usual = arguments.with_suitable_network(self.settings_class, usual, settings, source)
         usual |= warm_start.settings_of(initial_policy, fields.declared(self.settings_class))
         usual |= arguments.fitted_to_envs(self.settings_class, settings, source)
         resolved: Any = self.settings_class(**usual | settings)
@@ -233,7 +235,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @property
     def engine(self) -> str:
-        """Either "compiled" or "gymnasium"."""
+        """One of "compiled", "gymnasium" and "atari"."""
         return self.run.source.engine
 
     @property

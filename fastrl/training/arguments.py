@@ -4,6 +4,8 @@ import math
 import warnings
 from collections.abc import Collection, Mapping
 
+from gymnasium import Space
+
 import fastrl
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
@@ -13,6 +15,9 @@ from fastrl.training.settings import RunSettings, presets_of
 
 MIN_ROLLOUT_STEPS = 16
 _BESIDE_SETTINGS = ("env_kwargs", "engine", "workers", "cluster", "preset")
+# The name of the preset for every Atari game, and the network of the algorithms that have none.
+_ATARI = "atari"
+_ATARI_NETWORK = {"convolutions": "nature", "hidden": (512,), "activation": "relu", "normalize_observations": False}
 
 
 class StoredCount(int):
@@ -48,6 +53,14 @@ def require_changeable(settings: RunSettings, changes: Mapping[str, object], soo
             check_change(settings, changes)
 
 
+def choose_observations(source: EnvSource, engine: str, trained_on: Space | None, given: Tree) -> None:
+    """They follow a policy that was `trained_on` some. For a new one, an Atari game gets its standard preprocessing."""
+    prepares_images = given.get("image_size") is not None or given.get("frame_stack", 1) != 1
+    if trained_on is not None or (engine == "auto" and not prepares_images):
+        source.preprocess_atari(trained_on)
+    source.part_order = trained_on
+
+
 def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree) -> tuple[str | None, Tree]:
     """Its name and its settings. `preset` is the name, or whether to take that of the environment's id.
 
@@ -60,18 +73,29 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree
         if not presets:
             raise ValueError(f"preset is {preset!r:.80}, but {algorithm} has none")
         return preset, presets[checks.choice("preset", preset, presets)]
+    if source.engine == _ATARI and _ATARI in presets:  # No env_kwargs make the defaults suit a game better.
+        name = source.id if source.id in presets else _ATARI
+        return name, presets[_ATARI] | presets[name]
     variants = [f"{source.id}/{name}" for name, value in given.items() if value is True]
     name = next((each for each in (*variants, source.id) if each in presets), None)
     return (None, {}) if name is None or source.kwargs else (name, presets[name])
 
 
 def warn_of_dropped_preset(algorithm: str, preset: object, source: EnvSource) -> None:
-    if preset and not isinstance(preset, str) and source.kwargs and source.id in presets_of(algorithm):
+    has_preset = source.id in presets_of(algorithm) and source.engine != _ATARI
+    if preset and not isinstance(preset, str) and source.kwargs and has_preset:
         warnings.warn(
             f"env_kwargs change the task, so the preset of {source.id} is not applied; ask for it with"
             f" preset={source.id!r} (--preset-name {source.id}), or pass preset=False (--no-preset)",
             stacklevel=3,
         )
+
+
+def with_suitable_network(settings_class: type[RunSettings], usual: Tree, given: Tree, source: EnvSource) -> Tree:
+    """An Atari game gets convolutions, also without a preset. A network of the user's own replaces any."""
+    if source.engine == _ATARI and "convolutions" in declared(settings_class):
+        usual = _ATARI_NETWORK | usual
+    return usual | {"convolutions": None} if given.get("network") and "convolutions" in usual else usual
 
 
 def fitted_to_envs(settings_class: type[RunSettings], given: Tree, source: EnvSource) -> Tree:

@@ -1,0 +1,180 @@
+"""Atari games with the standard preprocessing, which ale-py's vector environment does on threads of its own."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from fastrl._base import checks
+from fastrl._base.extras import import_extra
+from fastrl.envs.spaces import Action, ActionCodec, Info, Options
+from fastrl.envs.steppers import Step, Stepper
+
+_ENTRY_POINT = "ale_py.env:AtariEnv"
+_RAW_SHAPES = [(210, 160), (214, 160), (230, 160), (250, 160)]
+_STANDARD_FRAMESKIP = 4
+_FRAMES_PER_SECOND = 60
+_LARGEST_INT32 = 2**31 - 1
+_share = functools.partial(checks.real, minimum=0, maximum=1)
+# The arguments of ale-py's vector environment that env_kwargs may give. Its C++ trusts their values.
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "frameskip": functools.partial(checks.integer, minimum=1, maximum=1000),
+    "stack_num": functools.partial(checks.integer, minimum=1, maximum=64),
+    "img_height": functools.partial(checks.integer, minimum=1, maximum=1024),
+    "img_width": functools.partial(checks.integer, minimum=1, maximum=1024),
+    "noop_max": functools.partial(checks.integer, maximum=10_000),
+    "max_num_frames_per_episode": functools.partial(checks.integer, minimum=1, maximum=_LARGEST_INT32),
+    "repeat_action_probability": _share,
+    "continuous_action_threshold": _share,
+    **dict.fromkeys(("grayscale", "maxpool", "use_fire_reset", "full_action_space", "continuous"), checks.boolean),
+}
+# The screen as the player sees it.
+_SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
+
+
+class NoPreprocessingError(ValueError):
+    """The vector environment cannot play this task."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Game:
+    """`reward_clipping` and `episodic_life` change only what training learns from, and never a score."""
+
+    options: Options  # of the vector environment
+    reward_clipping: bool
+    episodic_life: bool
+
+    @property
+    def time_limit(self) -> int:
+        return -(-self.options["max_num_frames_per_episode"] // self.options["frameskip"])
+
+    def start(self, count: int, threads: int, mode: AutoresetMode, **replaced: object) -> VectorEnv:
+        options = self.options | replaced
+        pixels = options.get("stack_num", 4) * options.get("img_height", 84) * options.get("img_width", 84)
+        checks.fits_in_memory(f"{count:,} Atari games", count * (2**21 + 16 * pixels))
+        vector = import_extra("ale_py.vector_env", "atari", "an Atari game").AtariVectorEnv
+        # Its own clipping would hide the score, and its own episodic_life restarts the whole game.
+        return vector(
+            num_envs=count, num_threads=min(threads, count), autoreset_mode=mode, reward_clipping=False, **options
+        )
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.entry_point == _ENTRY_POINT
+
+
+def is_preprocessed(space: gymnasium.Space) -> bool:
+    """Whether it is a stack of frames, as opposed to a game's screen or its memory."""
+    return isinstance(space, spaces.Box) and len(space.shape) > 2 and space.shape[:2] not in _RAW_SHAPES
+
+
+def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
+    if spec is None or not is_atari(spec):
+        raise ValueError("engine='atari' needs the id of an Atari game, such as 'ALE/Pong-v5'")
+    # An id without a frame skip is one that leaves it to the preprocessing.
+    skip = {"frameskip": _STANDARD_FRAMESKIP} if spec.kwargs.get("frameskip", 1) == 1 else {}
+    given = {"max_num_frames_per_episode": 108_000, **spec.kwargs, **skip, **env_kwargs}
+    given.pop("disable_env_checker", None)
+    rom = checks.choice("game", given.pop("game"), import_extra("ale_py.roms", "atari", spec.id).get_all_rom_ids())
+    reward_clipping = checks.boolean("reward_clipping", given.pop("reward_clipping", True))
+    episodic_life = checks.boolean("episodic_life", given.pop("episodic_life", False))
+    steps = given.pop("max_episode_steps", spec.max_episode_steps)
+    for name, value in given.items():
+        if name not in _CHECKS or (name == "frameskip" and isinstance(value, tuple | list)):
+            raise NoPreprocessingError(f"{spec.id} cannot be preprocessed with {name}={reprlib.repr(value)}")
+    if spec.additional_wrappers:
+        raise NoPreprocessingError(f"{spec.id} cannot be preprocessed, since it has wrappers of its own")
+    options: Options = {name: _CHECKS[name](name, value) for name, value in given.items()}
+    if steps not in (None, -1):
+        frames = checks.integer("max_episode_steps", steps, 1) * options["frameskip"]
+        options["max_num_frames_per_episode"] = min(frames, options["max_num_frames_per_episode"])
+    return Game({"game": rom, **options}, reward_clipping, episodic_life)
+
+
+class AtariStepper(Stepper):
+    def __init__(self, game: Game, num_envs: int, info_keys: Sequence[str], threads: int) -> None:
+        self._game = game
+        self._envs = game.start(num_envs, threads, AutoresetMode.SAME_STEP)
+        both = self._envs.single_observation_space, self._envs.single_action_space
+        super().__init__(num_envs, both, info_keys, game.time_limit)
+        self._lives = np.zeros(num_envs, np.int32)
+        self._lost_life = np.zeros(num_envs, bool)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        every_seed: Any = np.resize(seeds, self.num_envs)
+        frames, info = self._envs.reset(seed=every_seed)
+        self._lives = info["lives"]
+        return frames.reshape(self.num_envs, -1), self._open_masks()
+
+    def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
+        count = self.num_envs
+        frames, points, terminated, truncated, info = self._envs.step(self._actions.decode(actions, (count,)))
+        ended = terminated | truncated
+        observations = successors = frames.reshape(count, -1)
+        if ended.any():
+            successors = np.where(ended[:, None], info["final_obs"].reshape(count, -1), observations)
+        self._lost_life = (info["lives"] < self._lives) & ~ended
+        self._lives = info["lives"]
+        valid = np.ones(count, bool) if active is None else active.copy()
+        rewards = np.where(valid, points, 0.0)
+        ends = terminated & valid, truncated & valid
+        masks = self._open_masks(), self._open_masks()
+        return Step(successors, rewards, *ends, valid, observations, self._blank_info(), *masks, self._blank_kept())
+
+    def for_training(self, step: Step) -> Step:
+        rewards = np.sign(step.rewards) if self._game.reward_clipping else step.rewards
+        terminated = step.terminated | self._lost_life if self._game.episodic_life else step.terminated
+        return step._replace(rewards=rewards, terminated=terminated)
+
+
+class SingleGame(gymnasium.Env):
+    """One preprocessed game with its raw rewards.
+
+    The vector environment cannot render, so for pictures a second one in colour plays the same seed and actions.
+    """
+
+    def __init__(self, game: Game, render_mode: str | None = None) -> None:
+        self.render_mode = render_mode
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": _FRAMES_PER_SECOND / game.options["frameskip"]}
+        self.max_episode_steps = game.time_limit
+        self._envs = game.start(1, 1, AutoresetMode.NEXT_STEP)
+        self._in_colour = game.start(1, 1, AutoresetMode.NEXT_STEP, **_SCREEN) if render_mode else None
+        self._screen: np.ndarray | None = None
+        self.observation_space = self._envs.single_observation_space
+        self.action_space = self._envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[np.ndarray, Info]:
+        super().reset(seed=seed)
+        # Both games need one seed, and take only an int32.
+        drawn = seed if seed is not None and seed <= _LARGEST_INT32 else int(self.np_random.integers(_LARGEST_INT32))
+        frames, info = self._envs.reset(seed=drawn)
+        if self._in_colour:
+            self._screen = self._in_colour.reset(seed=drawn)[0][0, 0]
+        return frames[0], {"lives": int(info["lives"][0])}
+
+    def step(self, action: Action) -> tuple[np.ndarray, float, bool, bool, Info]:
+        if self._np_random is None:
+            raise gymnasium.error.ResetNeeded("call reset before step")
+        actions = ActionCodec(self.action_space).encode(action, ()).astype(self.action_space.dtype)
+        actions = actions.reshape(1, *self.action_space.shape or ())
+        frames, points, terminated, truncated, info = self._envs.step(actions)
+        if self._in_colour:
+            self._screen = self._in_colour.step(actions)[0][0, 0]
+        return frames[0], float(points[0]), bool(terminated[0]), bool(truncated[0]), {"lives": int(info["lives"][0])}
+
+    def render(self) -> Any:
+        return self._screen
+
+    def close(self) -> None:
+        for envs in filter(None, (self._envs, self._in_colour)):
+            envs.close()
