@@ -56,7 +56,7 @@ class Game:
         return -(-self.options["max_num_frames_per_episode"] // self.options["frameskip"])
 
     def start(self, count: int, threads: int, mode: AutoresetMode, **replaced: object) -> VectorEnv:
-        options = self.options | replaced
+        options: Options = self.options | replaced
         pixels = options.get("stack_num", 4) * options.get("img_height", 84) * options.get("img_width", 84)
         checks.fits_in_memory(f"{count:,} Atari games", count * (2**21 + 16 * pixels))
         vector = import_extra("ale_py.vector_env", "atari", "an Atari game").AtariVectorEnv

@@ -136,7 +136,7 @@ def env_arguments(
     if env is None and not env_id:
         raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
     if env is None:
-        import_package_of(env_id)
+        import_package_of(str(env_id))
     if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
         raise ValueError(
             f"{path} was trained on {env_id!r}, which is not registered; register it first,"

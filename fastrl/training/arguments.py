@@ -74,8 +74,8 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree
             raise ValueError(f"preset is {preset!r:.80}, but {algorithm} has none")
         return preset, presets[checks.choice("preset", preset, presets)]
     if source.engine == _ATARI and _ATARI in presets:  # No env_kwargs make the defaults suit a game better.
-        name = source.id if source.id in presets else _ATARI
-        return name, presets[_ATARI] | presets[name]
+        game = source.id if source.id in presets else _ATARI
+        return game, presets[_ATARI] | presets[game]
     variants = [f"{source.id}/{name}" for name, value in given.items() if value is True]
     name = next((each for each in (*variants, source.id) if each in presets), None)
     return (None, {}) if name is None or source.kwargs else (name, presets[name])
