@@ -20,8 +20,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import psutil
+from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 import fastrl
 
@@ -139,6 +142,48 @@ def replay_memory():
     yield "A full replay buffer of 1M rows, over its payload", (resident() - before) / payload, 1.1
 
 
+class Static(gymnasium.Env):
+    """Frames of noise, none of which comes twice, in episodes of 200 steps."""
+
+    observation_space = spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        return self.np_random.bit_generator.random_raw(84 * 84 // 8).view(np.uint8).reshape(84, 84)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), 0.0, self.time == 200, False, {}
+
+
+def stacked():
+    return FrameStackObservation(Static(), 4, padding_type="zero")
+
+
+def stacked_in_dict():
+    env = stacked()
+    space = spaces.Dict(image=env.observation_space, speed=spaces.Box(0, 1, (3,)))
+    return TransformObservation(env, lambda image: {"image": image, "speed": env.np_random.random(3)}, space)
+
+
+def frame_replay(title, env, steps=20_000, **settings):
+    """The growth of the whole process, while DQN fills its replay and overwrites half of it. It takes no updates."""
+    settings |= {"preset": False, "convolutions": "1:8:8", "hidden": (), "num_envs": 8, "train_every": 8, "threads": 1}
+    agent = fastrl.DQN(env, buffer_size=steps, learning_starts=10**9, total_steps=10**9, **settings).learn(8)
+    before = resident()
+    agent.learn(steps * 3 // 2)
+    title = f"A replay of stacks of four 84x84 frames, over one frame a step: {title}"
+    yield title, (resident() - before) / (steps * 84 * 84), 1.15
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(path := Path(folder, "agent.h5"))
+        yield "Its checkpoint, over the same", path.stat().st_size / (steps * 84 * 84), 1.15
+
+
 def noise_tables():
     """The tables' worth of memory that four processes hold together. Each counts its share of a shared page."""
     table = f"T(25_000_000, seed={os.getpid()})"  # One that no other process on the machine shares.
@@ -204,6 +249,9 @@ CHECKS = {
     "seeds-long": check(seeds, "the same for 1M steps", "--total-steps", "1e6"),
     "memory-noise": noise_tables,
     "memory-replay": replay_memory,
+    "memory-frame-stack": check(frame_replay, "`frame_stack=4`", Static, frame_stack=4),
+    "memory-frame-wrapper": check(frame_replay, "`FrameStackObservation`", stacked),
+    "memory-frame-dict": check(frame_replay, "the same in a Dict with floats", stacked_in_dict),
     "memory-es": check(long_run, "ES", 1_000_000),
     "memory-ppo": check(long_run, "PPO", 100_000, preset=False, batch_size=256, epochs=4),
     "memory-dqn": check(long_run, "DQN", 15_000, preset=False, buffer_size=10_000, total_steps=200_000),

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from fastrl import arrays
-from tests.references.array_replay import Replay, n_step_transitions, random_steps
+from tests.references.array_replay import Replay, joined_planes, n_step_transitions, random_steps
 
 from .arrays import ENVS, WIDTH, _Pair
 
@@ -73,4 +73,20 @@ class SampleNStep(_Buffers):
         buffer = arrays.TransitionBuffer(rows, STEP_FIELDS, num_envs=ENVS, n_step=3)
         for _ in range(rows // 10_000):
             buffer.add(**random_steps(rng, 10_000 // ENVS, ENVS, WIDTH, end_rate=0.005))
+        return partial(buffer.sample, BATCH)
+
+
+class SampleFrames(_Buffers):
+    """Stacks of four 84x84 frames, with the channels last."""
+
+    params = (_Pair.params[0], [500, 5000])
+
+    def build(self, rng, rows, plain):
+        planes = rng.integers(256, size=(rows + 3, 84 * 84), dtype=np.uint8)
+        numbers = np.arange(rows)[:, None] + np.arange(4)
+        if plain:
+            return lambda: joined_planes(planes, numbers[rng.integers(rows, size=BATCH)])
+        buffer = arrays.ReplayBuffer(rows, {"obs": ((84 * 84, 4), "uint8")}, frames={"obs": -1})
+        for part in np.split(numbers, rows // 100):
+            buffer.add(obs=joined_planes(planes, part))
         return partial(buffer.sample, BATCH)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fastrl import arrays
-from fastrl._ext import paths, reductions, replay, returns, sum_tree
+from fastrl._ext import frames, paths, reductions, replay, returns, sum_tree
 
 ONE = np.ones(1, np.int64)
 
@@ -27,8 +27,9 @@ def past_the_end(*shape, dtype=np.float64):
         lambda: paths.copy_runs(past_the_end(1, dtype=np.uint8), ONE, np.ones(9, np.uint8), ONE, ONE, 1),
         lambda: replay.Layout([("x", (), "u1")], ONE, ONE).gather(past_the_end(1, 1, dtype=np.uint8), ONE, (1,)),
         lambda: sum_tree.SumTree(past_the_end(8), np.int64([0, 8]), np.int64([0, 16])).fill(0, 1, 1),
+        lambda: frames.Slots(1, np.zeros(1, np.uintp), past_the_end(1, dtype=np.uint32), *np.ones((3, 1), np.int32)),
     ],
-    ids=["returns", "reductions", "paths", "replay", "sum_tree"],
+    ids=["returns", "reductions", "paths", "replay", "sum_tree", "frames"],
 )
 def test_the_checked_build_raises_on_an_overrun(overrun):
     with pytest.raises(IndexError, match="Out of bounds"):

@@ -1,9 +1,12 @@
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from tests.arrays.support import run_page
+from tests.tasks.screens import Static
 
 sb3 = pytest.importorskip("stable_baselines3")
 
@@ -101,6 +104,28 @@ def test_samples_equal_those_of_the_librarys_own_buffers(theirs, options):
             samples = samples._replace(discounts=samples.discounts * (1 - samples.dones))
         results.append((model.replay_buffer.size(), *rows_of(samples)))
     np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+def test_stacked_frames_are_held_once(transposes):
+    envs = vec_env.VecFrameStack(make_vec_env(lambda: Static((16, 16, 1), length=30), 2, seed=0), 4)
+    envs = vec_env.VecTransposeImage(envs) if transposes else envs
+    arguments = 400, envs.observation_space, envs.action_space, "cpu", 2
+    ours, theirs = ReplayBuffer(*arguments), buffers.ReplayBuffer(*arguments)
+    obs = envs.reset()
+    for _ in range(100):
+        new, reward, done, infos = envs.step(action := np.zeros(2, int))
+        successors = np.array([info.get("terminal_observation", each) for info, each in zip(infos, new, strict=True)])
+        for buffer in (ours, theirs):
+            buffer.add(obs, successors, action, reward, done, infos)
+        obs = new
+    assert len(stored := pickle.dumps(ours)) < 1.5 * 200 * 16 * 16  # Whole stacks would take 4.
+
+    def pairs(buffer):
+        drawn = buffer.sample(4000)
+        return {row.tobytes() for row in torch.cat([drawn.observations, drawn.next_observations], 1).numpy()}
+
+    assert pairs(pickle.loads(stored)) == pairs(theirs)
 
 
 def test_ppo_learns_on_compiled_environments():
