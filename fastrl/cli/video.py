@@ -18,7 +18,6 @@ from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.cli.saved_policies import code_option, saved_policy, task_option
 from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import Options
-from fastrl.envs.time_limits import declared_limit
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.single import rollout
 from fastrl.runs.display import Thinned, prepare_mujoco, without_display
@@ -49,7 +48,7 @@ def _drawing(policy: Policy, env_id: str, env_kwargs: Options) -> Iterator[gymna
 def _film(policy: Policy, env: gymnasium.Env, out: Path, seeds: range, fps: float | None, **options: Any) -> None:
     pace = checks.real("fps", (env.metadata.get("render_fps") or DEFAULT_FPS) if fps is None else fps, 0.1, 10_000)
     stride = math.ceil(pace / MAX_FRAME_RATE)
-    if options["max_episode_steps"] is None and declared_limit(env) is None:
+    if options["max_episode_steps"] is None and not (env.spec and env.spec.max_episode_steps):
         options["max_episode_steps"] = MAX_FILMED_STEPS
     prepare_mujoco(env)
     with video_writer(out, pace / stride) as add, tqdm(unit=" frames", disable=None, leave=False) as bar:

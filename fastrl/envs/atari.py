@@ -18,7 +18,7 @@ from fastrl.envs.spaces import Action, ActionCodec, Info, Options
 from fastrl.envs.steppers import Step, Stepper
 
 _ENTRY_POINT = "ale_py.env:AtariEnv"
-_RAW_SHAPES = [(210, 160), (214, 160), (230, 160), (250, 160)]
+_MAX_STACK = 64  # A screen has more rows than this.
 _STANDARD_FRAMESKIP = 4
 _FRAMES_PER_SECOND = 60
 _LARGEST_INT32 = 2**31 - 1
@@ -26,7 +26,7 @@ _share = functools.partial(checks.real, minimum=0, maximum=1)
 # The arguments of ale-py's vector environment that env_kwargs may give. Its C++ trusts their values.
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "frameskip": functools.partial(checks.integer, minimum=1, maximum=1000),
-    "stack_num": functools.partial(checks.integer, minimum=1, maximum=64),
+    "stack_num": functools.partial(checks.integer, minimum=1, maximum=_MAX_STACK),
     "img_height": functools.partial(checks.integer, minimum=1, maximum=1024),
     "img_width": functools.partial(checks.integer, minimum=1, maximum=1024),
     "noop_max": functools.partial(checks.integer, maximum=10_000),
@@ -35,6 +35,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "continuous_action_threshold": _share,
     **dict.fromkeys(("grayscale", "maxpool", "use_fire_reset", "full_action_space", "continuous"), checks.boolean),
 }
+# Those of a single game that the vector environment lacks.
+_ONLY_RAW = ("mode", "difficulty", "obs_type", "render_mode", "sound_obs")
 # The screen as the player sees it.
 _SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
 
@@ -47,6 +49,7 @@ class NoPreprocessingError(ValueError):
 class Game:
     """`reward_clipping` and `episodic_life` change only what training learns from, and never a score."""
 
+    id: str
     options: Options  # of the vector environment
     reward_clipping: bool
     episodic_life: bool
@@ -72,7 +75,7 @@ def is_atari(spec: EnvSpec) -> bool:
 
 def is_preprocessed(space: gymnasium.Space) -> bool:
     """Whether it is a stack of frames, as opposed to a game's screen or its memory."""
-    return isinstance(space, spaces.Box) and len(space.shape) > 2 and space.shape[:2] not in _RAW_SHAPES
+    return isinstance(space, spaces.Box) and len(space.shape) > 2 and space.shape[0] <= _MAX_STACK
 
 
 def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
@@ -87,7 +90,8 @@ def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
     episodic_life = checks.boolean("episodic_life", given.pop("episodic_life", False))
     steps = given.pop("max_episode_steps", spec.max_episode_steps)
     for name, value in given.items():
-        if name not in _CHECKS or (name == "frameskip" and isinstance(value, tuple | list)):
+        checks.choice("key in env_kwargs", name, (*_CHECKS, *_ONLY_RAW))
+        if name in _ONLY_RAW or (name == "frameskip" and isinstance(value, tuple | list)):
             raise NoPreprocessingError(f"{spec.id} cannot be preprocessed with {name}={reprlib.repr(value)}")
     if spec.additional_wrappers:
         raise NoPreprocessingError(f"{spec.id} cannot be preprocessed, since it has wrappers of its own")
@@ -95,7 +99,7 @@ def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
     if steps not in (None, -1):
         frames = checks.integer("max_episode_steps", steps, 1) * options["frameskip"]
         options["max_num_frames_per_episode"] = min(frames, options["max_num_frames_per_episode"])
-    return Game({"game": rom, **options}, reward_clipping, episodic_life)
+    return Game(spec.id, {"game": rom, **options}, reward_clipping, episodic_life)
 
 
 class AtariStepper(Stepper):
@@ -146,12 +150,13 @@ class SingleGame(gymnasium.Env):
     def __init__(self, game: Game, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": _FRAMES_PER_SECOND / game.options["frameskip"]}
-        self.max_episode_steps = game.time_limit
+        self.spec = EnvSpec(game.id, functools.partial(SingleGame, game), max_episode_steps=game.time_limit)
         self._envs = game.start(1, 1, AutoresetMode.NEXT_STEP)
         self._in_colour = game.start(1, 1, AutoresetMode.NEXT_STEP, **_SCREEN) if render_mode else None
         self._screen: np.ndarray | None = None
         self.observation_space = self._envs.single_observation_space
         self.action_space = self._envs.single_action_space
+        self._actions = ActionCodec(self.action_space)
 
     def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
@@ -165,8 +170,7 @@ class SingleGame(gymnasium.Env):
     def step(self, action: Action) -> tuple[np.ndarray, float, bool, bool, Info]:
         if self._np_random is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        actions = ActionCodec(self.action_space).encode(action, ()).astype(self.action_space.dtype)
-        actions = actions.reshape(1, *self.action_space.shape or ())
+        actions = self._actions.decode(self._actions.encode(action, ()), (1,))
         frames, points, terminated, truncated, info = self._envs.step(actions)
         if self._in_colour:
             self._screen = self._in_colour.step(actions)[0][0, 0]

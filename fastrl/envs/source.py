@@ -287,6 +287,9 @@ class EnvSource:
 
     def _new_stepper(self, num_envs: int, info_keys: Sequence[str], threads: int) -> Stepper:
         if self._game:
+            if self.workers:
+                warnings.warn("workers does nothing for an Atari game, which runs on threads", stacklevel=3)
+                self.workers = 0
             return atari.AtariStepper(self._game, num_envs, info_keys, threads)
         if self.compiled:
             return CompiledStepper(self.compiled, num_envs, info_keys)

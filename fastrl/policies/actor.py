@@ -34,6 +34,16 @@ def require_finite_output(finite: bool) -> None:
         raise NonFiniteError("the policy's output is NaN or infinite: its weights or inputs are too large")
 
 
+@dataclasses.dataclass(frozen=True)
+class RowByRow:
+    """A Behaviour's `act` that treats each environment on its own, so that threads can share them."""
+
+    for_envs: Callable[..., Acts]  # (a slice of the environments, and then the arguments of `act` for those)
+
+    def __call__(self, *arguments: object) -> Acts:
+        return self.for_envs(slice(None), *arguments)
+
+
 class Behaviour(NamedTuple):
     """A way to choose actions while collecting, in the form that each engine needs."""
 
@@ -137,8 +147,8 @@ class Actor:
         """The behaviour of on-policy training."""
 
         def act(
-            rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, workspace: Workspace
+            _: slice, rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, workspace: Workspace
         ) -> Acts:
             return self.act(rows, masks, streams, workspace)
 
-        return Behaviour(side_by_side.collect_sampled, (self.network, self.packed), act, grouped=True)
+        return Behaviour(side_by_side.collect_sampled, (self.network, self.packed), RowByRow(act), grouped=True)

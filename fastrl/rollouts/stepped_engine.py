@@ -12,7 +12,7 @@ from fastrl._base import seeds
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl._ext.heads import shake_rows
-from fastrl._ext.rollout import Batch, Outcomes, Population
+from fastrl._ext.rollout import Batch, Outcomes, Population, Workspace
 from fastrl.arrays.replay.hindsight import Verdict
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.masks import MaskCodec
@@ -20,6 +20,7 @@ from fastrl.envs.source import EnvSource
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.envs.steppers import Step, Stepper
 from fastrl.policies.actor import Actor, Acts, Behaviour
+from fastrl.rollouts.acting import SharedActing
 from fastrl.rollouts.populations import new_outcomes, only_observed, perturbation_of, with_noise_array
 from fastrl.rollouts.records import new_batch, resumed_memories, stored_memories
 from fastrl.rollouts.states import checked_starts, checked_tree, with_memories
@@ -159,16 +160,16 @@ class SteppedEngine:
             if observations.shape[1] != actor.spec.inputs:
                 raise ValueError(f"the stored observations have {observations.shape[1]} of {actor.spec.inputs} inputs")
             batch = new_batch(actor, steps, self._num_envs, observations.dtype, masks.shape[1])
-            workspace = actor.new_workspace(rows=self._num_envs)
+            acting = SharedActing(actor, self._num_envs, self._threads)
             info = [np.zeros((0, len(self._info_keys)))]
             self.kept_info = np.zeros((steps, self._num_envs, len(self._goal_keys or ())))
-            memories = workspace.memories
+            memories = acting.workspace.memories
             remembers = actor.spec.recurrent is not None
             memories[:] = resumed_memories(running["memories"], actor)
             for t in range(steps):
                 if remembers:
                     batch.memories[t] = memories
-                acts = behaviour.act(observations, masks, ages, running["streams"], workspace)
+                acts = acting.act(behaviour.act, observations, masks, ages, running["streams"])
                 step = _extended(stepper.step(acts.actions), actor, observations)
                 if behaviour.watch:
                     behaviour.watch(observations, acts, step.valid)
@@ -178,7 +179,7 @@ class SteppedEngine:
                 self.kept_info[t] = step.kept_info
                 lesson = stepper.for_training(step)
                 _record(batch, t, ..., acts, lesson, episode_steps=ages, episode_returns=returns)
-                if lesson is not step:
+                if lesson is not step:  # A lost life ends no episode.
                     batch.episode_returns[t, lesson.terminated & ~step.terminated] = np.nan
                 ages += step.valid
                 if (ended := step.terminated | step.truncated).any():
@@ -247,7 +248,13 @@ class SteppedEngine:
         if actor.needs_python:
             observations = _first_inputs(np.resize(observations[: len(members)], observations.shape), actor)
         active = np.arange(self._num_envs) < len(members)
-        workspace = actor.new_workspace(rows=self._num_envs)
+        acting = SharedActing(actor, self._num_envs, self._threads)
+        workspace = acting.workspace
+
+        def act(envs: slice, space: Workspace) -> Acts:
+            weights = None if packed is None else packed[envs]
+            return actor.act(observations[envs], masks[envs], streams[envs] if explore else None, space, weights)
+
         limit = self._max_episode_steps if batch is None else len(batch.valid)
         last = min(limit or ENDLESS_EPISODE_STEPS, population.max_steps)
         for age in range(1, last + 1):
@@ -258,7 +265,7 @@ class SteppedEngine:
                 outcomes.means[rows] += deviation / age
                 outcomes.squared_deviations[rows] += deviation * (seen - outcomes.means[rows])
             memories = workspace.memories.copy()
-            acts = actor.act(observations, masks, streams if explore else None, workspace, packed)
+            acts = acting.run(act)
             if population.action_noise:
                 shake_rows(actor.head, population.action_noise, streams, acts.actions)
             step = stepper.step(acts.actions, active, cut=age == last)

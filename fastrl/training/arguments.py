@@ -75,7 +75,7 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree
         return preset, presets[checks.choice("preset", preset, presets)]
     if source.engine == _ATARI and _ATARI in presets:  # No env_kwargs make the defaults suit a game better.
         game = source.id if source.id in presets else _ATARI
-        return game, presets[_ATARI] | presets[game]
+        return game, presets[game]
     variants = [f"{source.id}/{name}" for name, value in given.items() if value is True]
     name = next((each for each in (*variants, source.id) if each in presets), None)
     return (None, {}) if name is None or source.kwargs else (name, presets[name])

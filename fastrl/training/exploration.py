@@ -14,7 +14,7 @@ from fastrl._base.treefile import Tree
 from fastrl._ext import exploration as kernels
 from fastrl._ext.heads import CHOICES, TANH_GAUSSIAN
 from fastrl._ext.rollout import Workspace
-from fastrl.policies.actor import Actor, Acts, Behaviour, new_acts, require_finite_output
+from fastrl.policies.actor import Actor, Acts, Behaviour, RowByRow, new_acts, require_finite_output
 from fastrl.training.run import Run
 
 
@@ -31,6 +31,13 @@ class Exploration(NamedTuple):
 
 
 Explore = Callable[[bool, int | np.ndarray], Exploration]
+
+
+def _for_envs(explorer: kernels.Explorer, envs: slice) -> kernels.Explorer:
+    """With views of those environments' noise."""
+    packed = explorer.packed[envs] if len(explorer.perturbations) else explorer.packed
+    noise = {"perturbations": explorer.perturbations[envs], "action_noise": explorer.action_noise[envs]}
+    return explorer._replace(packed=packed, **noise)
 
 
 class Explorer:
@@ -88,12 +95,15 @@ class Explorer:
             always_observes=bool(actor.spec.recurrent) and actor.head.kind == CHOICES,
         )
 
-        def act(rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, space: Workspace) -> Acts:
+        def act(
+            envs: slice, rows: np.ndarray, masks: np.ndarray, ages: np.ndarray, streams: np.ndarray, space: Workspace
+        ) -> Acts:
+            own = explorer if envs == slice(None) else _for_envs(explorer, envs)
             acts = new_acts(len(rows), actor.action_size)
-            require_finite_output(kernels.explore_rows(explorer, rows, masks, ages, streams, space, *acts))
+            require_finite_output(kernels.explore_rows(own, rows, masks, ages, streams, space, *acts))
             return acts
 
-        return Behaviour(kernels.collect_explored, explorer, act)
+        return Behaviour(kernels.collect_explored, explorer, RowByRow(act))
 
     def state_dict(self) -> Tree:
         return {"sigma": self.sigma, **{name: array.copy() for name, array in self._noise.items()}}

@@ -17,7 +17,7 @@ PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"
 RUN_ELSEWHERE = ("kernels.md", "stable-baselines3.md")
 # Commands that need what only the reader has.
 ILLUSTRATIONS = ("--cluster", "my_module:", "snapshot.h5")
-EXTRAS = {r"-v5\b": "mujoco", "fastrl plot": "matplotlib", "fastrl video": "imageio_ffmpeg"}
+EXTRAS = {r"-v5\b": "mujoco", "ALE/": "ale_py", "fastrl plot": "matplotlib", "fastrl video": "imageio_ffmpeg"}
 
 
 def blocks_of(name):
