@@ -1,6 +1,6 @@
-"""What memory, sight and task embeddings make possible, over several seeds, as a Markdown table.
+"""What memory, sight, mixed actions and task embeddings make possible, over several seeds, as a Markdown table.
 
-    python -m bench.abilities [memory] [pixels] [skills]
+    python -m bench.abilities [memory] [pixels] [mixed] [skills]
 
 A score is the deterministic policy's mean return over 200 episodes. The exit status is 1 if a row is missed.
 """
@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 import fastrl
+from tests.tasks.mixed import darts
 from tests.tasks.perception import catch, catch_demonstrations, recall, spot
 
 ON_POLICY = {"rollout_steps": 64, "epochs": 4, "learning_rate": 0.003}
@@ -55,6 +56,14 @@ def pixels():
     yield row("catch", 0.8, 1, fastrl.TD3, aim, 30_000, SIGHT, OFF_POLICY, steady, noisy)
     yield row("catch", 0.8, 1, fastrl.SAC, aim, 12_000, SIGHT, OFF_POLICY, steady)
     yield row("catch", 0.8, 1, fastrl.GAIL, choice, 300_000, SIGHT, {"demonstrations": catch_demonstrations(200)})
+
+
+def mixed():
+    yield row("the tool is ignored", 0, 0.55, fastrl.PPO, darts("tool"), 100_000)
+    yield row("the aim is ignored", 0, 0.45, fastrl.PPO, darts("aim"), 100_000)
+    yield row("darts", 0.85, 1, fastrl.PPO, darts(), 100_000)
+    yield row("darts", 0.85, 1, fastrl.TRPO, darts(), 100_000)
+    yield row("darts", 0.85, 1, fastrl.ES, darts(), 1_000_000, {"hidden": (16,)})
 
 
 def skills_mastered(settings, seed):
@@ -106,4 +115,4 @@ def report(functions, description, seeds=3):
 
 
 if __name__ == "__main__":
-    report([memory, pixels, skills], __doc__)
+    report([memory, pixels, mixed, skills], __doc__)

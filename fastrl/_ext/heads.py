@@ -20,11 +20,16 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Head(NamedTuple):
-    kind: int
-    # CHOICES: action i picks among outputs edges[i]:edges[i + 1], and table[0] holds what each one means.
-    # Otherwise action i is clip(center + radius * sample, low, high).
+    """An action's first entries are `discrete`. The rest are those of a Box, and `kind` says how they are drawn.
+
+    Entry i has the outputs edges[i]:edges[i + 1], and those columns of the table. A choice means what table[0] holds
+    there. Any other entry is clip(center + radius * sample, low, high).
+    """
+
+    kind: int  # CHOICES if every entry is a choice, also between the bins of a Box
     edges: np.ndarray
     table: np.ndarray
+    discrete: int
 
 
 @inlined
@@ -34,6 +39,11 @@ def all_finite(values: np.ndarray) -> bool:
         stay_scalar()
         finite &= math.isfinite(value)
     return finite
+
+
+@inlined
+def _choice_entries(head: Head, size: int) -> int:
+    return size if head.kind == CHOICES else head.discrete
 
 
 @inlined
@@ -63,7 +73,7 @@ def _choose(
         if not mask[j]:
             outputs[j] = -math.inf
     log_prob = 0.0
-    for i in range(len(sample)):
+    for i in range(_choice_entries(head, len(sample))):
         scores = outputs[head.edges[i] : head.edges[i + 1]]
         chosen = 0
         for j in range(1, len(scores)):
@@ -82,15 +92,19 @@ def _draw_point(
     head: Head, outputs: np.ndarray, log_stds: np.ndarray, explore: bool, stream: np.ndarray, sample: np.ndarray
 ) -> float:
     log_prob = 0.0
-    for i in range(len(sample)):
+    size = len(sample) - head.discrete
+    first = head.edges[head.discrete]
+    for entry in range(size):
         stay_scalar()
-        sample[i] = outputs[i]
+        i = head.discrete + entry
+        sample[i] = outputs[first + entry]
         if explore and head.kind == GAUSSIAN:
             noise = gaussian(stream)
-            sample[i] += math.exp(log_stds[i]) * noise
-            log_prob -= 0.5 * noise * noise + log_stds[i] + _HALF_LOG_TAU
+            sample[i] += math.exp(log_stds[entry]) * noise
+            log_prob -= 0.5 * noise * noise + log_stds[entry] + _HALF_LOG_TAU
         elif explore and head.kind == TANH_GAUSSIAN:
-            sample[i] += math.exp(min(max(outputs[len(sample) + i], MIN_LOG_STD), MAX_LOG_STD)) * gaussian(stream)
+            log_std = min(max(outputs[first + size + entry], MIN_LOG_STD), MAX_LOG_STD)
+            sample[i] += math.exp(log_std) * gaussian(stream)
         if head.kind >= TANH:
             sample[i] = math.tanh(sample[i])
     return log_prob if all_finite(sample) else math.nan
@@ -98,25 +112,27 @@ def _draw_point(
 
 @inlined
 def to_action(head: Head, sample: np.ndarray, action: np.ndarray) -> None:
+    choices = _choice_entries(head, len(action))
     for i in range(len(action)):
         stay_scalar()
-        if head.kind == CHOICES:
-            action[i] = head.table[0, head.edges[i] + int(sample[i])]
+        column = head.edges[i]
+        if i < choices:
+            action[i] = head.table[0, column + int(sample[i])]
         else:
-            value = head.table[CENTER, i] + head.table[RADIUS, i] * sample[i]
-            action[i] = min(max(value, head.table[LOW, i]), head.table[HIGH, i])
+            value = head.table[CENTER, column] + head.table[RADIUS, column] * sample[i]
+            action[i] = min(max(value, head.table[LOW, column]), head.table[HIGH, column])
 
 
 @inlined
 def shake(head: Head, std: float, stream: np.ndarray, action: np.ndarray) -> None:
-    """Add normal noise to a Box action, within the head's limits."""
-    for i in range(len(action)):
+    """Add normal noise to the entries of a Box, within the head's limits."""
+    for i in range(head.discrete, len(action)):
         if head.kind == CHOICES:
             low = head.table[0, head.edges[i]]
             high = head.table[0, head.edges[i + 1] - 1]
         else:
-            low = head.table[LOW, i]
-            high = head.table[HIGH, i]
+            low = head.table[LOW, head.edges[i]]
+            high = head.table[HIGH, head.edges[i]]
         action[i] = min(max(action[i] + std * gaussian(stream), low), high)
 
 
@@ -138,9 +154,12 @@ def _pick(
 ) -> float:
     if not all_finite(outputs):
         return math.nan
-    if head.kind == CHOICES:
-        return _choose(head, outputs, mask, explore, stream, sample)
-    return _draw_point(head, outputs, log_stds, explore, stream, sample)
+    log_prob = 0.0
+    if _choice_entries(head, len(sample)):
+        log_prob = _choose(head, outputs, mask, explore, stream, sample)
+    if head.kind != CHOICES:
+        log_prob += _draw_point(head, outputs, log_stds, explore, stream, sample)
+    return log_prob
 
 
 @inlined
@@ -174,7 +193,7 @@ def draw(
 ) -> float:
     """Fill `sample`. Returns NaN on overflow, else the log-probability of an explored CHOICES or GAUSSIAN sample.
 
-    `mask` is empty, or says for each of the CHOICES whether it is allowed.
+    `mask` is empty, or says for each choice of the discrete entries whether it is allowed.
     """
     forward(network, packed, observation, work)
     return draw_from_outputs(network, head, packed, mask, explore, stream, work, sample)
@@ -257,6 +276,7 @@ def act_once(
     kind: int,
     edges: np.ndarray,
     table: np.ndarray,
+    discrete: int,
     packed: np.ndarray,
     observation: np.ndarray,
     stream: np.ndarray,
@@ -272,7 +292,7 @@ def act_once(
         if not math.isfinite(np.float32(value)):
             return False
     network = Network(layers, shift, scale, clip, None)
-    head = Head(kind, edges, table)
+    head = Head(kind, edges, table, discrete)
     sample = work[2, : len(action)]
     no_mask = edges[:0]  # Any empty array will do.
     if math.isnan(draw(network, head, packed, observation, no_mask, len(stream) > 0, stream, work, sample)):

@@ -31,7 +31,7 @@ from numba.extending import (
 from fastrl._base.checks import suggestion
 from fastrl._ext.intrinsics import Definition, Values, array_at, call_address
 from fastrl._ext.mujoco_physics import DONE, FORWARD, PREPARE
-from fastrl._ext.parts import MARK
+from fastrl._ext.parts import MARK, Named, PartsType
 from fastrl._ext.streams import Random
 
 # The table starts with these addresses. Those of the fields follow, in the schema's order.
@@ -49,6 +49,7 @@ class Field:
 
     shape: tuple[int, ...]
     access: int
+    parts: Named | None = None  # if functions see it as those, and not as an array
 
     def is_writable(self, resetting: bool) -> bool:
         return self.access == WRITABLE or (self.access == IN_RESET and resetting)
@@ -169,6 +170,8 @@ class _SimAttributes(AttributeTemplate):
             return _FinderType(_ElementType(sim, schema.kinds[name]))
         if name not in schema.computed:
             raise _refusal(schema.no_field(name))
+        if parts := schema.fields[name].parts:
+            return PartsType(parts, np.float64)
         shape = schema.fields[name].shape
         return sim.array_type(name, len(shape)) if shape else types.float64
 
@@ -211,6 +214,8 @@ def _lower_field(context: BaseContext, builder: ir.IRBuilder, sim: SimType, tabl
     if name in sim.schema.kinds:
         return table
     address = _address(builder, sim, table, name)
+    if sim.schema.fields[name].parts:
+        return address
     shape = sim.schema.fields[name].shape
     if not shape:
         return builder.load(builder.inttoptr(address, ir.DoubleType().as_pointer()))

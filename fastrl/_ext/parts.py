@@ -29,11 +29,12 @@ _Function = Callable[..., object]
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:
-    """An array, or with the shape () one number."""
+    """An array, or with the shape () one number, which is read as an integer if it `is_whole`."""
 
     name: str
     start: int
     shape: tuple[int, ...]
+    is_whole: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Parts:
 
     def __getitem__(self, key: Hashable) -> object:
         part = self._inner(key)
+        if isinstance(part, Numbers) and part.is_whole:
+            return int(self._values[part.start])
         if isinstance(part, Numbers):
             return self._array(part) if part.shape else self._values[part.start]
         if isinstance(part, Choices) and part.is_single:
@@ -105,7 +108,7 @@ class Parts:
                 Parts(part, self._values)[entry] = choice
 
 
-class _PartsType(types.Type):
+class PartsType(types.Type):
     """In machine code, it is the address of the whole vector."""
 
     def __init__(self, part: Named | Choices, dtype: type) -> None:
@@ -115,9 +118,9 @@ class _PartsType(types.Type):
         super().__init__(name=f"Parts({part.name}, {digest})")
 
 
-@register_model(_PartsType)
+@register_model(PartsType)
 class _PartsModel(models.PrimitiveModel):
-    def __init__(self, manager: DataModelManager, kind: _PartsType) -> None:
+    def __init__(self, manager: DataModelManager, kind: PartsType) -> None:
         super().__init__(manager, kind, ir.IntType(64))
 
 
@@ -130,7 +133,7 @@ def _recast(_: Context, value: types.Type, kind: types.Type) -> Definition:
 @functools.cache
 def viewer(part: Named, dtype: type) -> Callable[[np.ndarray], Parts]:
     """The function, for Python and for Numba, from a contiguous vector of `dtype` to its parts."""
-    kind = _PartsType(part, dtype)
+    kind = PartsType(part, dtype)
 
     def view(values: np.ndarray) -> Parts:
         return Parts(part, values)
@@ -205,12 +208,14 @@ def _reader(part: Part, dtype: type) -> _Function:
         shape = part.shape
         size = math.prod(shape)
         offset = part.start * np.dtype(dtype).itemsize
+        if part.is_whole:
+            return lambda parts, key: np.int64(array_at(_recast(parts, types.int64) + offset, 1, dtype)[0])
         if not shape:
             return lambda parts, key: array_at(_recast(parts, types.int64) + offset, 1, dtype)[0]
         if len(shape) == 1:
             return lambda parts, key: array_at(_recast(parts, types.int64) + offset, size, dtype)
         return lambda parts, key: array_at(_recast(parts, types.int64) + offset, size, dtype).reshape(shape)
-    kind = _PartsType(part, dtype)
+    kind = PartsType(part, dtype)
     if isinstance(part, Choices) and part.is_single:
         return lambda parts, key: _recast(parts, kind)[0]
     return lambda parts, key: _recast(parts, kind)
@@ -218,7 +223,7 @@ def _reader(part: Part, dtype: type) -> _Function:
 
 @overload(operator.getitem, jit_options=_INLINED, prefer_literal=True, strict=False)
 def _get(parts: types.Type, key: types.Type) -> _Function | None:
-    if not isinstance(parts, _PartsType):
+    if not isinstance(parts, PartsType):
         return None
     if isinstance(parts.part, Choices):
         _require_index(parts.part, key)
@@ -287,7 +292,7 @@ def _writer(part: Part, dtype: type, value: types.Type) -> _Function:
         wanted = "one number" if is_single else "an array, a flat tuple or a flat list of numbers"
         raise _refusal(f"{part.name} takes {wanted}, got {types.unliteral(value)}")
     if isinstance(part, Choices):
-        kind = _PartsType(part, dtype)
+        kind = PartsType(part, dtype)
         entries = (len(part.firsts),)
         return lambda parts, key, value: _assign(_recast(parts, kind), entries, value)
     shape = part.shape or (1,)
@@ -298,7 +303,7 @@ def _writer(part: Part, dtype: type, value: types.Type) -> _Function:
 
 @overload(operator.setitem, jit_options=_INLINED, prefer_literal=True, strict=False)
 def _set(parts: types.Type, key: types.Type, value: types.Type) -> _Function | None:
-    if not isinstance(parts, _PartsType):
+    if not isinstance(parts, PartsType):
         return None
     if isinstance(parts.part, Named):
         return _writer(_named(parts.part, key), parts.dtype, value)
@@ -310,9 +315,9 @@ def _set(parts: types.Type, key: types.Type, value: types.Type) -> _Function | N
 
 @infer_getattr
 class _NoAttributes(AttributeTemplate):
-    key = _PartsType
+    key = PartsType
 
-    def generic_resolve(self, parts: _PartsType, attribute: str) -> None:
+    def generic_resolve(self, parts: PartsType, attribute: str) -> None:
         part = parts.part
         example = part.parts[0][1].name if isinstance(part, Named) else f"{part.name}[0]"
         raise _refusal(f"{part.name} has no attribute {attribute!r}; read and write it as in {example}")

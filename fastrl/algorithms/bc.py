@@ -5,15 +5,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from fastrl._base import checks
 from fastrl._base.schedules import Schedule
 from fastrl._base.treefile import Tree
 from fastrl._ext import heads
-from fastrl.envs.spaces import is_bounded
+from fastrl.envs.spaces import boxes_of, is_bounded
 from fastrl.graphs.library import Tensor, tf
-from fastrl.networks.distributions import distribution
+from fastrl.networks.distributions import masked_choices
 from fastrl.networks.forward import unflatten
 from fastrl.policies.policy import Policy
 from fastrl.storage.demonstrations.steps import MASKS, Demonstrations, demonstrations_to_tree
@@ -85,11 +85,16 @@ class BCSettings(
 
 @dataclasses.dataclass(frozen=True)
 class BCLoss:
-    """The squared error's mean over the entries of an action, with the bounds at -1 and 1, or -log p of the choices."""
+    """-log p of the choices, plus the squared error's mean over the other entries, with the bounds at -1 and 1."""
 
     policy: PolicyModel
     head: int
+    discrete: int
     terms: Terms | None = None
+
+    def _squared_error(self, outputs: Tensor, demonstrated: Tensor) -> Tensor:
+        actions = tf.tanh(outputs) if self.head >= heads.TANH else outputs
+        return tf.reduce_mean(tf.square(actions - demonstrated), axis=1)
 
     def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
         spec = self.policy.spec
@@ -97,10 +102,14 @@ class BCLoss:
         named = unflatten(spec, weights)
         outputs = outputs_of(spec, named, batch)[:, : sum(counts)]
         if self.head == heads.CHOICES:
-            errors = -distribution(outputs, named, counts, batch.masks).log_prob(batch.actions)
+            errors = -masked_choices(outputs, counts, batch.masks).log_prob(batch.actions)
+        elif entries := self.discrete:
+            scores = sum(counts[:entries])
+            choices = masked_choices(outputs[:, :scores], counts[:entries], batch.masks)
+            errors = self._squared_error(outputs[:, scores:], batch.actions[:, entries:])
+            errors -= choices.log_prob(batch.actions[:, :entries])
         else:
-            actions = tf.tanh(outputs) if self.head >= heads.TANH else outputs
-            errors = tf.reduce_mean(tf.square(actions - batch.actions), axis=1)
+            errors = self._squared_error(outputs, batch.actions)
         loss = Loss.of(batch.mean(errors), cloning_loss=batch.mean(errors))
         return with_terms(self.terms, loss, weights, batch) if self.terms else loss
 
@@ -126,7 +135,8 @@ def examples_of(run: Run, given: Demonstrations) -> Examples:
     columns = {"actions": demos.samples_for(run, given)}
     masks = demos.masks_for(run, len(starts), given.observations, action_masks=given.extras.get(MASKS))
     if masks is not None:
-        chosen = columns["actions"].astype(np.int64) + run.actor.head.edges[:-1]
+        head = run.actor.head
+        chosen = columns["actions"][:, : head.discrete].astype(np.int64) + head.edges[: head.discrete]
         if not (allowed := np.take_along_axis(masks, chosen, axis=1).all(axis=1)).all():
             raise ValueError(f"the demonstrations' action in row {allowed.argmin():,} is one that its mask forbids")
         columns["masks"] = masks
@@ -155,7 +165,7 @@ class Cloner:
         self._cycle = demos.ExpertCycle(len(training.inputs), run.settings.seed)
         self._taken = 0
         self._adam = run.learned.add(PolicyAdam(run, run))
-        self._loss = BCLoss(PolicyModel.of(run.actor), run.actor.head.kind, run.terms)
+        self._loss = BCLoss(PolicyModel.of(run.actor), run.actor.head.kind, run.actor.head.discrete, run.terms)
 
     def _memories(self, examples: Examples, rows: np.ndarray) -> np.ndarray:
         """Those that the present weights have at these rows, from the starts of their episodes."""
@@ -230,7 +240,8 @@ class Cloner:
 
 
 def _usual_head(space: Space) -> str:
-    return "tanh" if isinstance(space, spaces.Box) and is_bounded(space).all() else "scaled"
+    boxes = boxes_of(space)
+    return "tanh" if boxes and all(is_bounded(box).all() for box in boxes) else "scaled"
 
 
 class BC(Agent[BCSettings]):

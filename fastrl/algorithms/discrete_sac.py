@@ -14,6 +14,7 @@ from fastrl.networks.spec import NetworkSpec
 from fastrl.options import expert
 from fastrl.policies.policy import Policy, Query
 from fastrl.training import q_queries
+from fastrl.training.action_spaces import unsupported
 from fastrl.training.actor_critic import ActorAndCritics, ActorCriticSettings
 from fastrl.training.run import Run
 from fastrl.training.windows import Remembering
@@ -97,7 +98,7 @@ def softmax_policy(run: Run[ActorCriticSettings], algorithm: str) -> Policy:
     settings = run.settings
     action_space = run.envs.spaces[1]
     if not isinstance(action_space, spaces.Discrete):
-        raise ValueError(f"{algorithm} needs Box or Discrete actions, got {action_space}; use DQN, PPO or ES")
+        raise unsupported(algorithm, "Box or Discrete actions", action_space)
     for name, is_given in (("expert", expert.has_expert(run)), ("players", settings.players > 1)):
         if is_given:
             raise ValueError(f"{name} needs Box actions, got {action_space}")

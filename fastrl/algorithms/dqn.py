@@ -23,6 +23,7 @@ from fastrl.policies.policy import Policy, Query
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training import q_queries
+from fastrl.training.action_spaces import unsupported
 from fastrl.training.agent import Agent
 from fastrl.training.exploration import Exploration, Explorer
 from fastrl.training.fields import same_as, setting
@@ -236,9 +237,7 @@ class DQN(Agent[DQNSettings]):
         engine = run.open_engine(stepped=self._rate is not None)
         action_space = engine.spaces[1]
         if not isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            others = "DDPG, TD3, SAC, PPO or ES" if isinstance(action_space, spaces.Box) else "PPO or ES"
-            kinds = "Discrete actions (or MultiDiscrete or MultiBinary)"
-            raise ValueError(f"DQN needs {kinds}, got {action_space}; use {others}")
+            raise unsupported("DQN", "Discrete actions (or MultiDiscrete or MultiBinary)", action_space)
         run.start(Policy(*engine.spaces, **run.architecture, layer_norm=settings.layer_norm, seed=settings.seed))
         nets = run.learned.add(Group(), "nets")
         self.learner = DQNLearner(run, nets)

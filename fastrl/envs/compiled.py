@@ -15,7 +15,7 @@ from fastrl._base.errors import EnvError
 from fastrl._ext.env_calls import Slot
 from fastrl.envs.compiled_goals import check_goal_functions
 from fastrl.envs.layout import Layout, layout_of
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, numeric
+from fastrl.envs.spaces import ActionCodec, ObservationCodec, boxes_of, numeric
 from fastrl.envs.user_code import NumbaProgram
 
 
@@ -66,8 +66,11 @@ class EnvDefinition(abc.ABC):
             )
         ObservationCodec(self.observation_space)
         ActionCodec(self.action_space)
-        if isinstance(self.action_space, spaces.Box) and self.action_space.dtype.kind != "f":
-            raise TypeError(f"action_space must be a float Box or a discrete space, got {self.action_space}")
+        if any(box.dtype.kind != "f" for box in boxes_of(self.action_space)):
+            raise TypeError(
+                "action_space must be a float Box, a discrete space, or a Dict or Tuple of these;"
+                f" got {self.action_space}"
+            )
         checks.integer("max_episode_steps", self.max_episode_steps, 1)
         object.__setattr__(self, "initial_state", frozen(state, np.float64))
         for name in ("observation_space", "action_space"):
@@ -106,9 +109,10 @@ class CompiledEnv(EnvDefinition):
     `integers(low, high)`. Before each reset the state is set to `initial_state`, so the entries that the
     functions only read are the task's parameters.
 
-    With a Dict space, `obs` has its parts by name, as in `obs["goal"][0] = x`. With `info_keys`, both functions
-    take a last argument `info`, which has a number for each key, as in `info["is_success"] = True`. The key
-    "action_mask", in `info` or in `obs`, has a flag for each choice of a discrete action.
+    With a Dict space, `obs` has its parts by name, as in `obs["goal"][0] = x`. So has `action`, where a Discrete part
+    is an integer. With `info_keys`, both functions take a last argument `info`, which has a number for each key, as in
+    `info["is_success"] = True`. The key "action_mask", in `info` or in `obs`, has a flag for each choice of a discrete
+    action.
 
     For hindsight replay, `compute_reward(achieved_goal, desired_goal)` gives the reward for those two parts of an
     observation, and any `compute_terminated` says likewise whether they end an episode.

@@ -16,7 +16,7 @@ from fastrl.envs.lockstep import Lockstep
 from fastrl.envs.masks import MASK_KEY
 from fastrl.envs.results import info_of
 from fastrl.envs.runtime import Runtime
-from fastrl.envs.spaces import Action, ActionCodec, Info, Observation, Options
+from fastrl.envs.spaces import Action, ActionCodec, Info, Observation, Options, nested, unnested
 from fastrl.envs.vector_arguments import Seeds, split_reset_mask, spread_seeds
 
 
@@ -134,6 +134,8 @@ class CompiledSingleEnv(gymnasium.Env):
         return row_of(observations, 0), info_of(infos, 0, self._info_keys)
 
     def step(self, action: Action) -> tuple[Observation, float, bool, bool, Info]:
-        observations, rewards, terminated, truncated, infos = self._vector.step([action])
+        space = self.action_space
+        batch = nested(space, {keys: [part] for keys, part in unnested("action", space, action).items()})
+        observations, rewards, terminated, truncated, infos = self._vector.step(batch)
         info = info_of(infos, 0, self._info_keys)
         return row_of(observations, 0), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info

@@ -1,7 +1,7 @@
-"""Where a compiled environment keeps the parts of its observation, its logged values and its action masks."""
+"""Where a compiled environment keeps the parts of its observation and action, its logged values and its masks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,17 @@ from gymnasium import Space, spaces
 
 from fastrl._ext.parts import Choices, Named, Numbers, Part
 from fastrl.envs.masks import MASK_KEY, MaskCodec
-from fastrl.envs.spaces import Observation, ObservationCodec, choices_of
+from fastrl.envs.spaces import (
+    ActionCodec,
+    Keys,
+    Observation,
+    ObservationCodec,
+    children_of,
+    choices_of,
+    has_parts,
+    nested,
+    path_of,
+)
 
 _MASK_NAME = f"obs[{MASK_KEY!r}]"
 
@@ -23,10 +33,18 @@ class Layout(NamedTuple):
     own_size: int
     logged: tuple[str, ...]
     mask_edges: tuple[int, ...]  # between the entries of an action; empty where nothing can be forbidden
-    observed_mask: tuple[int, int]  # its columns in the observation, of which there may be none
     observation: Named | None  # None for a Box
+    action: Named | None  # None unless it is a Dict or a Tuple
     info: Named | None  # within the kernel's state; None without info_keys
     gives_mask: bool  # in its info
+    # For each choice in turn, the column of the state and that of the observation with its flag, if they have a mask.
+    given_flags: tuple[int, ...]
+    observed_flags: tuple[int, ...]
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether its functions are given anything but flat arrays."""
+        return bool(self.observation or self.action or self.info)
 
     @property
     def mask_size(self) -> int:
@@ -53,30 +71,54 @@ class Layout(NamedTuple):
 def layout_of(own_size: int, observation_space: Space, action_space: Space, info_keys: Sequence[str]) -> Layout:
     logged = tuple(key for key in info_keys if key != MASK_KEY)
     gives_mask = MASK_KEY in info_keys
-    observed_mask = _observed_mask(observation_space, action_space)
-    edges: tuple[int, ...] = ()
-    if gives_mask and not MaskCodec(action_space).size:
+    codec = MaskCodec(action_space)
+    observed_flags = _observed_flags(observation_space, action_space)
+    given_flags: tuple[int, ...] = ()
+    if gives_mask and not codec.size:
         raise ValueError(
             f"info_keys has {MASK_KEY!r}, which needs a Discrete, MultiDiscrete or MultiBinary action space,"
             f" got {action_space}"
         )
-    if gives_mask or observed_mask[1]:
-        edges = (0, *choices_of(action_space)[0].cumsum().tolist())
+    edges = codec.edges if gives_mask or observed_flags else ()
     entries = [(key, Numbers(f"info[{key!r}]", own_size + i, ())) for i, key in enumerate(logged)]
     if gives_mask:
-        entries.append((MASK_KEY, Numbers(f"info[{MASK_KEY!r}]", own_size + len(logged), (edges[-1],))))
+        mask = Numbers(f"info[{MASK_KEY!r}]", own_size + len(logged), (codec.size,))
+        entries.append((MASK_KEY, mask))
+        given_flags = tuple(codec.arranged(mask.name, mask.start + np.arange(codec.size), ()).tolist())
     observation = _part("obs", observation_space, 0)
     info = Named("info", tuple(entries)) if entries else None
     named = observation if isinstance(observation, Named) else None
-    return Layout(own_size, logged, edges, observed_mask, named, info, gives_mask)
+    action = action_parts("action", action_space)
+    return Layout(own_size, logged, edges, named, action, info, gives_mask, given_flags, observed_flags)
+
+
+def action_parts(name: str, space: Space) -> Named | None:
+    """Where they lie in a flat action, if the space has any."""
+    starts = {leaf.keys: leaf.columns.start for leaf in ActionCodec(space).leaves}
+
+    def part_at(keys: Keys, inner: Space) -> Part:
+        title = f"{name}{path_of(keys)}"
+        if not has_parts(inner):
+            return Numbers(title, starts[keys], tuple(map(int, inner.shape or ())), isinstance(inner, spaces.Discrete))
+        children = _named_children("action_space", inner)
+        return Named(title, tuple((key, part_at((*keys, key), child)) for key, child in children.items()))
+
+    whole = part_at((), space)
+    return whole if isinstance(whole, Named) else None
+
+
+def _named_children(name: str, space: Space) -> dict[Hashable, Space]:
+    children = children_of(space)
+    for key in children:
+        if not isinstance(key, str | int):
+            raise TypeError(f"the parts of {name} must be named by text, got {key!r}")
+    return children
 
 
 def _part(name: str, space: Space, start: int) -> Part:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = []
-        for key, inner in _children(space).items():
-            if not isinstance(key, str | int):
-                raise TypeError(f"the parts of observation_space must be named by text, got {key!r}")
+        for key, inner in _named_children("observation_space", space).items():
             parts.append((key, _part(f"{name}[{key!r}]", inner, start)))
             start += spaces.flatdim(inner)
         if not parts:
@@ -89,14 +131,10 @@ def _part(name: str, space: Space, start: int) -> Part:
     return Numbers(name, start, tuple(map(int, space.shape or ())))
 
 
-def _children(space: spaces.Dict | spaces.Tuple) -> Mapping[str, Space] | Mapping[int, Space]:
-    return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-
-
-def _observed_mask(observation_space: Space, action_space: Space) -> tuple[int, int]:
+def _observed_flags(observation_space: Space, action_space: Space) -> tuple[int, ...]:
     """`policy.act` follows such a part, so the kernels must."""
     if not (isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces):
-        return 0, 0
+        return ()
     space = observation_space[MASK_KEY]
     codec = MaskCodec(action_space)
     leaves = [leaf for leaf in ObservationCodec(observation_space).leaves if leaf.keys[0] == MASK_KEY]
@@ -106,8 +144,9 @@ def _observed_mask(observation_space: Space, action_space: Space) -> tuple[int, 
             f"{_MASK_NAME} must have a flag for each of the {codec.size} choices of {action_space},"
             f" as MultiBinary({codec.size}) has; got {space}"
         )
+    columns = {leaf.keys[1:]: np.r_[leaf.columns].reshape(leaf.shape) for leaf in leaves if not leaf.one_hot}
     codec.rows(_MASK_NAME, row_of(decoded(space, np.ones((1, size))), 0), ())
-    return leaves[0].columns.start, leaves[-1].columns.stop
+    return tuple(codec.arranged(_MASK_NAME, nested(space, columns), ()).tolist())
 
 
 def blank_observation(space: Space) -> np.ndarray:
@@ -125,7 +164,7 @@ def decoded(space: Space, rows: np.ndarray, wide: type = np.float64) -> Observat
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = {}
         start = 0
-        for key, part in _children(space).items():  # np.split would take several times as long, at every step.
+        for key, part in children_of(space).items():  # np.split would take several times as long, at every step.
             stop = start + spaces.flatdim(part)
             parts[key] = decoded(part, rows[:, start:stop], wide)
             start = stop
@@ -137,7 +176,7 @@ def decoded(space: Space, rows: np.ndarray, wide: type = np.float64) -> Observat
 
 
 def row_of(batch: Observation, row: int) -> Observation:
-    """One observation of a batch."""
+    """One observation or action of a batch."""
     if isinstance(batch, dict):
         return {key: row_of(part, row) for key, part in batch.items()}
     return tuple(row_of(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]

@@ -1,15 +1,22 @@
-"""Action masks: a flag for each choice of each entry of a discrete action, entry after entry."""
+"""Action masks: a flag for each choice of each entry of a discrete action, entry after entry.
+
+Rows have the parts of a Dict sorted by name, as flat actions do. A user's flat mask has them in the space's order.
+"""
 
 import math
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base.values import as_array
-from fastrl.envs.spaces import Observation, choices_of, numeric
+from fastrl.envs.spaces import Observation, children_of, choices_of, has_parts, numeric, sorted_children
+
+# Flags, or for a Dict or a Tuple a dict or a tuple of masks.
+Mask = Any
 
 MASK_KEY = "action_mask"
 IN_OBSERVATION = f"observation[{MASK_KEY!r}]"
@@ -37,24 +44,87 @@ class MaskCodec:
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        takes_masks = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-        self._counts = choices_of(space)[0] if takes_masks else np.zeros(0, np.int64)
+        self._parts = {key: MaskCodec(part) for key, part in sorted_children(space).items()}
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            self._counts, self._firsts = choices_of(space)
+        else:
+            none = np.zeros(0, np.int64)
+            self._counts = np.concatenate([none, *(part._counts for part in self._parts.values())])
+            self._firsts = np.concatenate([none, *(part._firsts for part in self._parts.values())])
         self._starts = np.cumsum(self._counts) - self._counts
         self.size = int(self._counts.sum())
 
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """Between the flags of one entry and the next."""
+        return *self._starts.tolist(), self.size
+
     def rows(self, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
         """One mask for each row, or one for all, as flat flags or in the form that the space's `sample` takes."""
-        if not self.size:
-            raise ValueError(f"{name} needs a Discrete, MultiDiscrete or MultiBinary action space, got {self._space}")
-        array = self._flat(name, mask, batch_shape)
-        if array.shape not in ((self.size,), (*batch_shape, self.size)):
-            raise ValueError(f"{name} has shape {array.shape}, expected {(*batch_shape, self.size)}")
+        array = self.arranged(name, mask, batch_shape)
         flags = array == 1
         if array.dtype != bool and (flags != array).any():
             raise ValueError(f"{name} must hold only 0 and 1, got {array[flags != array][0]}")
-        rows = np.empty((math.prod(batch_shape), self.size), bool)
-        rows[:] = flags.reshape(-1, self.size)
-        return rows
+        rows = np.empty((*batch_shape, self.size), bool)
+        rows[:] = flags
+        return rows.reshape(math.prod(batch_shape), self.size)
+
+    def arranged(self, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
+        """The mask's numbers, whatever they are, in the order of a row."""
+        if self._parts and self._is_by_part(mask):
+            return self._of_parts(name, self._named_parts(name, mask), batch_shape)
+        if not self.size:
+            raise ValueError(f"{name} needs a Discrete, MultiDiscrete or MultiBinary action space, got {self._space}")
+        array = numeric(name, mask) if self._parts else self._flat(name, mask, batch_shape)
+        if array.shape not in ((self.size,), (*batch_shape, self.size)):
+            raise ValueError(f"{name} has shape {array.shape}, expected {(*batch_shape, self.size)}")
+        if not self._parts:
+            return array
+        return self._of_parts(name, self._split(array, list(children_of(self._space))), batch_shape)
+
+    def _is_by_part(self, mask: object) -> bool:
+        if not isinstance(mask, tuple | list):
+            return isinstance(mask, Mapping)
+        array = as_array(mask)
+        if array is None:
+            return True
+        # A list may also be a batch of flat masks.
+        return array.ndim > 1 and (isinstance(mask, tuple) or array.shape[-1] != self.size)
+
+    def _named_parts(self, name: str, mask: Mask) -> Mapping[Hashable, object]:
+        """Parts may be left out of a dict, and those that take no mask may all be left out of a tuple."""
+        keys = list(children_of(self._space))
+        if isinstance(self._space, spaces.Dict):
+            if isinstance(mask, Mapping) and mask.keys() <= self._parts.keys():
+                return mask
+            got = f"the parts {list(mask)}" if isinstance(mask, Mapping) else reprlib.repr(mask)
+            raise ValueError(f"{name} must be flat, or a dict with parts among {keys}; got {got}")
+        for listed in (keys, [key for key in keys if self._parts[key].size]):
+            if not isinstance(mask, Mapping) and len(mask) == len(listed):
+                return dict(zip(listed, mask, strict=True))
+        raise ValueError(f"{name} must be flat, or a tuple of {len(keys)} parts; got {reprlib.repr(mask)}")
+
+    def _of_parts(self, name: str, given: Mapping[Hashable, object], batch_shape: tuple[int, ...]) -> np.ndarray:
+        arrays = []
+        for key, part in self._parts.items():
+            mask = given.get(key)
+            array = True if mask is None else part.arranged(f"{name}[{key!r}]", mask, batch_shape)
+            arrays.append(np.broadcast_to(array, (*batch_shape, part.size)))
+        return np.concatenate(arrays, axis=-1)
+
+    def _split(self, flags: np.ndarray, order: list[Hashable]) -> dict[Hashable, np.ndarray]:
+        """The flags of each part that has any."""
+        keys = [key for key in order if self._parts[key].size]
+        ends = np.cumsum([self._parts[key].size for key in keys])
+        return dict(zip(keys, np.split(flags, ends[:-1], axis=-1), strict=True))
+
+    def by_part(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Mask:
+        """Rows as a mask for `rows` to read, which means the same in whichever order a Dict has its parts."""
+        if not self._parts:
+            return rows.reshape(*batch_shape, self.size)
+        split = self._split(rows, list(self._parts))
+        parts = {key: self._parts[key].by_part(flags, batch_shape) for key, flags in split.items()}
+        return parts if isinstance(self._space, spaces.Dict) else tuple(parts.values())
 
     def _flat(self, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
         entries = self._space.shape or ()
@@ -99,19 +169,28 @@ class MaskCodec:
     def require_a_choice(self, name: str, rows: np.ndarray) -> None:
         if not rows.all() and (blocked := self.blocked(rows)).any():
             where = f" in row {blocked.argmax()}" if len(rows) > 1 else ""
-            raise ValueError(f"{name} forbids every action{where}; at least one must be allowed")
+            how = f", by leaving action{self._blocked_part(rows[blocked][:1])} no choice" if self._parts else ""
+            raise ValueError(f"{name} forbids every action{where}{how}; at least one must be allowed")
+
+    def _blocked_part(self, row: np.ndarray) -> str:
+        for key, flags in self._split(row, list(self._parts)).items() if self._parts else ():
+            if self._parts[key].blocked(flags)[0]:
+                return f"[{key!r}]{self._parts[key]._blocked_part(flags)}"
+        return ""
 
     def first_allowed(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, an action that it allows."""
+        """For each row, the discrete entries of an action that it allows."""
         entries = np.split(rows, self._starts[1:], axis=1)
-        return np.column_stack([flags.argmax(axis=1) for flags in entries]) + choices_of(self._space)[1]
+        return np.column_stack([flags.argmax(axis=1) for flags in entries]) + self._firsts
 
     def narrowed(self, rows: np.ndarray, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
-        """What both `rows` and `mask` allow. A mask that cannot be followed is warned of."""
+        """What both `rows` and `mask` allow. A faulty mask is an error for a Dict or a Tuple, and else warned of."""
         try:
             both = rows & self.rows(name, mask, batch_shape)
             self.require_a_choice(name, both)
         except (TypeError, ValueError) as error:
+            if has_parts(self._space):
+                raise
             warn_of_unused(error)
             return rows
         return both

@@ -129,7 +129,9 @@ def info_of(infos: Any, env: int, keys: Sequence[str]) -> Info:
         if column is None or not (given is None or given[env]):
             continue
         if isinstance(column, Mapping):
-            own[key] = info_of(column, env, keys if key == "final_info" else list(column))
+            flags = {f"_{name}" for name in column}
+            inner = keys if key == "final_info" else [name for name in column if name not in flags]
+            own[key] = info_of(column, env, inner)
         else:
             own[key] = column[env]
     return own

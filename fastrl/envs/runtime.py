@@ -1,6 +1,5 @@
 """Gives an environment its code and memory, and turns its faults into exceptions."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from fastrl._ext import env_calls
 from fastrl._ext.env_calls import Episodes, Slot, Task
 from fastrl.envs.compiled import CompiledEnv, EnvDefinition, layout_for, program_of
 from fastrl.envs.layout import blank_observation
-from fastrl.envs.spaces import ObservationCodec
+from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.envs.user_functions import defined_at
 
 
@@ -29,7 +28,7 @@ class Runtime:
         initial_state = self.layout.whole_state(env.initial_state)
         observation = blank_observation(env.observation_space)
         self.state_size = len(initial_state)
-        self.action_size = math.prod(env.action_space.shape or ())
+        self.action_size = ActionCodec(env.action_space).size
         self.observation_size = len(observation)
         self.task = Task(
             self._program.address,

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ Observation = Any
 Action = Any
 Info = dict[str, Any]
 Options = dict[str, Any]  # Keyword arguments of an environment, or of its `reset`.
+
+Keys = tuple[Hashable, ...]  # The way to a part, through Dicts and Tuples.
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
@@ -46,12 +48,81 @@ def numeric(name: str, value: object) -> np.ndarray:
     return array
 
 
+def has_parts(space: Space) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def children_of(space: Space) -> dict[Hashable, Space]:
+    """The parts of a Dict by name, or of a Tuple by position. Other spaces have none."""
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces.items())
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
+
+
+def sorted_children(space: Space) -> dict[Hashable, Space]:
+    """In an order that equal spaces share."""
+    parts = children_of(space)
+    if not isinstance(space, spaces.Dict):
+        return parts
+    return {key: parts[key] for key in sorted(parts, key=lambda key: key if isinstance(key, str) else str(key))}
+
+
+def _sorted_leaves(space: Space, keys: Keys = ()) -> Iterator[tuple[Keys, Space]]:
+    if not (parts := sorted_children(space)):
+        yield keys, space
+    for key, part in parts.items():
+        yield from _sorted_leaves(part, (*keys, key))
+
+
+def boxes_of(space: Space) -> list[spaces.Box]:
+    """An action space if it is a Box, or else those within it, in the order of a flat action."""
+    return [leaf for _, leaf in _sorted_leaves(space) if isinstance(leaf, spaces.Box)]
+
+
+def path_of(keys: Keys) -> str:
+    return "".join(f"[{key!r}]" for key in keys)
+
+
+def nested(space: Space, values: Mapping[Keys, object], keys: Keys = ()) -> Any:
+    """A value for each of the space's leaves, in dicts and tuples like its own."""
+    if not has_parts(space):
+        return values[keys]
+    parts = {key: nested(part, values, (*keys, key)) for key, part in children_of(space).items()}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def unnested(name: str, space: Space, nest: Any, keys: Keys = ()) -> dict[Keys, Any]:
+    """The reverse. The nest must have just the parts that the space has."""
+    if not has_parts(space):
+        return {keys: nest}
+    parts = children_of(space)
+    if isinstance(space, spaces.Dict) and not (isinstance(nest, Mapping) and nest.keys() == parts.keys()):
+        got = f"the parts {list(nest)}" if isinstance(nest, Mapping) else reprlib.repr(nest)
+        raise ValueError(f"{name}{path_of(keys)} must be a dict of the parts {list(parts)}, got {got}")
+    if isinstance(space, spaces.Tuple) and not (isinstance(nest, tuple | list) and len(nest) == len(parts)):
+        raise ValueError(f"{name}{path_of(keys)} must be a tuple of {len(parts)} parts, got {reprlib.repr(nest)}")
+    values: dict[Keys, Any] = {}
+    for key, part in parts.items():
+        values |= unnested(name, part, nest[key], (*keys, key))
+    return values
+
+
+def mapped(function: Callable[..., object], *nests: Any) -> Any:
+    """`function` of the leaves at each place in dicts and tuples of one form."""
+    first = nests[0]
+    if isinstance(first, dict):
+        return {key: mapped(function, *(nest[key] for nest in nests)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(mapped(function, *parts) for parts in zip(*nests, strict=True))
+    return function(*nests)
+
+
 class Leaf:
     """One array within an observation, and its columns in the flat row."""
 
     def __init__(self, space: Space, keys: tuple[Hashable, ...], start: int) -> None:
         self.keys = keys
-        self.name = "observation" + "".join(f"[{key!r}]" for key in keys)
+        self.name = f"observation{path_of(keys)}"
         self.space = space
         self.shape: tuple[int, ...] = space.shape or ()
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
@@ -134,17 +205,20 @@ class ObservationCodec:
             leaf.write(observation, batch_shape, zeroed_rows)
 
 
-class ActionCodec:
-    """Converts between rows of float64 action values and what `env.step` takes."""
+class ActionLeaf:
+    """One array within an action, and its columns in the flat row."""
 
-    def __init__(self, space: Space) -> None:
-        if not isinstance(space, _LEAVES):
-            raise TypeError(f"actions must be {_LEAF_NAMES}; got {space}")
+    def __init__(self, space: Space, keys: Keys, start: int) -> None:
+        self.keys = keys
+        self.name = f"actions{path_of(keys)}"
+        if not (isinstance(space, _LEAVES) or has_parts(space)):
+            raise TypeError(f"{self.name} must be {_LEAF_NAMES}, or a Dict or Tuple of these; got {space}")
         self.space = space
         self.shape: tuple[int, ...] = space.shape or ()
-        self.size = math.prod(self.shape)
+        self.size = 0 if has_parts(space) else math.prod(self.shape)
         if self.size == 0:
-            raise ValueError(f"the action space {space} is empty")
+            raise ValueError(f"the action space{' at ' + path_of(keys) if keys else ''} {space} is empty")
+        self.columns = slice(start, start + self.size)
         self._rounds = isinstance(space, spaces.Box) and space.dtype.kind != "f"
         self._limits = None
         if not isinstance(space, spaces.Box):
@@ -156,13 +230,10 @@ class ActionCodec:
         actions = actions.reshape(batch_shape + self.shape)
         return actions[()] if isinstance(self.space, spaces.Discrete) else actions
 
-    def encode(
-        self, actions: Action, batch_shape: tuple[int, ...], used: np.ndarray | slice = slice(None)
-    ) -> np.ndarray:
-        """Rows for a compiled environment, of which the `used` ones are checked."""
-        array = numeric("actions", actions)
+    def encode(self, actions: Action, batch_shape: tuple[int, ...], used: np.ndarray | slice) -> np.ndarray:
+        array = numeric(self.name, actions)
         if array.shape != batch_shape + self.shape:
-            raise ValueError(f"actions have shape {array.shape}, expected {batch_shape + self.shape}")
+            raise ValueError(f"{self.name} have shape {array.shape}, expected {batch_shape + self.shape}")
         rows = np.array(array, np.float64, order="C").reshape(-1, self.size)
         if self._limits is None:
             allowed = np.isfinite(rows)
@@ -170,8 +241,41 @@ class ActionCodec:
             nearest = np.minimum(np.maximum(np.floor(rows), self._limits[0]), self._limits[1])
             allowed = nearest == rows
         if np.count_nonzero(allowed) < allowed.size and len(wrong := rows[used][~allowed[used]]):
-            raise ValueError(f"actions hold {wrong[0]:g}, which is not in {self.space}")
+            raise ValueError(f"{self.name} hold {wrong[0]:g}, which is not in {self.space}")
         return rows
+
+
+class ActionCodec:
+    """Converts between rows of float64 action values and what `env.step` takes.
+
+    A row has the entries of the `discrete` parts, and then those of the Boxes. The parts of a Dict are sorted by name,
+    so that a policy acts the same in whichever order an environment lists them.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.has_parts = has_parts(space)
+        self.leaves: list[ActionLeaf] = []
+        self.size = 0
+        for keys, part in sorted(_sorted_leaves(space), key=lambda leaf: isinstance(leaf[1], spaces.Box)):
+            self.leaves.append(ActionLeaf(part, keys, self.size))
+            self.size = self.leaves[-1].columns.stop
+        self.discrete = sum(leaf.size for leaf in self.leaves if not isinstance(leaf.space, spaces.Box))
+
+    def decode(self, rows: np.ndarray, batch_shape: tuple[int, ...]) -> Action:
+        if not self.has_parts:
+            return self.leaves[0].decode(rows, batch_shape)
+        parts = {leaf.keys: leaf.decode(rows[..., leaf.columns], batch_shape) for leaf in self.leaves}
+        return nested(self.space, parts)
+
+    def encode(
+        self, actions: Action, batch_shape: tuple[int, ...], used: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
+        """New rows, of which the `used` ones are checked."""
+        if not self.has_parts:
+            return self.leaves[0].encode(actions, batch_shape, used)
+        parts = unnested("actions", self.space, actions)
+        return np.hstack([leaf.encode(parts[leaf.keys], batch_shape, used) for leaf in self.leaves])
 
 
 def describe_space(space: Space) -> Tree:
@@ -248,3 +352,10 @@ def layout(space: Space) -> object:
     if isinstance(space, spaces.Box) or not isinstance(space, _LEAVES):
         return type(space).__name__, space.shape
     return isinstance(space, spaces.MultiBinary), space.shape, [part.tolist() for part in choices_of(space)]
+
+
+def action_layout(space: Space) -> object:
+    """As `layout`, but also equal for Dicts that list their parts in another order."""
+    if not has_parts(space):
+        return layout(space)
+    return isinstance(space, spaces.Dict), [(key, action_layout(part)) for key, part in sorted_children(space).items()]

@@ -11,6 +11,7 @@ import numpy as np
 from fastrl._base.errors import NonFiniteError
 from fastrl.arrays.replay.hindsight import Verdict
 from fastrl.envs import goals, results, time_limits
+from fastrl.envs.layout import row_of
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import ActionCodec, ObservationCodec
 from fastrl.envs.workers import Workers, shares
@@ -182,7 +183,7 @@ class ListStepper(Stepper):
         restarts = []
         for i in range(count) if active is None else np.flatnonzero(active).tolist():
             env = self._envs[i]
-            result = results.read_step(env, decoded[i])
+            result = results.read_step(env, row_of(decoded, i))
             ended = result.terminated or result.truncated
             self._observations.write(result.observation, successors[i : i + 1])
             asked = results.asked_mask(env, result.terminated, result.truncated) if self._asks[i] else None

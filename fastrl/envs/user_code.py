@@ -43,19 +43,20 @@ def _with_parts(
     made: Callable[..., Callable[..., object]],
 ) -> tuple[Callable[..., object], Callable[..., object]]:
     """The two as functions of the kernel's flat state and observation. `made` compiles a function, or leaves it."""
-    if not (layout.observation or layout.info):
+    if not layout.has_parts:
         return reset, step
     own = layout.own_size
     obs_in = parts.viewer(layout.observation, np.float32) if layout.observation else made(_unchanged)
+    action_in = parts.viewer(layout.action, np.float64) if layout.action else made(_unchanged)
     if layout.info is None:
         return (
             made(lambda state, obs, rng: reset(state[:own], obs_in(obs), rng)),
-            made(lambda state, action, obs, rng: step(state[:own], action, obs_in(obs), rng)),
+            made(lambda state, action, obs, rng: step(state[:own], action_in(action), obs_in(obs), rng)),
         )
     info_in = parts.viewer(layout.info, np.float64)
     return (
         made(lambda state, obs, rng: reset(state[:own], obs_in(obs), rng, info_in(state))),
-        made(lambda state, action, obs, rng: step(state[:own], action, obs_in(obs), rng, info_in(state))),
+        made(lambda state, action, obs, rng: step(state[:own], action_in(action), obs_in(obs), rng, info_in(state))),
     )
 
 
@@ -99,7 +100,7 @@ def compile_call(reset: Callable[..., object], step: Callable[..., object], layo
     """The C function of `env_calls`."""
     _check_arguments("reset", reset, layout)
     _check_arguments("step", step, layout)
-    named = layout if layout.observation or layout.info else None  # Plain functions serve every size.
+    named = layout if layout.has_parts else None  # Plain functions serve every size.
     # Users' functions can read any file's globals, which no disk cache could watch.
     built_in = reset.__module__ == step.__module__ and str(step.__module__).startswith("fastrl.envs.")
     # The disk cache cannot tell one layout from another.
@@ -138,7 +139,7 @@ def _warn_of_oversights(reset: Callable[..., object], step: Callable[..., object
 def settler_for(layout: Layout) -> Compiled:
     if not layout.mask_size:
         return env_calls.without_masks
-    return mask_settler(layout.mask_edges, layout.given_mask_columns, slice(*layout.observed_mask))
+    return mask_settler(layout.mask_edges, layout.given_flags, layout.observed_flags)
 
 
 class _MaskError(EnvError, ValueError):
@@ -146,7 +147,7 @@ class _MaskError(EnvError, ValueError):
 
 
 def mask_failure(culprit: str, where: str, slot: env_calls.Slot, layout: Layout, context: str = "") -> EnvError:
-    masks = {"info": slot.state[layout.given_mask_columns], "obs": slot.observation[slice(*layout.observed_mask)]}
+    masks = {"info": slot.state[layout.given_mask_columns], "obs": slot.observation[sorted(layout.observed_flags)]}
     shown = " and ".join(f"{name}[{MASK_KEY!r}] = {mask}" for name, mask in masks.items() if mask.size)
     problem = "forbids every action while the episode goes on; allow at least one, or end the episode"
     if len(layout.mask_edges) > 2:

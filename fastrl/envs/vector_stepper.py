@@ -14,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from fastrl._base.values import as_array, number, truth
 from fastrl.envs import goals, results, time_limits
 from fastrl.envs.gymnasium_vector import Tidied, WorkerVectorEnv
+from fastrl.envs.layout import row_of
 from fastrl.envs.masks import MASK_KEY, mask_in, warn_of_unused
 from fastrl.envs.results import MASK_METHOD, MaskReader, info_of
 from fastrl.envs.spaces import Action, Info, Observation
@@ -66,11 +67,6 @@ def _limit_of(envs: VectorEnv) -> int | None:
         names = [name for name in time_limits.ATTRIBUTES if all(inner.call("has_wrapper_attr", name))]
         limits = [time_limits.shortest([limit]) for limit in inner.call(names[-1])] if names else [None]
     return time_limits.longest(limits) or time_limits.declared_limit(envs)
-
-
-def _row(batch: Any, env: int) -> object:
-    """One environment's part of a batch of arrays, or of tuples of them."""
-    return tuple(_row(part, env) for part in batch) if isinstance(batch, tuple) else batch[env]
 
 
 class VectorStepper(Stepper):
@@ -159,12 +155,15 @@ class VectorStepper(Stepper):
         masks = self._open_masks()
         observed = mask_in(observations)
         asked = None if self._ask is None else self._ask()
+        if isinstance(asked, dict):  # A vector's own method may give a batch for each part of a Dict.
+            parts = {key: part for key, part in asked.items() if part is not None}
+            asked = [row_of(parts, env) for env in range(self.num_envs)]
         may_inform = not isinstance(infos, dict) or MASK_KEY in infos or _ASKED in infos
         if observed is None and asked is None and not (may_inform or self._hidden):
             return masks
         for env in np.flatnonzero(wanted).tolist():
             info = info_of(infos, env, (MASK_KEY, _ASKED))
-            observation = None if observed is None else {MASK_KEY: _row(observed, env)}
+            observation = None if observed is None else {MASK_KEY: row_of(observed, env)}
             answer = info.get(_ASKED, [None])[0] if asked is None else asked[env]
             self._reader.read(masks[env], info, observation, answer, ended[env])
         return masks
@@ -181,7 +180,8 @@ class VectorStepper(Stepper):
     def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         if active is not None and not self._allowed.all():
             # The others must step too, and may refuse what they have forbidden.
-            actions = np.where(active[:, None], actions, self._masks.first_allowed(self._allowed))
+            actions = actions.copy()
+            actions[~active, : self._actions.discrete] = self._masks.first_allowed(self._allowed)[~active]
         raw, rewards, terminated, truncated, infos = self._called(
             "step", self._actions.decode(actions, (self.num_envs,))
         )

@@ -69,13 +69,50 @@ class Choices:
         return tf.reduce_sum(tf.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=(1, 2))
 
 
-Distribution = Gaussian | Choices
+class Mixed:
+    """Choices, followed by Gaussian entries that are independent of them."""
+
+    def __init__(self, choices: Choices, gaussian: Gaussian) -> None:
+        self.choices = choices
+        self.gaussian = gaussian
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        chosen, drawn = tf.split(samples, [self.choices.log_probs.shape[1], self.gaussian.mean.shape[1]], axis=1)
+        return self.choices.log_prob(chosen) + self.gaussian.log_prob(drawn)
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.gaussian.entropy()
+
+    def parameters(self) -> list[Tensor]:
+        return [*self.choices.parameters(), *self.gaussian.parameters()]
+
+    def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The matrix has a block for each of the two."""
+        return [*self.choices.fisher(changes[:1], weights), *self.gaussian.fisher(changes[1:], weights)]
+
+    def kl(self, other: "Mixed") -> Tensor:
+        """KL(self || other)."""
+        return self.choices.kl(other.choices) + self.gaussian.kl(other.gaussian)
+
+
+Distribution = Gaussian | Choices | Mixed
 
 
 def distribution(
     outputs: Tensor, weights: Weights, counts: tuple[int, ...], masks: Tensor | None = None
 ) -> Distribution:
-    """`masks` is above 0 for each output that may be chosen."""
-    if "log_std" in weights:
-        return Gaussian(outputs, weights["log_std"])
+    """Entry i of an action has counts[i] outputs. The last entries are Gaussian, one for each log_std."""
+    if "log_std" not in weights:
+        return masked_choices(outputs, counts, masks)
+    log_std = weights["log_std"]
+    if not (choices := counts[: -log_std.shape[0]]):
+        return Gaussian(outputs, log_std)
+    scores, mean = tf.split(outputs, [sum(choices), log_std.shape[0]], axis=1)
+    return Mixed(masked_choices(scores, choices, masks), Gaussian(mean, log_std))
+
+
+def masked_choices(outputs: Tensor, counts: tuple[int, ...], masks: Tensor | None) -> Choices:
+    """`masks` is above 0 for each output that may be chosen. The bins of a Box come last, and have no flags."""
+    if masks is not None and (bins := sum(counts) - masks.shape[1]):
+        masks = tf.pad(masks, [[0, 0], [0, bins]], constant_values=1)
     return Choices(outputs if masks is None else tf.where(masks > 0, outputs, _IMPOSSIBLE), counts)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl.graphs.library import Tensor, tf
-from fastrl.networks.distributions import Gaussian
+from fastrl.networks.distributions import Gaussian, Mixed
 from fastrl.policies.queries import samples_of
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
@@ -32,6 +32,10 @@ class CloningSettings:
     )
 
 
+def _with_fixed_deviation(gaussian: Gaussian) -> Gaussian:
+    return Gaussian(gaussian.mean, tf.stop_gradient(gaussian.log_std))
+
+
 @dataclasses.dataclass(frozen=True)
 class CloningLoss:
     """-log p of the expert's actions. Any deviation stays, since the policy must go on exploring."""
@@ -41,7 +45,9 @@ class CloningLoss:
     def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
         actions, _ = self.policy(weights, batch)
         if isinstance(actions, Gaussian):
-            actions = Gaussian(actions.mean, tf.stop_gradient(actions.log_std))
+            actions = _with_fixed_deviation(actions)
+        elif isinstance(actions, Mixed):
+            actions = Mixed(actions.choices, _with_fixed_deviation(actions.gaussian))
         loss = -batch.mean(actions.log_prob(batch.actions))
         return Loss.of(loss, cloning_loss=loss)
 

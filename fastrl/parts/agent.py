@@ -18,6 +18,7 @@ from fastrl.parts.steps import OwnStep, checked_state, require_value
 from fastrl.parts.tools import Network
 from fastrl.policies.policy import Policy
 from fastrl.training import fields as f
+from fastrl.training.action_spaces import unsupported
 from fastrl.training.actor_critic import squashed_policy
 from fastrl.training.agent import Agent
 from fastrl.training.exploration import Exploration, Explorer
@@ -133,7 +134,7 @@ class OffPolicyAgent(Agent[Any]):
         if isinstance(run.settings, ContinuousSettings):
             return squashed_policy(run, type(self).__name__, "tanh", guided=False)
         if not isinstance(action_space := run.envs.spaces[1], spaces.Discrete):
-            raise ValueError(f"{type(self).__name__} needs Discrete actions, got {action_space}")
+            raise unsupported(type(self).__name__, "Discrete actions", action_space)
         return Policy(*run.envs.spaces, **run.architecture, layer_norm=run.settings.layer_norm, seed=run.settings.seed)
 
     def _new_learner(self, run: Run[Any]) -> _Learner:

@@ -174,7 +174,7 @@ class CodedPolicy(Policy):
         batch_shape = self._observations.batch_shape(observation)
         codes = self._checked(code, batch_shape)
         masks = self._masks.for_query(mask, observation, batch_shape)
-        allowed = masks.reshape(*batch_shape, -1) if masks.size else None
+        allowed = self._masks.by_part(masks, batch_shape) if masks.size else None
         return self._levels[0].act((observation, codes), rng=rng, mask=allowed)
 
     def with_code(self, code: ArrayLike) -> Policy:

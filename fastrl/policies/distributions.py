@@ -7,6 +7,7 @@ import numpy as np
 from fastrl._ext import heads
 from fastrl._ext.rollout import Batch
 from fastrl.policies.actor import Actor
+from fastrl.policies.heads import output_count
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 _BELOW_ONE = 1 - 2.0**-24
@@ -39,6 +40,9 @@ class SquashedGaussian:
         log_prob = self._raw.log_prob(np.arctanh(inside)) - np.sum(np.log1p(inside) + np.log1p(-inside), axis=-1)
         return np.where((np.abs(samples) <= 1).all(axis=-1), log_prob, -np.inf)
 
+    def entropy(self) -> np.ndarray:
+        raise ValueError("a tanh_gaussian's entropy has no closed form")
+
 
 class Choices:
     """Independent categorical choices: choice i is among the scores edges[i]:edges[i + 1]."""
@@ -46,7 +50,9 @@ class Choices:
     def __init__(self, scores: np.ndarray, edges: np.ndarray, masks: np.ndarray) -> None:
         self._firsts = edges[:-1]
         counts = np.diff(edges)
-        logits = np.where(masks if masks.size else True, scores.astype(np.float64), -np.inf)
+        logits = scores.astype(np.float64)
+        if masks.size:  # The bins of a Box come last, and have no flags.
+            logits[:, : masks.shape[1]][np.logical_not(masks)] = -np.inf
         self.log_probs = logits - np.logaddexp.reduceat(logits, self._firsts, axis=1).repeat(counts, axis=1)
 
     def log_prob(self, samples: np.ndarray) -> np.ndarray:
@@ -56,19 +62,42 @@ class Choices:
         return -np.sum(np.exp(self.log_probs) * np.nan_to_num(self.log_probs), axis=1)
 
 
-def of_outputs(actor: Actor, outputs: np.ndarray, masks: np.ndarray) -> Gaussian | Choices:
-    scores = outputs[:, : actor.head.edges[-1]]
-    if actor.head.kind == heads.CHOICES:
-        return Choices(scores, actor.head.edges, masks)
-    return Gaussian(scores, actor.spec.named(actor.weights)["log_std"])
+class Mixed:
+    """That many `entries` of choices, and then continuous ones that are independent of them."""
+
+    def __init__(self, choices: Choices, rest: Gaussian | SquashedGaussian, entries: int) -> None:
+        self._choices = choices
+        self._rest = rest
+        self._entries = entries
+
+    def log_prob(self, samples: np.ndarray) -> np.ndarray:
+        chosen, rest = np.hsplit(samples, [self._entries])
+        return self._choices.log_prob(chosen) + self._rest.log_prob(rest)
+
+    def entropy(self) -> np.ndarray:
+        return self._choices.entropy() + self._rest.entropy()
 
 
-def squashed_of_outputs(actor: Actor, outputs: np.ndarray) -> SquashedGaussian:
-    mean, log_std = np.split(outputs[:, : 2 * actor.head.edges[-1]], 2, axis=1)
-    return SquashedGaussian(mean, log_std, actor.head.table[heads.RADIUS] > 0)
+Distribution = Gaussian | SquashedGaussian | Choices | Mixed
 
 
-def of_steps(actor: Actor, batch: Batch, threads: int) -> Gaussian | Choices:
+def of_outputs(actor: Actor, outputs: np.ndarray, masks: np.ndarray) -> Distribution:
+    head = actor.head
+    if head.kind == heads.CHOICES:
+        return Choices(outputs[:, : head.edges[-1]], head.edges, masks)
+    first = head.edges[head.discrete]
+    rest: Gaussian | SquashedGaussian
+    if head.kind == heads.TANH_GAUSSIAN:
+        mean, log_std = np.hsplit(outputs[:, first : output_count(head)], 2)
+        rest = SquashedGaussian(mean, log_std, head.table[heads.RADIUS, first:] > 0)
+    else:
+        rest = Gaussian(outputs[:, first : head.edges[-1]], actor.spec.named(actor.weights)["log_std"])
+    if not head.discrete:
+        return rest
+    return Mixed(Choices(outputs[:, :first], head.edges[: head.discrete + 1], masks), rest, head.discrete)
+
+
+def of_steps(actor: Actor, batch: Batch, threads: int) -> Distribution:
     """What the batch's valid steps were drawn from."""
     rows, memories, masks = (array[batch.valid] for array in (batch.observations, batch.memories, batch.masks))
     return of_outputs(actor, actor.spec.trace(actor.weights, actor.scaling, rows, threads, memories).outputs, masks)

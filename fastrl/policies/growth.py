@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fastrl._ext.heads import CHOICES
+from fastrl.envs.spaces import action_layout, has_parts
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, actor_of
 
@@ -29,6 +30,8 @@ def require_room(smaller: Policy, larger: Policy) -> None:
         if np.greater(shape, room := new.spec.shapes.get(name, shape)).any():
             raise ValueError(f"grow_policy cannot shrink {name} from {shape} to {room}")
     same_kind = isinstance(smaller.action_space, Box) == isinstance(larger.action_space, Box)
+    if has_parts(smaller.action_space) or has_parts(larger.action_space):
+        same_kind = action_layout(smaller.action_space) == action_layout(larger.action_space)
     starts = old.head.edges[:-1]
     has_more_outputs = old.spec.outputs > old.head.edges[-1]
     in_place = np.array_equal(starts, new.head.edges[: len(starts)]) and old.action_size <= new.action_size

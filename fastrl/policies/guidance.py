@@ -75,7 +75,7 @@ class Guide:
         action, value = (numeric("the expert's answer", part) for part in pair)
         if action.size != size or value.size != 1:
             raise ValueError(
-                f"expert must return an action of shape {self.actions.shape}, or (action, value);"
+                f"expert must return an action of shape {self.actions.space.shape}, or (action, value);"
                 f" got {reprlib.repr(answer)}"
             )
         return action.ravel(), value.item()

@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 import math
 import reprlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +16,12 @@ from fastrl._base import checks, seeds
 from fastrl._base.buffers import frozen
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree, write_tree
-from fastrl.envs.masks import MaskCodec
+from fastrl.envs.masks import Mask, MaskCodec
 from fastrl.envs.spaces import (
+    Action,
     ActionCodec,
     ObservationCodec,
+    boxes_of,
     describe_space,
     is_bounded,
     layout,
@@ -35,8 +36,9 @@ from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
 from fastrl.policies.body import DEFAULT_HIDDEN, DEFAULT_RECURRENT_SIZE, Body
 from fastrl.policies.critic import Critic
+from fastrl.policies.fitting import require_same_actions
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
-from fastrl.policies.heads import SQUASHED_HEADS, build_head, has_linear_outputs, is_binned, output_count
+from fastrl.policies.heads import SQUASHED_HEADS, box_entries, build_head, has_linear_outputs, is_binned, output_count
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
 from fastrl.policies.scaling import checked_vector, on_rows_of, scaling_of
 
@@ -61,8 +63,9 @@ class Policy:
     For Box actions, `action_head` is "continuous" (the outputs as they are), "scaled" (-1 and 1 map to the
     bounds), "tanh" (squashed into them), "tanh_gaussian" (squashed, with a deviation for each observation),
     "uniform:K" (K evenly spaced values for each entry) or "custom:-1,...,1" (chosen ones). With
-    `initial_log_std`, the first two are Gaussian. Other action spaces have categorical outputs. A `guided` policy
-    also sees an expert's action and value: see `with_expert`.
+    `initial_log_std`, the first two are Gaussian. Discrete actions have categorical outputs. In a Dict or a Tuple of
+    actions, each part has its own, and `action_head` applies to every Box. A `guided` policy also sees an expert's
+    action and value: see `with_expert`.
 
     `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
     `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
@@ -110,6 +113,8 @@ class Policy:
         head = build_head(action_space, action_head, gaussian, self._clip_actions)
         if checks.boolean("guided", guided) and action_head not in SQUASHED_HEADS:
             raise ValueError(f"a guided policy needs the action_head 'tanh' or 'tanh_gaussian', got {action_head!r}")
+        if guided and self._actions.has_parts:
+            raise ValueError(f"a guided policy needs Box actions, got {action_space}")
         self._masks = MaskCodec(self._action_space)
         body = Body(
             hidden=hidden,
@@ -125,7 +130,7 @@ class Policy:
             value_head=value_head,
             network=network,
         )
-        log_stds = self._actions.size if gaussian else 0
+        log_stds = box_entries(head) if gaussian else 0
         advice = self._actions.size + 1 if guided else 0
         spec, frames = body.build(self._observation_space, output_count(head), log_stds, advice)
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
@@ -144,7 +149,7 @@ class Policy:
         self._box_shape = space.shape if is_box else None
 
     def _check_bins(self, space: Space, action_head: str) -> None:
-        if isinstance(space, spaces.Box) and is_binned(action_head) and not is_bounded(space).all():
+        if is_binned(action_head) and not all(is_bounded(box).all() for box in boxes_of(space)):
             raise ValueError(f"the bounds must be finite for action_head {action_head!r}, got {space}")
 
     def _first_weights(
@@ -185,10 +190,11 @@ class Policy:
     def observation_std(self) -> np.ndarray:
         return self._std.view()
 
-    def act(self, observation: object, *, rng: np.random.Generator | None = None, mask: ArrayLike | None = None) -> Any:
+    def act(self, observation: object, *, rng: np.random.Generator | None = None, mask: Mask | None = None) -> Any:
         """The action for one observation, or actions for a batch: the likeliest, or sampled with `rng`.
 
-        `mask` is true for each allowed choice of a discrete space. An observation's "action_mask" applies too.
+        `mask` is true for each allowed choice of a discrete space. For a Dict or a Tuple, it may have a mask or None
+        for each part. An observation's "action_mask" applies too.
         """
         if mask is None and (action := self._act_once(observation, rng)) is not None:
             return action
@@ -203,7 +209,7 @@ class Policy:
         *,
         episode_start: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
-        mask: ArrayLike | None = None,
+        mask: Mask | None = None,
     ) -> tuple[Any, np.ndarray]:
         """As `act`, for a policy that remembers: returns (action, the `state` for the next call).
 
@@ -237,11 +243,11 @@ class Policy:
         observation: object,
         outputs: str | Sequence[str],
         *,
-        action: ArrayLike | None = None,
+        action: Action | None = None,
         state: ArrayLike | None = None,
         episode_start: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
-        mask: ArrayLike | None = None,
+        mask: Mask | None = None,
     ) -> dict[str, Any]:
         """The named outputs of one pass: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
 
@@ -376,7 +382,7 @@ def read_query(
     policy: Policy,
     observation: object,
     rng: np.random.Generator | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | None = None,
     recalled: Recalled | None = None,
 ) -> Query:
     """Without anything `recalled`, a policy that remembers is refused."""
@@ -398,20 +404,14 @@ def actor_of(policy: Policy) -> Actor:
 
 def check_fits(policy: Policy, observation_space: Space, action_space: Space) -> None:
     """Refuse an environment whose spaces the policy was not made for."""
-    for name, own, given in (
-        ("observation", policy.observation_space, observation_space),
-        ("action", policy.action_space, action_space),
-    ):
-        if layout(own) != layout(given):
-            raise ValueError(f"the policy has the {name} space {own}, but the environment has {given}")
+    own = policy.observation_space
+    if not _is_alike(own, observation_space):
+        raise ValueError(f"the policy has the observation space {own}, but the environment has {observation_space}")
+    require_same_actions(policy.action_space, action_space, own)
     if policy._observations.size != ObservationCodec(observation_space).size or (
         actor_of(policy).action_size != ActionCodec(action_space).size
     ):
         raise ValueError("the policy's spaces were changed after it was made")
-    own = policy.action_space
-    both = [(each.low, each.high) for each in (own, action_space) if isinstance(each, spaces.Box)]
-    if both and not np.allclose(both[0], both[1]):
-        warnings.warn(f"the policy acts in {own}, but the environment has the bounds of {action_space}", stacklevel=3)
 
 
 def tree_of(policy: Policy) -> Tree:
@@ -437,7 +437,7 @@ def architecture_of(policy: Policy) -> Tree:
     actor = policy._actor
     return vars(Body.of(actor)) | {
         "guided": actor.extend is not None,
-        "action_head": policy._action_head if isinstance(policy.action_space, spaces.Box) else "continuous",
+        "action_head": policy._action_head if boxes_of(policy.action_space) else "continuous",
         "initial_log_std": 0.0 if actor.spec.log_stds else None,
         "clip_actions": policy.clip_actions,
         "keys": policy._keys,

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from fastrl._base import checks
 from fastrl._ext import heads
 from fastrl._ext.heads import Head
-from fastrl.envs.spaces import ActionCodec, numeric
+from fastrl.envs.spaces import Action, ActionCodec, numeric
 from fastrl.policies import distributions
 from fastrl.policies.actor import Actor, new_acts, require_finite_output
-from fastrl.policies.heads import to_unit
+from fastrl.policies.heads import halves, is_mixed, to_unit
 
 OUTPUTS = ("action", "log_prob", "prob", "entropy", "value", "hidden", "state")
 _LIKELIHOODS = {"log_prob", "prob"}
@@ -101,6 +101,9 @@ def check_outputs(actor: Actor, outputs: object, action_given: bool) -> list[str
 
 def samples_of(head: Head, actions: np.ndarray, nearest: bool = False) -> np.ndarray:
     """What the policy must draw to act so, or as `nearest` to that as its bins allow."""
+    if is_mixed(head):
+        pairs = zip(halves(head), np.hsplit(actions, [head.discrete]), strict=True)
+        return np.hstack([samples_of(half, own, nearest) for half, own in pairs])
     if head.kind != heads.CHOICES:
         return to_unit(head, actions)
     samples = np.empty(actions.shape)
@@ -113,20 +116,16 @@ def samples_of(head: Head, actions: np.ndarray, nearest: bool = False) -> np.nda
 
 def _likelihoods(actor: Actor, outputs: np.ndarray, masks: np.ndarray, samples: np.ndarray) -> dict[str, np.ndarray]:
     head = actor.head
-    # Densities are over actions, which may be stretched samples. An entry with equal bounds stays as it is.
+    # Densities are over actions, which may be stretched samples. Choices and entries with equal bounds have no radius.
     radii = np.ones(0) if head.kind == heads.CHOICES else head.table[heads.RADIUS]
     stretch = np.log(radii[radii > 0]).sum()
-    if head.kind == heads.TANH_GAUSSIAN:
-        log_prob = distributions.squashed_of_outputs(actor, outputs).log_prob(samples) - stretch
-        return {"log_prob": log_prob, "prob": np.exp(log_prob)}
     drawn = distributions.of_outputs(actor, outputs, masks)
     log_prob = drawn.log_prob(samples) - stretch
-    return {"log_prob": log_prob, "prob": np.exp(log_prob), "entropy": drawn.entropy() + stretch}
+    found = {"log_prob": log_prob, "prob": np.exp(log_prob)}
+    return found if head.kind == heads.TANH_GAUSSIAN else found | {"entropy": drawn.entropy() + stretch}
 
 
-def answer(
-    actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: ArrayLike | None
-) -> dict[str, Any]:
+def answer(actor: Actor, codec: ActionCodec, query: Query, names: list[str], action: Action | None) -> dict[str, Any]:
     head = actor.head
     count = len(query.rows)
     shape = query.batch_shape

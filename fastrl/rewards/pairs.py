@@ -6,13 +6,37 @@ import numpy as np
 from gymnasium import spaces
 
 from fastrl.arrays import ActionRangeNormalizer, RunningStats
-from fastrl.envs.spaces import ActionCodec, ObservationCodec, is_bounded
+from fastrl.envs.spaces import Action, ActionCodec, ActionLeaf, ObservationCodec, is_bounded
 from fastrl.policies.images import WHITE
 from fastrl.rewards.source import Context
 
 ACTION_NORMALIZATIONS = ("range", "standardized", "none")
 CLIP = 10.0
 MIN_STD = 1e-4
+
+
+class _ActionPart:
+    """One array within an action."""
+
+    def __init__(self, leaf: ActionLeaf, normalization: str) -> None:
+        space = leaf.space
+        self._leaf = leaf
+        self._one_hot = None
+        self._range = None
+        self.size = spaces.flatdim(space)
+        self.is_standardised = isinstance(space, spaces.Box) and normalization != "none"
+        if not isinstance(space, spaces.Box):
+            self._one_hot = ObservationCodec(space)
+        elif normalization == "range" and is_bounded(space).all():
+            self._range = ActionRangeNormalizer(space.low.ravel(), space.high.ravel())
+            self.is_standardised = False
+
+    def columns(self, actions: np.ndarray) -> np.ndarray:
+        """From rows of whole actions."""
+        own = actions[:, self._leaf.columns]
+        if self._one_hot:
+            return self._one_hot.encode(own.reshape(len(own), *self._leaf.shape), (len(own),))
+        return self._range(own) if self._range else own
 
 
 class Pairs:
@@ -22,31 +46,24 @@ class Pairs:
     """
 
     def __init__(self, context: Context, normalize_observations: bool, action_normalization: str) -> None:
-        space = context.action_space
-        self._shape = ActionCodec(space).shape
-        self._one_hot = None
-        self._range = None
-        self.sizes = context.observation_size, spaces.flatdim(space)
-        standardised = isinstance(space, spaces.Box) and action_normalization != "none"
-        if not isinstance(space, spaces.Box):
-            self._one_hot = ObservationCodec(space)
-        elif action_normalization == "range" and is_bounded(space).all():
-            self._range = ActionRangeNormalizer(space.low.ravel(), space.high.ravel())
-            standardised = False
-        self._standardised = np.repeat([normalize_observations, standardised], self.sizes)
+        self._actions = ActionCodec(context.action_space)
+        self._parts = [_ActionPart(leaf, action_normalization) for leaf in self._actions.leaves]
+        sizes = [part.size for part in self._parts]
+        self.sizes = context.observation_size, sum(sizes)
+        standardised = [normalize_observations, *(part.is_standardised for part in self._parts)]
+        self._standardised = np.repeat(standardised, [context.observation_size, *sizes])
         self.pixels = math.prod(context.image_shape or (0,))
         self._standardised[: self.pixels] = False
         self.stats = RunningStats(sum(self.sizes))
 
-    def rows(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """What `stats` counts, and `scaled` takes."""
+    def rows(self, observations: np.ndarray, actions: Action) -> np.ndarray:
+        """What `stats` counts, and `scaled` takes. The actions are flat rows, or a batch as `Steps` have it."""
         count = len(observations)
-        actions = actions.reshape(count, -1)
-        if self._one_hot:
-            actions = self._one_hot.encode(actions.reshape(count, *self._shape), (count,))
-        elif self._range:
-            actions = self._range(actions)
-        rows = np.concatenate([observations, actions], axis=1, dtype=np.float32)
+        flat = (
+            actions.reshape(count, -1) if isinstance(actions, np.ndarray) else self._actions.encode(actions, (count,))
+        )
+        columns = [part.columns(flat) for part in self._parts]
+        rows = np.concatenate([observations, *columns], axis=1, dtype=np.float32)
         rows[:, : self.pixels] /= WHITE
         return rows
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from gymnasium import Space
 
-from fastrl._ext import heads
 from fastrl._ext.rollout import Batch
-from fastrl.envs.spaces import ActionCodec
+from fastrl.envs.spaces import Action, ActionCodec, mapped
 from fastrl.policies.actor import Actor
+from fastrl.policies.heads import to_actions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -20,7 +20,7 @@ class Steps:
     """
 
     observations: np.ndarray  # flat and unscaled
-    actions: np.ndarray  # as the environment got them
+    actions: Action  # as the environment got them: for a Dict or a Tuple, a dict or a tuple of arrays
     rewards: np.ndarray  # the environment's
     next_observations: np.ndarray  # the true successors, also where an episode ends
     terminated: np.ndarray
@@ -31,8 +31,9 @@ class Steps:
 
     def __post_init__(self) -> None:
         arrays = {name: _read_only(name, getattr(self, name), len(self)) for name in _ARRAYS}
+        actions = mapped(lambda part: _read_only("actions", part, len(self)), self.actions)
         extras = {name: _read_only(f"extras[{name!r}]", rows, len(self)) for name, rows in self.extras.items()}
-        vars(self).update(arrays, extras=extras)
+        vars(self).update(arrays, actions=actions, extras=extras)
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -44,7 +45,7 @@ class Steps:
         return np.diff(np.flatnonzero(starts), append=len(self))
 
 
-_ARRAYS = [field.name for field in dataclasses.fields(Steps) if field.name != "extras"]
+_ARRAYS = [field.name for field in dataclasses.fields(Steps) if field.name not in ("actions", "extras")]
 
 
 def _read_only(name: str, rows: np.ndarray, count: int) -> np.ndarray:
@@ -55,18 +56,11 @@ def _read_only(name: str, rows: np.ndarray, count: int) -> np.ndarray:
     return view
 
 
-def _actions(head: heads.Head, samples: np.ndarray) -> np.ndarray:
-    if head.kind == heads.CHOICES:
-        return head.table[0, head.edges[:-1] + samples.astype(np.int64)]
-    values = head.table[heads.CENTER] + head.table[heads.RADIUS] * samples
-    return values.clip(head.table[heads.LOW], head.table[heads.HIGH])
-
-
 def steps_of(batch: Batch, actor: Actor, action_space: Space, **extras: np.ndarray) -> Steps:
     """The batch's valid steps, column after column. The `extras` start with the axes (T, N) too."""
     envs, times = np.nonzero(batch.valid.T)
     shared = {name: getattr(batch, name)[times, envs] for name in _ARRAYS if name in Batch._fields}
-    actions = ActionCodec(action_space).decode(_actions(actor.head, batch.samples[times, envs]), envs.shape)
+    actions = ActionCodec(action_space).decode(to_actions(actor.head, batch.samples[times, envs]), envs.shape)
     return Steps(**shared, actions=actions, envs=envs, extras={name: x[times, envs] for name, x in extras.items()})
 
 
@@ -82,4 +76,5 @@ def joined(parts: Sequence[Steps]) -> Steps:
         return parts[0]
     arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS}
     extras = {name: np.concatenate([part.extras[name] for part in parts]) for name in parts[0].extras}
-    return Steps(**arrays, extras=extras)
+    actions = mapped(lambda *rows: np.concatenate(rows), *(part.actions for part in parts))
+    return Steps(**arrays, actions=actions, extras=extras)

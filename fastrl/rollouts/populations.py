@@ -1,12 +1,13 @@
 """Makes and cuts up the populations that engines play, and their outcomes."""
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
 from fastrl._ext.rollout import Outcomes, Population
 from fastrl.arrays import NoiseTable
+from fastrl.envs.spaces import boxes_of
 from fastrl.policies.actor import Actor
 from fastrl.rollouts.low_rank import LowRank
 
@@ -40,7 +41,8 @@ def perturbation_of(actor: Actor, population: Population, member: int) -> np.nda
 
 
 def require_float_actions(noise: float, actions: Space) -> None:
-    if noise and not (isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
+    boxes = boxes_of(actions)
+    if noise and not (boxes and all(np.issubdtype(box.dtype, np.floating) for box in boxes)):
         raise ValueError(f"action_noise_std needs a Box of floats for the actions, got {actions}")
 
 

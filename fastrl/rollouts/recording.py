@@ -36,16 +36,17 @@ def _wave(
     """
     rows, masks = stepper.reset(reset_seeds)
     active = np.arange(stepper.num_envs) < len(reset_seeds)
-    codec = ActionCodec(stepper.action_space)
+    codec = ActionCodec(policy.action_space)
+    mask_codec = MaskCodec(policy.action_space)
     state = None
     sent = np.zeros((stepper.num_envs, codec.size))
     for age in itertools.count(1):
         envs = np.flatnonzero(active)
         seen = rows[active]
         allowed = masks[active]
-        mask = None if allowed.all() else allowed
+        mask = None if allowed.all() else mask_codec.by_part(allowed, envs.shape)
         actions, state = policy.step(_decoded(stepper.observation_space, seen), state, rng=rng, mask=mask)
-        sent[active] = actions.reshape(len(envs), -1)
+        sent[active] = codec.encode(actions, envs.shape)
         sent[~active] = sent[envs[0]]  # A vector environment steps these too.
         step = stepper.step(sent, active)
         terminated = step.terminated[active]
@@ -54,7 +55,7 @@ def _wave(
         yield {
             "envs": envs,
             "observations": seen,
-            "actions": actions,
+            "actions": sent[active],
             "rewards": step.rewards[active],
             "terminated": terminated,
             "truncated": truncated,
@@ -117,14 +118,15 @@ def record_demonstrations(
     if max_episode_steps is None and np.bincount(owners).max() == limit:
         warnings.warn(f"an episode was cut after {limit:,} steps; set max_episode_steps", stacklevel=2)
     finals = columns.pop("finals")[np.argsort(owners[columns["terminated"] | columns["truncated"]])]
-    if columns[MASKS].all() and columns[NEXT_MASKS].all():
-        del columns[MASKS], columns[NEXT_MASKS]
     order = np.argsort(owners, kind="stable")
     columns = {name: column[order] for name, column in columns.items()}
+    masks = {name: columns.pop(name) for name in (MASKS, NEXT_MASKS)}
+    if not all(flags.all() for flags in masks.values()):
+        columns |= {name: MaskCodec(policy.action_space).by_part(flags, owners.shape) for name, flags in masks.items()}
     observations = _decoded(stepper.observation_space, columns.pop("observations"))
     return Demonstrations(
         observations,
-        columns.pop("actions"),
+        ActionCodec(policy.action_space).decode(columns.pop("actions"), owners.shape),
         lengths=np.bincount(owners),
         extras=columns,
         final_observations=_decoded(stepper.observation_space, finals),

@@ -19,6 +19,7 @@ from fastrl.policies.players import players_of
 from fastrl.policies.policy import Policy, Query
 from fastrl.policies.value_specs import ValueShape, value_spec
 from fastrl.training import fields as f
+from fastrl.training.action_spaces import unsupported
 from fastrl.training.fields import setting
 from fastrl.training.nets import Nets, StateT
 from fastrl.training.own_code import ValueNetworkSettings
@@ -50,8 +51,7 @@ class ActorCriticSettings(ValueKeySettings, ValueNetworkSettings, OffPolicySetti
 def squashed_policy(run: Run[OffPolicySettings], algorithm: str, action_head: str, guided: bool) -> Policy:
     action_space = run.envs.spaces[1]
     if not isinstance(action_space, spaces.Box):
-        others = "SAC, DQN, PPO or ES" if isinstance(action_space, spaces.Discrete) else "DQN, PPO or ES"
-        raise ValueError(f"{algorithm} needs Box actions, got {action_space}; use {others}")
+        raise unsupported(algorithm, "Box actions", action_space)
     return Policy(
         *run.envs.spaces,
         **run.architecture,

@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
 from fastrl.envs.masks import IN_OBSERVATION, MaskCodec, mask_in
-from fastrl.envs.spaces import ActionCodec, Observation, ObservationCodec
+from fastrl.envs.spaces import Action, ActionCodec, ActionLeaf, Observation, ObservationCodec, unnested
 from fastrl.policies.policy import Policy
 from fastrl.policies.queries import samples_of
 from fastrl.storage.checkpoints import interpreting
@@ -100,17 +100,25 @@ def _observation_rows(given: Any, space: Space, count: int) -> np.ndarray:
     return rows
 
 
-def _action_rows(given: np.ndarray, space: Space) -> np.ndarray:
+def _action_rows(given: Action, space: Space) -> np.ndarray:
+    parts = unnested("their actions", space, given)
+    return np.hstack([_leaf_rows(parts[leaf.keys], leaf) for leaf in ActionCodec(space).leaves])
+
+
+def _leaf_rows(given: Action, leaf: ActionLeaf) -> np.ndarray:
+    space = leaf.space
+    if not isinstance(given, np.ndarray):
+        raise ValueError(f"their {leaf.name} have several parts, but its space is {space}")
     if isinstance(space, spaces.Discrete) and space.n > 1 and given.shape[1:] == (space.n,):
         if not (np.isin(given, (0, 1)).all() and (given.sum(axis=1) == 1).all()):
-            raise ValueError(f"their actions are {space.n} numbers each but not one-hot, and its space is {space}")
+            raise ValueError(f"their {leaf.name} are {space.n} numbers each but not one-hot, and its space is {space}")
         given = given.argmax(axis=1) + space.start
-    rows = ActionCodec(space).encode(_shaped("actions", given, space), (len(given),))
+    rows = leaf.encode(_shaped(leaf.name, given, space), (len(given),), slice(None))
     if not isinstance(space, spaces.Box):
         return rows
     rows = rows.clip(space.low.ravel(), space.high.ravel())  # Many projects store a policy's draws unclipped.
     if np.abs(rows).max() > np.finfo(np.float32).max:
-        raise ValueError("their actions are too large for float32")
+        raise ValueError(f"their {leaf.name} are too large for float32")
     return rows
 
 
@@ -131,7 +139,7 @@ def fitted(given: Demonstrations, observation_space: Space, action_space: Space,
     """Unless they say otherwise, episodes terminated if they are shorter than the environment's time `limit`."""
     lengths = given.lengths
     with fitting():
-        observations = _observation_rows(given.observations, observation_space, len(given.actions))
+        observations = _observation_rows(given.observations, observation_space, int(lengths.sum()))
         actions = _action_rows(given.actions, action_space)
     return ExpertSteps(observations, actions, episode_steps_of(lengths), terminations(lengths, given.extras, limit))
 
@@ -153,7 +161,7 @@ def samples_for(run: Run, given: Demonstrations) -> np.ndarray:
     return samples_of(run.actor.head, actions, nearest=True).astype(np.float32)
 
 
-def masks_for(run: Run, count: int, observations: Observation, **extras: np.ndarray | None) -> np.ndarray | None:
+def masks_for(run: Run, count: int, observations: Observation, **extras: object) -> np.ndarray | None:
     """What a part of the `observations` and the `extras` all allow. None if there is no such thing."""
     codec = MaskCodec(run.policy.action_space)
     found = {**extras, IN_OBSERVATION: mask_in(observations) if codec.size else None}

@@ -2,9 +2,7 @@
 
 from collections.abc import Collection
 
-import numpy as np
-from gymnasium import spaces
-
+from fastrl.envs.spaces import ActionCodec, has_parts
 from fastrl.policies.inputs import parts_of
 from fastrl.policies.policy import Policy, actor_of
 from fastrl.updates.loss_terms import LossTerm, Terms, View
@@ -19,8 +17,8 @@ def terms_for(policy: Policy, terms: tuple[LossTerm, ...], is_sampling: bool, fu
         raise ValueError("loss_terms can be combined with recurrent only in the on-policy algorithms")
     space = policy.observation_space
     parts = tuple(parts_of(space, actor.spec.encoder.image if actor.spec.encoder else None))
-    counts = tuple(np.diff(actor.head.edges).tolist())
-    view = View(actor.spec, parts, isinstance(space, spaces.Dict | spaces.Tuple), actor.head.kind, counts, is_sampling)
+    actions = ActionCodec(policy.action_space)
+    view = View(actor.spec, parts, has_parts(space), actions, actor.head.kind, actor.choice_counts, is_sampling)
     available = frozenset({"observations", "next_observations", "term_noise", "actions", "rewards", *further})
     return Terms.checked(terms, view, available)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
-from fastrl.envs.spaces import layout
+from fastrl.envs.spaces import action_layout, layout
 from fastrl.networks.spec import act_alike
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.growth import grown_weights, require_room
@@ -60,7 +60,7 @@ def require_same_architecture(given: Policy, own: Policy, ignored: Collection[st
 
 def has_same_shape(given: Policy, own: Policy) -> bool:
     same_observations = layout(given.observation_space) == layout(own.observation_space)
-    same_actions = layout(given.action_space) == layout(own.action_space)
+    same_actions = action_layout(given.action_space) == action_layout(own.action_space)
     theirs = architecture_of(given)
     same_parts = all(_are_same(name, theirs[name], value) for name, value in architecture_of(own).items())
     return same_observations and same_actions and same_parts

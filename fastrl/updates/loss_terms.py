@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from fastrl._base import user_lines
 from fastrl._base.schedules import Schedule, check_schedule
 from fastrl._ext import heads
+from fastrl.envs.spaces import ActionCodec, nested, unnested
 from fastrl.graphs import user_graphs
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.distributions import Distribution, distribution
@@ -23,6 +25,8 @@ from fastrl.updates.losses import Loss
 
 # One tensor, or for observations with parts a dict of them.
 Observations = Tensor
+# One tensor, or for a Dict or a Tuple a dict or a tuple of them.
+Actions = Tensor
 _NO_WEIGHTS = "a loss term has no weights of its own, but can use those in policy.weights"
 
 
@@ -32,6 +36,7 @@ class View(NamedTuple):
     spec: NetworkSpec
     parts: tuple[Part, ...]
     has_parts: bool
+    actions: ActionCodec
     head: int
     choice_counts: tuple[int, ...]
     is_sampling: bool  # whether it draws from a distribution whose likelihood its loss reads
@@ -70,9 +75,14 @@ class TermBatch:
         return self._shaped(rows + std * self._column("term_noise") / self._scaling.scale)
 
     @property
-    def actions(self) -> Tensor:
-        """As the policy drew them: continuous ones with the bounds at -1 and 1, and discrete ones counted from 0."""
-        return self._column("actions")
+    def actions(self) -> Actions:
+        """As the policy drew them: continuous ones with the bounds at -1 and 1, and discrete ones counted from 0.
+
+        They have the shape (rows, entries). For a Dict or a Tuple, they are a dict or a tuple of such tensors.
+        """
+        codec = self._view.actions
+        rows = self._column("actions")
+        return nested(codec.space, {leaf.keys: rows[:, leaf.columns] for leaf in codec.leaves})
 
     @property
     def rewards(self) -> Tensor:
@@ -124,21 +134,31 @@ class TermPolicy:
             raise ValueError("log_prob and entropy need an on-policy algorithm")
         return distribution(self._scores(observations), self._weights, self._view.choice_counts)
 
-    def __call__(self, observations: Observations) -> Tensor:
+    def __call__(self, observations: Observations) -> Actions:
         """The actions without noise, with the bounds at -1 and 1. For discrete actions, the logits or DQN's Q."""
+        view = self._view
         scores = self._scores(observations)
-        return tf.tanh(scores) if self._view.head >= heads.TANH else scores
+        edges = np.cumsum([0, *view.choice_counts]).tolist()
+        parts = {}
+        for leaf in view.actions.leaves:
+            own = scores[:, edges[leaf.columns.start] : edges[leaf.columns.stop]]
+            parts[leaf.keys] = tf.tanh(own) if view.head >= heads.TANH and isinstance(leaf.space, spaces.Box) else own
+        return nested(view.actions.space, parts)
 
     def features(self, observations: Observations) -> Tensor:
         """What the output layer reads."""
         return features(self._view.spec, self._weights, self._inputs(observations), self._past)
 
-    def log_prob(self, observations: Observations, actions: Tensor) -> Tensor:
+    def log_prob(self, observations: Observations, actions: Actions) -> Tensor:
         """Of actions like `batch.actions`. Action masks do not apply."""
-        expected = len(self._view.choice_counts)
-        if actions.shape.rank != 2 or actions.shape[1] != expected:
-            raise ValueError(f"actions have the shape {actions.shape}, expected (rows, {expected})")
-        return self._distribution(observations).log_prob(tf.cast(actions, tf.float32))
+        codec = self._view.actions
+        parts = unnested("actions", codec.space, actions)
+        for leaf in codec.leaves:
+            shape = parts[leaf.keys].shape
+            if shape.rank != 2 or shape[1] != leaf.size:
+                raise ValueError(f"{leaf.name} have the shape {shape}, expected (rows, {leaf.size})")
+        columns = [tf.cast(parts[leaf.keys], tf.float32) for leaf in codec.leaves]
+        return self._distribution(observations).log_prob(tf.concat(columns, axis=1))
 
     def entropy(self, observations: Observations) -> Tensor:
         """Action masks do not apply."""

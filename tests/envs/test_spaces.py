@@ -88,7 +88,8 @@ def test_a_wrong_observation_is_explained(space, observation, message):
     [
         (spaces.Text(5), spaces.Discrete(2), "observations must be"),
         (spaces.Box(0, 1, (0,)), spaces.Discrete(2), "empty"),
-        (spaces.Discrete(2), NESTED, "actions must be"),
+        (spaces.Discrete(2), spaces.Dict(word=spaces.Text(5)), r"actions\['word'\] must be"),
+        (spaces.Discrete(2), spaces.Tuple([spaces.Discrete(2), spaces.Dict()]), r"at \[1\].*empty"),
         (spaces.Discrete(10**13), spaces.Discrete(2), "memory"),
         (spaces.Discrete(2), spaces.Discrete(10**13), "memory"),
     ],

@@ -102,6 +102,24 @@ class Normal:
         return (np.log(other.std / self.std) + spread - 0.5).sum(-1)
 
 
+class Product:
+    """Choices among `counts` outputs each, and then a normal entry for each log_std."""
+
+    def __init__(self, outputs, counts, log_std, masks=True):
+        self.choices = Categorical(outputs, counts, masks)
+        self.normal = Normal(outputs[..., sum(counts) : sum(counts) + len(log_std)], log_std)
+
+    def log_prob(self, samples):
+        entries = len(self.choices.groups)
+        return self.choices.log_prob(samples[..., :entries]) + self.normal.log_prob(samples[..., entries:])
+
+    def entropy(self):
+        return self.choices.entropy() + self.normal.entropy()
+
+    def kl(self, other):
+        return self.choices.kl(other.choices) + self.normal.kl(other.normal)
+
+
 def gradient(function, point, step=1e-6):
     """By central differences."""
     point = np.asarray(point, float)

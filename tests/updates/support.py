@@ -21,6 +21,7 @@ MODELS = {
     "gru": PolicyModel(NetworkSpec(3, (), 3, "tanh", recurrent="gru", recurrent_size=2), (3,)),
     "lstm": PolicyModel(NetworkSpec(3, (), 1, "tanh", log_stds=1, recurrent="lstm", recurrent_size=2), (1,)),
     "image": PolicyModel(NetworkSpec(10, (2,), 2, "tanh", encoder=Encoder((3, 3, 1), ((2, 2, 1),), 1)), (2,)),
+    "mixed": PolicyModel(NetworkSpec(3, (), 7, "tanh", log_stds=2), (2, 3, 1, 1)),
 }
 SEQUENCE_LENGTH = 4
 
@@ -55,25 +56,29 @@ def outputs(spec, flat, table, memories="memories"):
     return reference.forward(spec, flat, x.reshape(-1, spec.inputs))[0].reshape(*x.shape[:2], -1)
 
 
+def choices_of(model):
+    return model.choice_counts[: len(model.choice_counts) - model.spec.log_stds]
+
+
 def distribution(model, flat, table):
     scores = outputs(model.spec, flat[: model.spec.size], table)[..., : sum(model.choice_counts)]
-    if model.spec.log_stds:
-        return reference.Normal(scores, flat[model.spec.size - model.spec.log_stds : model.spec.size].astype(float))
-    return reference.Categorical(scores, model.choice_counts, table.columns.get("masks", True))
+    masks = table.columns.get("masks", True)
+    if not model.spec.log_stds:
+        return reference.Categorical(scores, model.choice_counts, masks)
+    log_std = flat[model.spec.size - model.spec.log_stds : model.spec.size].astype(float)
+    counts = choices_of(model)
+    return reference.Product(scores, counts, log_std, masks) if counts else reference.Normal(scores, log_std)
 
 
 def random_table(model, flat, rng, lengths=(8, 4, 3)):
     """Padded columns of steps, drawn by a policy near `flat`."""
-    spec, shape = model.spec, (max(lengths), len(lengths))
+    spec, shape, counts = model.spec, (max(lengths), len(lengths)), choices_of(model)
     columns = {"advantages": rng.normal(size=shape), "returns": rng.normal(size=shape)}
-    if spec.log_stds:
-        columns["actions"] = rng.normal(size=(*shape, spec.log_stds)).astype(np.float32)
-    else:
-        columns["actions"] = rng.integers(model.choice_counts, size=(*shape, len(model.choice_counts))).astype(float)
-    if len(model.choice_counts) > 1 and not spec.log_stds:
-        columns["masks"] = rng.random((*shape, sum(model.choice_counts))) < 0.6
-        firsts = np.cumsum(model.choice_counts) - model.choice_counts
-        np.put_along_axis(columns["masks"], firsts + columns["actions"].astype(int), True, -1)
+    chosen = rng.integers(counts, size=(*shape, len(counts))) if counts else np.zeros((*shape, 0), int)
+    columns["actions"] = np.dstack([chosen, rng.normal(size=(*shape, spec.log_stds)).astype(np.float32)])
+    if len(counts) > 1:
+        columns["masks"] = rng.random((*shape, sum(counts))) < 0.6
+        np.put_along_axis(columns["masks"], np.cumsum(counts) - counts + chosen, True, -1)
     if spec.recurrent:
         columns["starts"] = (np.arange(shape[0])[:, None] % SEQUENCE_LENGTH == 0) | (rng.random(shape) < 0.2)
         columns["memories"], columns["value_memories"] = rng.normal(size=(2, *shape, spec.memory_size))

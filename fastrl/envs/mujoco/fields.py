@@ -4,8 +4,10 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
+from gymnasium import Space
 
 from fastrl._ext.mujoco_sim import IN_RESET, READ_ONLY, WRITABLE, Field, Kind, Schema, Share
+from fastrl.envs.layout import action_parts
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -101,7 +103,8 @@ def _kind(model: "MjModel", kind: str, arrays: dict[str, np.ndarray]) -> Kind:
     return Kind(kind, tuple(getattr(model, kind)(index).name for index in range(count)), shares)
 
 
-def schema_of(model: "MjModel", arrays: dict[str, np.ndarray], mentioned: frozenset[str]) -> Schema:
+def schema_of(model: "MjModel", arrays: dict[str, np.ndarray], mentioned: frozenset[str], actions: Space) -> Schema:
     access = dict.fromkeys((*INPUTS, "state"), WRITABLE) | dict.fromkeys(PARAMETERS, IN_RESET)
-    fields = {name: Field(array.shape, access.get(name, READ_ONLY)) for name, array in arrays.items()}
+    parts = {name: action_parts(f"sim.{name}", actions) for name in ("action", "previous_action")}
+    fields = {name: Field(array.shape, access.get(name, READ_ONLY), parts.get(name)) for name, array in arrays.items()}
     return Schema(fields, {kind: _kind(model, kind, arrays) for kind in _SHARES}, mentioned)

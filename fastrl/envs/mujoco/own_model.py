@@ -22,7 +22,7 @@ from fastrl.envs.mujoco.models import digest_of, loaded, sleeps
 from fastrl.envs.mujoco.program import Output, RobotProgram
 from fastrl.envs.mujoco.rehearsal import MistakeError, Rehearsal
 from fastrl.envs.mujoco.simulation import Plan, new_plan, starting_state
-from fastrl.envs.spaces import ActionCodec, choices_of, numeric
+from fastrl.envs.spaces import ActionCodec, choices_of, has_parts, numeric
 from fastrl.envs.user_functions import defined_at, python_function
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class MujocoEnv(EnvDefinition):
         action = _first_action(action_space)
 
         arrays = fields.new_arrays(model, import_mujoco().MjData(model), len(state), len(action))
-        schema = fields.schema_of(model, arrays, fields_mentioned(*roles.each))
+        schema = fields.schema_of(model, arrays, fields_mentioned(*roles.each), action_space)
         plan = new_plan(model, frame_skip, schema, fields_mentioned(*roles.resets), fields_mentioned(roles.control))
         initial_state = starting_state(plan, keyframe, state)
         sizes = _measured(plan, roles, initial_state, action)
@@ -216,6 +216,8 @@ def _action_space(model: "MjModel", given: Space | None, has_control: bool) -> S
 
 
 def _first_action(space: Space) -> np.ndarray:
+    if has_parts(space):
+        return np.concatenate([_first_action(leaf.space) for leaf in ActionCodec(space).leaves])
     if isinstance(space, spaces.Box):
         return np.clip(np.zeros(space.shape), space.low, space.high).ravel()
     return choices_of(space)[1].astype(np.float64).ravel()

@@ -16,6 +16,7 @@ from fastrl._base.errors import NonFiniteError
 from fastrl._ext import mujoco_physics
 from fastrl._ext.env_calls import Slot
 from fastrl._ext.mujoco_sim import Kind
+from fastrl._ext.parts import Parts
 from fastrl._ext.streams import Random
 from fastrl.envs.mujoco.functions import NOTHING, NUMBER, NUMBERS, TRUTH, Functions, Role, episode
 from fastrl.envs.mujoco.simulation import Plan, Simulation
@@ -83,7 +84,8 @@ class _Sim(_Assignable):
             raise AttributeError(schema.no_field(name))
         view = self._simulation.arrays[name].view()
         view.flags.writeable = schema.fields[name].is_writable(self._resetting)
-        return view[()]
+        parts = schema.fields[name].parts
+        return Parts(parts, view) if parts else view[()]
 
     def forward(self) -> None:
         _operate(self._simulation, mujoco_physics.PREPARE if self._resetting else mujoco_physics.FORWARD)

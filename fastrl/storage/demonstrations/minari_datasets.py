@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -18,7 +18,7 @@ from fastrl._base.errors import FileFormatError, explained
 from fastrl._base.extras import how_to_install, import_extra
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree
-from fastrl.envs.spaces import Observation
+from fastrl.envs.spaces import Observation, mapped
 from fastrl.storage.archives import MAX_ENTRIES, Hdf5Archive, require_room
 from fastrl.storage.demonstrations.steps import MAX_NESTING, map_parts, with_finals
 from fastrl.storage.demonstrations.wanted import Wanted
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 HDF5_NAME = "main_data.hdf5"
 METADATA_NAME = "metadata.json"
 MAX_METADATA_BYTES = 2**28  # It lists both bounds of every pixel.
-_COLUMNS = {"actions": "actions", "rewards": "rewards", "terminated": "terminations", "truncated": "truncations"}
+_NESTS = ("observations", "actions")
+_COLUMNS = {"rewards": "rewards", "terminated": "terminations", "truncated": "truncations"}
 _ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 _JPEG_START = b"\xff\xd8\xff"
 
@@ -75,7 +76,7 @@ def _joined(episodes: Iterable[Tree], wanted: Wanted) -> Tree:
     lengths: list[int] = []
     missing = wanted.steps
     for episode in episodes:
-        if steps := min(len(episode["actions"]), missing):
+        if steps := min(len(_leaves(episode["actions"])[0]), missing):
             kept.append(episode)
             lengths.append(steps)
         if not (missing := missing - steps):
@@ -114,8 +115,8 @@ def _part_names(archive: Hdf5Archive, name: str, seen: Iterator[int]) -> str | t
     return {key: _part_names(archive, f"{name}/{key}", seen) for key in keys}
 
 
-def _leaves(parts: str | tuple | dict) -> list[str]:
-    if isinstance(parts, str):
+def _leaves(parts: Observation) -> list[Any]:
+    if not isinstance(parts, tuple | dict):
         return [parts]
     return [leaf for part in (parts.values() if isinstance(parts, dict) else parts) for leaf in _leaves(part)]
 
@@ -131,25 +132,26 @@ def _is_plain(archive: Hdf5Archive, name: str) -> bool:
 
 def holds_plain_arrays(archive: Hdf5Archive) -> bool:
     """No JPEG and no text. Older datasets do not say whether they hold JPEG, so this looks."""
-    names = [_part_names(archive, f"episode_0/{column}", itertools.count()) for column in ("observations", "actions")]
+    names = [_part_names(archive, f"episode_0/{column}", itertools.count()) for column in _NESTS]
     return all(_is_plain(archive, name) for name in _leaves(tuple(names)))
 
 
 def _plain_episodes(archive: Hdf5Archive, wanted: Wanted) -> Iterator[Tree]:
-    parts = _part_names(archive, "episode_0/observations", itertools.count())
-    observed = [name.partition("/")[2] for name in _leaves(parts)]
+    nests = {name: _part_names(archive, f"episode_0/{name}", itertools.count()) for name in _NESTS}
+    if not all(map(_leaves, nests.values())):
+        raise FileFormatError("its observations and its actions must hold arrays")
+    names = mapped(lambda name: name.partition("/")[2], nests) | _COLUMNS
+    observed = _leaves(names["observations"])
     missing = wanted.steps
     for episode in _episode_names(archive)[: wanted.episodes]:
-        steps = archive.shape(f"{episode}/actions")[0]
-        rows = {**dict.fromkeys(observed, steps + 1), **dict.fromkeys(_COLUMNS.values(), steps)}
+        steps = archive.shape(f"{episode}/{_leaves(names['actions'])[0]}")[0]
+        rows = {name: steps + (name in observed) for name in _leaves(names)}
         archive.require_rows({f"{episode}/{name}": count for name, count in rows.items()}, "its actions")
         steps = min(steps, missing)
         missing -= steps
         wanted_rows = {f"{episode}/{name}": (steps + (name in observed),) for name in rows}
         arrays = dict(zip(rows, archive.read(wanted_rows), strict=True))
-        with explained():
-            observations = map_parts(lambda _, name, of=arrays: of[name.partition("/")[2]], "observations", parts)
-        yield {"observations": observations, **{ours: arrays[theirs] for ours, theirs in _COLUMNS.items()}}
+        yield mapped(arrays.get, names)
 
 
 def read_plain_arrays(archive: Hdf5Archive, wanted: Wanted) -> Tree:
@@ -190,11 +192,12 @@ def _decoded_episodes(dataset: "MinariDataset", wanted: Wanted) -> Iterator[Tree
     texts = [name for name, part in parts.items() if isinstance(part, spaces.Text)]
     if len(texts) == len(parts):
         raise FileFormatError("its observations are only text, and a policy needs numbers")
-    if isinstance(dataset.action_space, spaces.Dict | spaces.Tuple | spaces.Text):
-        raise FileFormatError(f"its actions must be one array, but their space is {dataset.action_space}")
+    action_parts = [part for _, part in _named_parts(dataset.action_space, "actions")]
+    if any(isinstance(part, spaces.Text) for part in action_parts):
+        raise FileFormatError(f"its actions must be numbers, but their space is {dataset.action_space}")
     if texts:
         warnings.warn(f"the demonstrations' text is left out: {', '.join(texts)}", stacklevel=2)
-    arrays = [part for part in (*parts.values(), dataset.action_space) if not isinstance(part, spaces.Text)]
+    arrays = [part for part in (*parts.values(), *action_parts) if not isinstance(part, spaces.Text)]
     row_bytes = sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in arrays)
     indices = dataset.episode_indices[: wanted.episodes]
     steps = 0
@@ -204,7 +207,8 @@ def _decoded_episodes(dataset: "MinariDataset", wanted: Wanted) -> Iterator[Tree
         require_room(steps * row_bytes)
         episode = next(episodes)
         observations = _without_text(dataset.observation_space, episode.observations)
-        yield {"observations": observations, **{ours: getattr(episode, name) for ours, name in _COLUMNS.items()}}
+        columns = {ours: getattr(episode, name) for ours, name in _COLUMNS.items()}
+        yield {"observations": observations, "actions": _without_text(dataset.action_space, episode.actions), **columns}
 
 
 def read_dataset(dataset: "MinariDataset", wanted: Wanted) -> Tree:

@@ -2,13 +2,15 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree, write_tree
-from fastrl.envs.spaces import Observation, numeric
+from fastrl._base.values import as_array
+from fastrl.envs.spaces import Action, Observation, mapped, numeric
 from fastrl.storage.demonstrations.endings import END_FLAGS, any_flag, lengths_between
 
 FILE_KIND = "demonstrations"
@@ -24,7 +26,7 @@ NEXT_MASKS = "next_action_masks"
 
 
 def map_parts(function: Callable[..., object], name: str, *nests: Observation, depth: int = 0) -> Observation:
-    """`function(name, *arrays)` on each part of observations, which may be dicts and tuples of arrays."""
+    """`function(name, *arrays)` on each part of observations or actions, which may be dicts and tuples of arrays."""
     first = nests[0]
     if not isinstance(first, Mapping | tuple):
         return function(name, *nests)
@@ -48,6 +50,35 @@ def _column(name: str, values: object, steps: int | None, finite: bool = True) -
     array = np.array(array, array.dtype.newbyteorder("="), order="C")
     array.flags.writeable = False
     return array
+
+
+def _row_count(nest: Observation) -> int | None:
+    """Of its first part, unchecked."""
+    parts: list[object] = []
+    map_parts(lambda _, part: parts.append(part), "observations", nest)
+    return None if (array := as_array(parts[0])) is None or not array.ndim else len(array)
+
+
+def _are_rows(actions: tuple, steps: int | None) -> bool:
+    """Whether it has an action for each step, rather than an array for each part."""
+    array = as_array(actions)
+    if array is None or array.shape[1:2] != (steps,):
+        return array is not None
+    return len(array) == steps and not isinstance(actions[0], np.ndarray)
+
+
+def _checked_actions(actions: Action, observations: Observation) -> tuple[Action, int]:
+    """With the number of steps."""
+    if isinstance(actions, tuple) and _are_rows(actions, _row_count(observations)):
+        actions = list(actions)
+    counts: list[int] = []
+
+    def checked(name: str, part: object) -> np.ndarray:
+        column = _column(name, part, counts[0] if counts else None)
+        counts.append(len(column))
+        return column
+
+    return map_parts(checked, "actions", actions), counts[0]
 
 
 def whole_lengths(name: str, values: object, longest: int) -> np.ndarray:
@@ -88,7 +119,7 @@ def _final_observations(given: Observation, observations: Observation, episodes:
 class Demonstrations:
     """Read-only copies of an expert's steps: a row of `observations` and of `actions` for each.
 
-    `observations` is an array, or a dict or tuple of them. `lengths` divides the rows into episodes; without it they
+    Each is an array, or a dict or tuple of them. `lengths` divides the rows into episodes; without it they
     end where flags in `extras` say. Those are further arrays with a row for each step, such as "rewards", "terminated"
     and "truncated". `final_observations` has a row for each episode: what its last action led to.
     """
@@ -96,22 +127,24 @@ class Demonstrations:
     def __init__(
         self,
         observations: Observation,
-        actions: ArrayLike,
+        actions: Action,
         *,
         lengths: ArrayLike | None = None,
-        extras: Mapping[str, ArrayLike] | None = None,
+        extras: Mapping[str, Any] | None = None,
         final_observations: Observation | None = None,
     ) -> None:
-        self._actions = _column("actions", actions, None)
-        steps = len(self._actions)
+        self._actions, steps = _checked_actions(actions, observations)
         self._observations = map_parts(lambda name, part: _column(name, part, steps), "observations", observations)
         extras = {} if extras is None else extras
         if not isinstance(extras, Mapping) or not all(isinstance(key, str) for key in extras):
             raise TypeError(f"extras must be a dict of arrays by name, got {reprlib.repr(extras)}")
-        self._extras = {}
+        self._extras: dict[str, Any] = {}
         for key, values in extras.items():
             if key in _STORED_NAMES or (key == EPISODE_ENDS and final_observations is not None):
                 raise ValueError(f"extras cannot have the name {key!r}, which files use")
+            if key in (MASKS, NEXT_MASKS) and not isinstance(self._actions, np.ndarray):
+                self._extras[key] = map_parts(lambda name, part: _column(name, part, steps), key, values)
+                continue
             known = key in ("rewards", "terminated", "truncated")
             column = _column(key, values, steps, finite=known)
             if known and column.size != steps:
@@ -137,16 +170,16 @@ class Demonstrations:
         return None if self._finals is None else map_parts(lambda _, part: part, "final_observations", self._finals)
 
     @property
-    def actions(self) -> np.ndarray:
-        return self._actions
+    def actions(self) -> Action:
+        return mapped(np.asarray, self._actions)
 
     @property
     def lengths(self) -> np.ndarray:
         return self._lengths
 
     @property
-    def extras(self) -> dict[str, np.ndarray]:
-        return dict(self._extras)
+    def extras(self) -> dict[str, Any]:
+        return mapped(np.asarray, self._extras)
 
     @property
     def returns(self) -> np.ndarray | None:
@@ -161,7 +194,7 @@ class Demonstrations:
 
     def __repr__(self) -> str:
         earned = "" if (returns := self.returns) is None else f", mean return {returns.mean():.6g}"
-        return f"Demonstrations({len(self._lengths):,} episodes, {len(self._actions):,} steps{earned})"
+        return f"Demonstrations({len(self._lengths):,} episodes, {self._lengths.sum():,} steps{earned})"
 
 
 def demonstrations_to_tree(given: Demonstrations) -> Tree:
@@ -207,8 +240,7 @@ def _with_tuples(stored: object, depth: int = 0) -> Observation:
 
 def demonstrations_from_tree(tree: Tree) -> Demonstrations:
     tree, finals = _without_finals(tree)
-    extras = {key: values for key, values in tree.items() if key not in _STORED_NAMES}
+    extras = {key: _with_tuples(values) for key, values in tree.items() if key not in _STORED_NAMES}
     observations = _with_tuples(tree["observations"])
-    return Demonstrations(
-        observations, tree["actions"], lengths=tree["timesteps"], extras=extras, final_observations=finals
-    )
+    actions = _with_tuples(tree["actions"])
+    return Demonstrations(observations, actions, lengths=tree["timesteps"], extras=extras, final_observations=finals)

@@ -35,7 +35,7 @@ def written(tmp_path, monkeypatch):
     """written(observation_space, ...) has Minari write a dataset, and returns it with its folder."""
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def write(space, flat=False, **options):
+    def write(space, flat=False, acts=None, **options):
         if options.get("data_format", "hdf5") != "hdf5":
             pytest.importorskip("pyarrow")
         space.seed(0)
@@ -43,14 +43,14 @@ def written(tmp_path, monkeypatch):
             minari.data_collector.EpisodeBuffer(
                 id=i,
                 observations=sampled(space, steps + 1, flat),
-                actions=np.arange(steps) % 2,
+                actions=np.arange(steps) % 2 if acts is None else sampled(acts, steps, False),
                 rewards=[1.0] * steps,
                 terminations=[False] * (steps - 1) + [i == 1],
                 truncations=[False] * (steps - 1) + [i != 1],
             )
             for i, steps in enumerate(LENGTHS)
         ]
-        both = {"observation_space": space, "action_space": spaces.Discrete(2)}
+        both = {"observation_space": space, "action_space": acts or spaces.Discrete(2)}
         return minari.create_dataset_from_buffers(ID, buffers, **both, **options), tmp_path / ID
 
     return write
@@ -85,6 +85,14 @@ def test_text_is_left_out_with_a_warning(written, data_format):
         demos = fastrl.load_demonstrations(folder)
     expected = {"at": rows(dataset, lambda x: x["at"]), "pair": (rows(dataset, lambda x: x["pair"][1]),)}
     np.testing.assert_equal(demos.observations, expected)
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_actions_keep_their_parts(written, as_object):
+    dataset, folder = written(NUMBERS, acts=spaces.Dict(a=spaces.Discrete(9), b=spaces.Tuple([NUMBERS, NUMBERS])))
+    actions = fastrl.load_demonstrations(dataset if as_object else folder).actions
+    np.testing.assert_array_equal(actions["a"], np.concatenate([episode.actions["a"] for episode in dataset]))
+    np.testing.assert_array_equal(actions["b"][1], np.concatenate([episode.actions["b"][1] for episode in dataset]))
 
 
 def test_nothing_but_text_is_refused(written):
