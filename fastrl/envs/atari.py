@@ -83,7 +83,9 @@ def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
         raise ValueError("engine='atari' needs the id of an Atari game, such as 'ALE/Pong-v5'")
     # An id without a frame skip is one that leaves it to the preprocessing.
     skip = {"frameskip": _STANDARD_FRAMESKIP} if spec.kwargs.get("frameskip", 1) == 1 else {}
-    given = {"max_num_frames_per_episode": 108_000, **spec.kwargs, **skip, **env_kwargs}
+    given = {**spec.kwargs, **skip, **env_kwargs}
+    if given.get("max_num_frames_per_episode") is None:
+        given["max_num_frames_per_episode"] = _LARGEST_INT32
     given.pop("disable_env_checker", None)
     rom = checks.choice("game", given.pop("game"), import_extra("ale_py.roms", "atari", spec.id).get_all_rom_ids())
     reward_clipping = checks.boolean("reward_clipping", given.pop("reward_clipping", True))

@@ -16,7 +16,7 @@ def test_threads_change_nothing(name, settings, monkeypatch):
 
     def results(threads):
         agent = getattr(fastrl, name)("Pendulum-v1", engine="gymnasium", num_envs=5, threads=threads, **settings)
-        behaviour = agent.loop.replay.explorer.behaviour() if name == "DDPG" else None
+        behaviour = agent.explorer.behaviour() if name == "DDPG" else None
         batch, _ = agent.run.envs.collect(agent.run.actor, 6, behaviour)
         options = {"episodes": 5, "max_episode_steps": 6, "engine": "gymnasium", "deterministic": name == "DDPG"}
         return *batch, fastrl.evaluate(agent.policy, "Pendulum-v1", threads=threads, **options).returns
