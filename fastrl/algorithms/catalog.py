@@ -18,11 +18,14 @@ from fastrl.algorithms.gail import GAIL
 from fastrl.algorithms.hapg import HAPG
 from fastrl.algorithms.hgail import HGAIL
 from fastrl.algorithms.infogail import InfoGAIL
+from fastrl.algorithms.ippo import IPPO
+from fastrl.algorithms.mappo import MAPPO
 from fastrl.algorithms.npo import NPO
 from fastrl.algorithms.ppo import PPO
 from fastrl.algorithms.pqn import PQN
 from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
+from fastrl.algorithms.selfplay import SelfPlay
 from fastrl.algorithms.td3 import TD3
 from fastrl.algorithms.td7 import TD7
 from fastrl.algorithms.tenpo import TENPO
@@ -50,6 +53,7 @@ _CLASSES: tuple[type[AnyAgent], ...] = (
     *(ES, NPO, VPG, TRPO, TNPG, PPO, REPS, HAPG, TENPO, Diverse),
     *(DQN, PQN, DDPG, TD3, TD7, SAC, TQC),
     *(BC, GAIL, InfoGAIL, HGAIL),
+    *(IPPO, MAPPO, SelfPlay),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _CLASSES}
 # Users' own, which `parts.register` adds.

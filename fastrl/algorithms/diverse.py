@@ -18,7 +18,7 @@ from fastrl.rollouts.engines import open_engine
 from fastrl.rollouts.policy_engines import PolicyEngines
 from fastrl.rollouts.records import joined
 from fastrl.storage.episodes import endings
-from fastrl.storage.history import Metrics
+from fastrl.storage.history import Metrics, pooled_metrics
 from fastrl.training import fields as f
 from fastrl.training.agent import Agent
 from fastrl.training.fields import same_as, setting
@@ -56,10 +56,6 @@ def _classifier(settings: DiverseSettings) -> Diversity:
     prefix = "diversity_"
     options = {name.removeprefix(prefix): value for name, value in vars(settings).items() if name.startswith(prefix)}
     return Diversity(policies=settings.policies, **options)
-
-
-def _pooled(name: str, values: list[float]) -> float:
-    return max(values) if name == "largest_kl" else float(np.mean(values))
 
 
 def _mean_return(batch: Batch) -> float:
@@ -133,7 +129,7 @@ class Diverse(Agent[DiverseSettings]):
             for member, rollout, own in zip(self.members, rollouts, rewards, strict=True)
             if rollout.batch.valid.any()
         ]
-        metrics = {name: _pooled(name, [own[name] for own in each]) for name in each[0]}
+        metrics = pooled_metrics(each)
         run.weights = self.members[0].policy.weights
         run.updates = sum(member.policy.updates for member in self.members)
         metrics |= self.rewards.train()

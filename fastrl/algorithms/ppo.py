@@ -41,20 +41,7 @@ def _fits_values_too(settings: "PPOSettings") -> bool:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PPOSettings(
-    AdversarySettings,
-    RelearningSettings,
-    RewardSettings,
-    PlainPolicySettings,
-    GrowthSettings,
-    ImageSettings,
-    MemorySettings,
-    TargetKLSettings,
-    KLSettings,
-    EntropySettings,
-    RolloutSettings,
-    PolicyGradientSettings,
-):
+class PPOLossSettings:
     clip_range: Schedule = setting(
         0.2,
         f.positive_schedule,
@@ -69,11 +56,29 @@ class PPOSettings(
         needs=f.Need("optimizer='adam' and a value network", _fits_values_too),
         change=f.ANY_TIME,
     )
-    log_kl: bool = same_as(KLSettings, "log_kl", False)
 
     # As NPO's settings would say it.
     loss = "surrogate_clip"
     optimizer = "adam"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPOSettings(
+    PPOLossSettings,
+    AdversarySettings,
+    RelearningSettings,
+    RewardSettings,
+    PlainPolicySettings,
+    GrowthSettings,
+    ImageSettings,
+    MemorySettings,
+    TargetKLSettings,
+    KLSettings,
+    EntropySettings,
+    RolloutSettings,
+    PolicyGradientSettings,
+):
+    log_kl: bool = same_as(KLSettings, "log_kl", False)
 
 
 class PPOScalars(NamedTuple):

@@ -1,8 +1,11 @@
 """The commands by name, and `fastrl list`."""
 
+import textwrap
+
 import click
 
 import fastrl
+from fastrl._base.extras import how_to_install
 from fastrl.algorithms.catalog import KNOWN
 from fastrl.cli.episodes import episodes
 from fastrl.cli.evaluate import evaluate_command
@@ -14,6 +17,7 @@ from fastrl.cli.resume import add_setting_flags, resume
 from fastrl.cli.train import add_algorithms, train
 from fastrl.cli.video import video
 from fastrl.envs.registry import compiled_ids
+from fastrl.envs.several_agents import installed_games
 from fastrl.training.settings import presets_of
 
 
@@ -40,3 +44,8 @@ def list_command() -> None:
     click.echo("Compiled environments (any other Gymnasium id runs in Python):")
     for env_id in compiled_ids():
         click.echo(f"  {env_id}")
+    click.echo("PettingZoo's environments, for ippo, mappo and selfplay:")
+    for line in textwrap.wrap(", ".join(installed_games()), 110, break_on_hyphens=False):
+        click.echo(f"  {line}")
+    if not installed_games():
+        click.echo(f"  none; {how_to_install('pettingzoo')}")

@@ -1,6 +1,7 @@
 """fastrl eval."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import numpy as np
 from fastrl._base.values import percent
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
 from fastrl.cli.paths import EXISTING_PATH
-from fastrl.cli.saved_policies import CHOICES, code_option, saved_policies, seeds_in, task_option
-from fastrl.rollouts.evaluation import Evaluation, evaluate, pooled
+from fastrl.cli.saved_policies import CHOICES, code_option, opponent_option, saved_policies, seeds_in, task_option
+from fastrl.rollouts.evaluation import evaluate
+from fastrl.rollouts.scores import Evaluation, MatchEvaluation, TeamEvaluation, pooled
 
 # By task, or under None for a policy without tasks.
 Scores = dict[int | None, Evaluation]
@@ -40,6 +42,25 @@ def _mean_rate(rates: Sequence[float | None]) -> float | None:
     return None if all(rate is None for rate in rates) else float(np.mean([rate or 0.0 for rate in rates]))
 
 
+def _agents_as_text(result: Evaluation) -> list[str]:
+    if isinstance(result, MatchEvaluation):
+        seats = [f"as {agent}: {own.record}" for agent, own in result.by_seat.items()]
+        return [f"{result.record}, {result.rating:+.0f} Elo over the opponent", *seats]
+    means = result.agent_means if isinstance(result, TeamEvaluation) else {}
+    return [f"{agent}: {'took no part' if math.isnan(mean) else f'return {mean:.1f}'}" for agent, mean in means.items()]
+
+
+def _agents_as_json(result: Evaluation) -> dict[str, object]:
+    def record(own: MatchEvaluation) -> dict[str, object]:
+        return {name: getattr(own, name) for name in ("win_rate", "draw_rate", "loss_rate", "rating")}
+
+    if isinstance(result, MatchEvaluation):
+        return record(result) | {"seats": {agent: record(own) for agent, own in result.by_seat.items()}}
+    if isinstance(result, TeamEvaluation):
+        return {"agents": {agent: None if math.isnan(mean) else mean for agent, mean in result.agent_means.items()}}
+    return {}
+
+
 def echo_scores(scores: Scores, prefix: str = "") -> None:
     for task, result in scores.items():
         click.echo(
@@ -47,6 +68,8 @@ def echo_scores(scores: Scores, prefix: str = "") -> None:
             f"{_success(result.success_rate)}, length {result.lengths.mean():.1f},"
             f" over {len(result.returns)} episodes ({result.engine} engine)"
         )
+        for line in _agents_as_text(result):
+            click.echo(f"  {line}")
 
 
 def _spread(means: Sequence[float]) -> float:
@@ -66,8 +89,11 @@ def _as_json(scores: Scores) -> dict[str, object]:
     episodes = {"episodes": len(whole.returns), "engine": whole.engine}
     each = {"returns": whole.returns.tolist(), "lengths": whole.lengths.tolist()}
     successes = {} if whole.successes is None else {"successes": whole.successes.tolist()}
-    tasks = {} if None in scores else {"tasks": {task: _as_json({None: result}) for task, result in scores.items()}}
-    return {**figures, **episodes, **each, **successes, **tasks}
+    if None in scores:
+        parts = _agents_as_json(scores[None])
+    else:
+        parts = {"tasks": {task: _as_json({None: result}) for task, result in scores.items()}}
+    return {**figures, **episodes, **each, **successes, **parts}
 
 
 @click.command("eval")
@@ -79,6 +105,7 @@ def _as_json(scores: Scores) -> dict[str, object]:
 @click.option("--threads", type=int, help="Threads to use.")
 @task_option
 @code_option
+@opponent_option
 @env_option
 @env_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

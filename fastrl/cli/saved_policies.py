@@ -22,6 +22,11 @@ from fastrl.storage.environments import env_arguments, warned_of_other_model
 CHOICES = ("task", "code", "env", "env_kwargs", "engine", "workers")
 task_option = click.option("--task", type=int, help="One of the run's tasks, policies or codes, counted from 0.")
 code_option = click.option("--code", metavar="N|X,Y", help="Hold the code of an InfoGAIL or HGAIL policy at this.")
+opponent_option = click.option(
+    "--opponent",
+    metavar="random|self|PATH",
+    help="Who plays the other agents of a game.  [default: random after SelfPlay, and else self]",
+)
 
 
 def _with_code(policy: Policy, code: str) -> Policy:

@@ -15,20 +15,20 @@ from fastrl.envs.steppers import Step, Stepper
 class CompiledStepper(Stepper):
     def __init__(self, env: EnvDefinition, num_envs: int, info_keys: Sequence[str] = ()) -> None:
         super().__init__(num_envs, (env.observation_space, env.action_space), info_keys, env.max_episode_steps)
-        self._runtime = runtime = Runtime(env)
-        self._episodes = runtime.new_episodes(np.zeros(num_envs, np.uint64))
-        self._lockstep = Lockstep(runtime, self._episodes)
+        self.runtime = runtime = Runtime(env)
+        self.episodes = runtime.new_episodes(np.zeros(num_envs, np.uint64))
+        self._lockstep = Lockstep(runtime, self.episodes)
 
     def close(self) -> None:
         """There is nothing to release."""
 
     def _rows(self) -> np.ndarray:
         """Any parts that are left out come last."""
-        return self._episodes.observations[:, : self._observations.size].copy()
+        return self.episodes.observations[:, : self._observations.size].copy()
 
     def _reset(self, reset_seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         for env, seed in enumerate(reset_seeds):
-            self._episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
+            self.episodes.streams[env] = seeds.streams(np.random.default_rng(seed), 1)[0]
         self._lockstep.advance(np.ones(self.num_envs, bool))
         return self._rows(), self.allowed()
 
@@ -37,7 +37,7 @@ class CompiledStepper(Stepper):
         rewards, terminated, truncated = self._lockstep.advance(~valid, actions)
         successors = self._rows()
         successor_masks = self.allowed()
-        info = self._runtime.info(self._episodes.states[:, self._runtime.layout.logged_columns], self.info_keys)
+        info = self.runtime.info(self.episodes.states[:, self.runtime.layout.logged_columns], self.info_keys)
         if (ended := terminated | truncated).any():
             self._lockstep.advance(ended)
         observations = self._rows()
@@ -47,19 +47,19 @@ class CompiledStepper(Stepper):
 
     def allowed(self) -> np.ndarray:
         """The present masks. An environment that is yet to be reset allows everything."""
-        layout = self._runtime.layout
+        layout = self.runtime.layout
         if not layout.mask_size:
             return self._open_masks()
-        masks = self._episodes.states[:, layout.allowed_columns] != 0
+        masks = self.episodes.states[:, layout.allowed_columns] != 0
         masks[~masks.any(axis=1)] = True
         return masks
 
     def state_dict(self) -> Tree:
-        return {name: array.copy() for name, array in self._episodes._asdict().items()}
+        return {name: array.copy() for name, array in self.episodes._asdict().items()}
 
     def checked(self, state: Tree) -> Tree:
-        return self._runtime.checked_episodes(self.state_dict(), state, "the environments' state")
+        return self.runtime.checked_episodes(self.state_dict(), state, "the environments' state")
 
     def load_state_dict(self, state: Tree) -> None:
         for name, stored in self.checked(state).items():
-            getattr(self._episodes, name)[:] = stored
+            getattr(self.episodes, name)[:] = stored

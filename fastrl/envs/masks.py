@@ -178,6 +178,11 @@ class MaskCodec:
                 return f"[{key!r}]{self._parts[key]._blocked_part(flags)}"
         return ""
 
+    def allows(self, rows: np.ndarray, actions: np.ndarray) -> bool:
+        """Whether each row allows its flat action, which is in the space."""
+        choices = actions[:, : len(self._starts)].astype(np.int64) - self._firsts
+        return bool(np.take_along_axis(rows, self._starts + choices, axis=1).all())
+
     def first_allowed(self, rows: np.ndarray) -> np.ndarray:
         """For each row, the discrete entries of an action that it allows."""
         entries = np.split(rows, self._starts[1:], axis=1)

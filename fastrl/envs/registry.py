@@ -24,12 +24,17 @@ from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.mujoco.twin import mujoco_twin
 from fastrl.envs.multi_goal import multi_goal
 from fastrl.envs.point_reach import point_reach
+from fastrl.envs.several_agents import pettingzoo_spec, refuse_several_agents
 from fastrl.envs.spaces import Options
 
 # A compiled environment always counts its steps. This many leave the cut to Gymnasium's TimeLimit.
 _ENDLESS = 2**62
 # For the ids that match a pattern: the package that registers them, and the extra that installs it.
-_PACKAGES = {r"ALE/.+|\w+NoFrameskip(-v\d)?": ("ale_py", "atari")}
+_PACKAGES = {
+    r"(atari|butterfly|classic|sisl)/.+": ("pettingzoo", "pettingzoo"),
+    r"mpe/.+": ("mpe2", "pettingzoo"),
+    r"ALE/.+|\w+NoFrameskip(-v\d)?": ("ale_py", "atari"),
+}
 
 
 class _CannotRenderError(TypeError, ValueError):
@@ -94,8 +99,8 @@ def import_package_of(env_id: str) -> None:
             import_extra(package, extra, f"the environment {env_id!r:.80}")
 
 
-def find_spec(env_id: str) -> EnvSpec:
-    """The spec of 'Id-v0', of 'Id' in its latest version, or of 'module:Id-v0' after importing the module."""
+def after_import(env_id: str) -> tuple[str, str]:
+    """The module and the id in 'module:Id-v0', once that module or any package known for the id has been imported."""
     module, _, name = env_id.rpartition(":")
     if module.startswith("."):
         raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: expected a name like my.module")
@@ -105,6 +110,12 @@ def find_spec(env_id: str) -> EnvSpec:
         except ModuleNotFoundError as error:
             raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: {error}") from error
     import_package_of(name)
+    return module, name
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """The spec of 'Id-v0', of 'Id' in its latest version, or of 'module:Id-v0' after importing the module."""
+    _, name = after_import(env_id)
     if name not in gymnasium.registry:
         try:
             namespace, base, version = parse_env_id(name)
@@ -112,6 +123,8 @@ def find_spec(env_id: str) -> EnvSpec:
                 name = get_env_id(namespace, base, find_highest_version(namespace, base))
         except gymnasium.error.Error:
             pass  # Reported below, as an unknown id.
+    if name not in gymnasium.registry and pettingzoo_spec(env_id.rpartition(":")[2]):
+        refuse_several_agents(env_id)
     return gymnasium.registry[checks.choice("environment", name, gymnasium.registry)]
 
 

@@ -17,6 +17,7 @@ from fastrl._base import checks
 from fastrl._base.threads import thread_count
 from fastrl.envs import atari, registry
 from fastrl.envs.compiled import EnvDefinition, layout_for
+from fastrl.envs.compiled_game import CompiledGame
 from fastrl.envs.compiled_stepper import CompiledStepper
 from fastrl.envs.compiled_vector import CompiledSingleEnv, CompiledVectorEnv
 from fastrl.envs.gymnasium_vector import WorkerVectorEnv, local_vector
@@ -25,13 +26,14 @@ from fastrl.envs.mujoco.models import with_usable_xml_file, xml_path
 from fastrl.envs.mujoco.own_model import MujocoEnv
 from fastrl.envs.mujoco.rendering import RenderedEnv
 from fastrl.envs.mujoco.tasks import TASKS
+from fastrl.envs.several_agents import PettingZooEnv, is_pettingzoo, refuse_several_agents
 from fastrl.envs.spaces import Options, only_parts, ordered_like
 from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
 from fastrl.envs.time_limits import declared_limit
 from fastrl.envs.vector_stepper import VectorStepper
 
 _EnvObject = EnvDefinition | gymnasium.Env | VectorEnv
-EnvLike = str | _EnvObject | Callable[[], _EnvObject]
+EnvLike = str | _EnvObject | PettingZooEnv | Callable[[], _EnvObject | PettingZooEnv]
 ENGINES = ("auto", "compiled", "gymnasium", "atari")
 _Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 MAX_ENVS = 2**24
@@ -53,6 +55,8 @@ def _make_registered(spec: EnvSpec, kwargs: Options) -> gymnasium.Env:
 
 def _make_single(factory: Callable[[], object]) -> gymnasium.Env:
     env = factory()
+    if is_pettingzoo(env):
+        refuse_several_agents("the given environment")
     if not isinstance(env, gymnasium.Env):
         raise TypeError(f"env is a factory that must return a gymnasium.Env, got {env!r}")
     return env
@@ -89,14 +93,7 @@ class EnvSource:
         self._game: atari.Game | None = None
         self._part_order: gymnasium.Space | None = None
         self._kept_parts: Mapping[str, Sequence[str]] = {}
-        if isinstance(env, str):
-            self._from_id(env, engine)
-        elif isinstance(env, _EnvObject):
-            self._from_object(env)
-        elif callable(env):
-            self._from_factory(env)
-        else:
-            raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
+        self._read(env, engine)
         # The most steps in an episode. Where only the environment itself says so, it is None until `open`.
         self.time_limit = self._given_limit()
         if engine == "compiled" and self.compiled is None:
@@ -178,6 +175,18 @@ class EnvSource:
             return gymnasium.spec(self.id).max_episode_steps if self.id else None
         return None if limit == -1 else checks.integer("max_episode_steps", limit, 1)  # -1 is Gymnasium's "none".
 
+    def _read(self, env: object, engine: str) -> None:
+        if isinstance(env, str):
+            self._from_id(env, engine)
+        elif isinstance(env, _EnvObject):
+            self._from_object(env)
+        elif callable(env):
+            self._from_factory(env)
+        elif not is_pettingzoo(env):
+            raise TypeError(f"env must be an id, an Env, a VectorEnv, a CompiledEnv or a factory, got {env!r}")
+        if is_pettingzoo(env) or isinstance(self.compiled, CompiledGame):
+            refuse_several_agents(self.name)
+
     def _from_id(self, env_id: str, engine: str) -> None:
         spec = registry.find_spec(env_id)
         self.id = spec.id
@@ -197,10 +206,13 @@ class EnvSource:
     def _from_object(self, env: _EnvObject) -> None:
         if isinstance(env, EnvDefinition):
             self.compiled = env
-        elif self.workers:
-            raise ValueError("workers needs an id or a factory; an environment object stays in this process")
         else:
-            self._instance = env
+            self._from_instance(env)
+
+    def _from_instance(self, env: object) -> None:
+        if self.workers:
+            raise ValueError("workers needs an id or a factory; an environment object stays in this process")
+        self._instance = env
 
     def _from_factory(self, factory: Callable[[], object]) -> None:
         made = None if self.workers else factory()

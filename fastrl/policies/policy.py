@@ -316,6 +316,9 @@ class Policy:
             "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
         }
 
+    def _only(self) -> "Policy":
+        return self
+
     def _changed(self, **parts: Any) -> "Policy":
         policy = object.__new__(Policy)
         vars(policy).update(vars(self), _actor=dataclasses.replace(self._actor, **parts))
@@ -398,6 +401,11 @@ def read_query(
     return Query(batch_shape, rows, masks, streams, memories)
 
 
+def single_policy(policy: Policy) -> Policy:
+    """The policy itself or, for a team, the one that all its agents must have."""
+    return policy._only()
+
+
 def actor_of(policy: Policy) -> Actor:
     return policy._actor
 
@@ -419,6 +427,7 @@ def tree_of(policy: Policy) -> Tree:
 
 
 def advisor_of(policy: Policy, critic: Tree | None) -> Advisor:
+    policy = single_policy(policy)
     if policy._actor.state_size or policy._actor.frames:
         raise ValueError("expert must be a policy without memory, codes, frame stacking or resizing")
     return Advisor(policy, policy._actor, None if critic is None else Critic.from_tree(critic, policy._actor))

@@ -4,6 +4,7 @@ from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl.policies.coded import MAX_LEVELS, CodedPolicy
 from fastrl.policies.policy import Policy, plain_policy_from_tree, tree_of
+from fastrl.policies.team import team_from_tree
 
 
 def policy_to_tree(policy: Policy) -> Tree:
@@ -11,6 +12,8 @@ def policy_to_tree(policy: Policy) -> Tree:
 
 
 def policy_from_tree(tree: Tree) -> Policy:
+    if "agents" in tree:
+        return team_from_tree(tree)
     if "levels" not in tree:
         return plain_policy_from_tree(tree)
     checks.integer("the number of levels", len(tree["levels"]), 2, MAX_LEVELS)

@@ -1,63 +1,27 @@
 """Scores a policy on whole episodes."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastrl._base import checks, seeds
+from fastrl._base import checks
 from fastrl._base.threads import thread_count
-from fastrl._base.values import percent
 from fastrl._ext.rollout import Outcomes, Population
 from fastrl.envs.results import SUCCESS_KEY, succeeded
+from fastrl.envs.several_agents import SeveralAgentsError
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import numeric
-from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
+from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, single_policy
+from fastrl.policies.team import TeamPolicy
 from fastrl.rollouts.engines import open_engine
+from fastrl.rollouts.games.evaluation import Contest, evaluate_games, source_class_for
+from fastrl.rollouts.games.players import Opponent
 from fastrl.rollouts.populations import from_vectors, unperturbed
+from fastrl.rollouts.scores import Evaluation, episode_streams
 
 _DEFAULT_NUM_ENVS = 10
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Evaluation:
-    """Each episode's unscaled return and length, and the engine that ran them.
-
-    `successes` says whether each episode's last info had a true "is_success". It is None if none had that key.
-    """
-
-    returns: np.ndarray
-    lengths: np.ndarray
-    engine: str
-    successes: np.ndarray | None = None
-
-    @property
-    def mean(self) -> float:
-        return float(self.returns.mean())
-
-    @property
-    def std(self) -> float:
-        return float(self.returns.std())
-
-    @property
-    def success_rate(self) -> float | None:
-        """The share of the episodes that succeeded, or None if the environment does not say."""
-        return None if self.successes is None else float(self.successes.mean())
-
-    def __repr__(self) -> str:
-        success = "" if self.success_rate is None else f", success {percent(self.success_rate)}"
-        return f"Evaluation(return {self.mean:.6g} +- {self.std:.3g}{success} over {len(self.returns)} episodes)"
-
-
-def pooled(results: Sequence[Evaluation]) -> Evaluation:
-    """All their episodes. As within one, an episode that says nothing of its success has failed."""
-    returns = np.concatenate([each.returns for each in results])
-    lengths = np.concatenate([each.lengths for each in results])
-    flags = [np.zeros(len(each.returns), bool) if each.successes is None else each.successes for each in results]
-    is_given = any(each.successes is not None for each in results)
-    return Evaluation(returns, lengths, results[0].engine, np.concatenate(flags) if is_given else None)
 
 
 def evaluate(
@@ -73,15 +37,29 @@ def evaluate(
     workers: int = 0,
     num_envs: int | None = None,
     threads: int | None = None,
+    opponent: Opponent | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes, on seeds that no training run uses whatever its own seed.
 
     `max_episode_steps` cuts episodes short. Results do not depend on `num_envs`, `workers` or `threads`.
+
+    In a game with several agents, the policy takes each seat in turn against an `opponent`, which gives a
+    `MatchEvaluation`. That is "random", a policy, the path of one, or a function of (observation, mask). With "self" it
+    plays all the agents, which gives a `TeamEvaluation`. The default is "random" where agents take turns, else "self".
     """
-    actor = actor_of(checked_policy(policy))
+    source = None
+    if opponent is None and not isinstance(policy, TeamPolicy):
+        policy = checked_policy(policy)
+        with contextlib.suppress(SeveralAgentsError):
+            source = EnvSource(env, env_kwargs, engine, workers)
+    if source is None:
+        policy = policy if isinstance(policy, TeamPolicy) else checked_policy(policy)
+        games = source_class_for(policy, opponent)(env, env_kwargs, engine, workers)
+        return evaluate_games(
+            policy, games, Contest(episodes, seed, deterministic, max_episode_steps, opponent), num_envs
+        )
     explore = not checks.boolean("deterministic", deterministic)
-    population = unperturbed(actor, episode_streams(seed, episodes))
-    source = EnvSource(env, env_kwargs, engine, workers)
+    population = unperturbed(actor_of(policy), episode_streams(seed, episodes))
     outcomes, info = play_episodes(
         policy, source, population, explore, max_episode_steps, num_envs, threads, [SUCCESS_KEY]
     )
@@ -124,7 +102,7 @@ def score_weights(
 def checked_policy(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a fastrl.Policy, such as agent.policy; got {policy!r}")
-    return policy
+    return single_policy(policy)
 
 
 def observe_as(policy: Policy, source: EnvSource) -> None:
@@ -133,12 +111,6 @@ def observe_as(policy: Policy, source: EnvSource) -> None:
     if keys := architecture_of(policy)["keys"]:
         source.keep_parts({"the policy's keys": keys})
     source.part_order = policy.observation_space
-
-
-def episode_streams(seed: int, episodes: int, repeats: int = 1) -> np.ndarray:
-    count = checks.integer("episodes", episodes, 1)
-    checks.fits_in_memory(f"episodes={count}", 64 * count * repeats)
-    return np.tile(seeds.streams(seeds.generator(seeds.check_seed(seed), "evaluation"), count, 2), (repeats, 1))
 
 
 def play_episodes(

@@ -29,7 +29,7 @@ from fastrl.rollouts.states import checked_starts, checked_tree, with_memories
 ENDLESS_EPISODE_STEPS = 100_000
 
 
-def _reset_seeds(streams: np.ndarray) -> list[int]:
+def reset_seeds(streams: np.ndarray) -> list[int]:
     return (streams >> np.uint64(34)).tolist()  # Some environments take only an int32.
 
 
@@ -141,7 +141,7 @@ class SteppedEngine:
             for purpose in ("envs", "actions")
         )
         self._starts += 1
-        observations, masks = stepper.reset(_reset_seeds(env_streams))
+        observations, masks = stepper.reset(reset_seeds(env_streams))
         return {
             "observations": _first_inputs(observations, actor),
             "masks": masks,
@@ -244,7 +244,7 @@ class SteppedEngine:
                 noise = perturbation_of(actor, population, member)
                 actor.spec.pack(population.center, row, noise, population.sigmas[member])
         streams = population.streams[seated, 1]
-        observations, masks = stepper.reset(_reset_seeds(population.streams[members, 0]))
+        observations, masks = stepper.reset(reset_seeds(population.streams[members, 0]))
         if actor.needs_python:
             observations = _first_inputs(np.resize(observations[: len(members)], observations.shape), actor)
         active = np.arange(self._num_envs) < len(members)

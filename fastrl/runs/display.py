@@ -55,12 +55,17 @@ def prepare_mujoco(env: gymnasium.Env) -> None:
     )
 
 
+def every(stride: int) -> Iterator[bool]:
+    """Whether to draw each picture."""
+    return itertools.cycle([True] + [False] * (stride - 1))
+
+
 class Thinned(gymnasium.Wrapper):
     """Draws only every `stride`-th picture, since drawing costs far more than stepping."""
 
     def __init__(self, env: gymnasium.Env, stride: int) -> None:
         super().__init__(env)
-        self._wanted = itertools.cycle([True] + [False] * (stride - 1))
+        self._wanted = every(stride)
 
     def render(self) -> Any:
         return self.env.render() if next(self._wanted) else None

@@ -63,6 +63,8 @@ def read_checkpoint(path: FilePath, only: Collection[str]) -> Tree:
 
 def _overridden(stored: Policy, overrides: Tree) -> Policy:
     tree = policy_to_tree(stored)
+    if "agents" in tree:
+        raise ValueError(f"the policy of a team takes no {min(overrides)}; save its policy_for(agent) and load that")
     if "levels" in tree:
         raise ValueError(f"a policy with codes takes no {min(overrides)}; save policy.with_code(code) and load that")
     architecture = stored_architecture(tree)

@@ -14,6 +14,7 @@ from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree
 from fastrl.envs.mujoco.models import xml_path
 from fastrl.envs.registry import find_spec, import_package_of
+from fastrl.envs.several_agents import is_pettingzoo, pettingzoo_ids
 from fastrl.envs.source import ENGINES, MAX_WORKERS, EnvLike, EnvSource
 from fastrl.envs.spaces import Options
 from fastrl.policies.policy import Policy
@@ -137,7 +138,7 @@ def env_arguments(
         raise ValueError(f"{path} does not name its environment; pass it again as env= (or --env)")
     if env is None:
         import_package_of(str(env_id))
-    if env is None and (":" in str(env_id) or env_id not in gymnasium.registry):
+    if env is None and (":" in str(env_id) or not (env_id in gymnasium.registry or env_id in pettingzoo_ids())):
         raise ValueError(
             f"{path} was trained on {env_id!r}, which is not registered; register it first,"
             f" or pass it again as env={full_id!r} (or --env)"
@@ -147,7 +148,7 @@ def env_arguments(
         raise ValueError(f"{path} could not store its env_kwargs, which were not plain data; pass them again")
     if same_id and model_file and kwargs and "xml_file" in kwargs and "xml_file" not in (env_kwargs or {}):
         kwargs = _with_model_found(path, kwargs, model_file)
-    is_object = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+    is_object = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or is_pettingzoo(env)
     return {
         "env": env_id if env is None else env,
         "env_kwargs": merged(kwargs, env_kwargs) if same_id else env_kwargs,

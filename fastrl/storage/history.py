@@ -15,6 +15,12 @@ COUNTS = frozenset(("iteration", "steps", "updates", "episodes"))
 _IDENTITY = COUNTS | {"seconds"}
 
 
+def pooled_metrics(each: Sequence[Metrics]) -> Metrics:
+    """Those of several learners, as one's."""
+    pools = {name: max if name == "largest_kl" else np.mean for name in (each[0] if each else ())}
+    return {name: float(pool([own[name] for own in each])) for name, pool in pools.items()}
+
+
 class History(Sequence[Metrics]):
     """Reads as a list of dicts, but keeps only eight bytes for each number. What a row lacks is NaN."""
 

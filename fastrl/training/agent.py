@@ -49,6 +49,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     name: ClassVar[str]
     settings_class: ClassVar[type[RunSettings]]
+    source_class: ClassVar[type[EnvSource]] = EnvSource
     uses_clusters: ClassVar[bool] = True
     # The arguments that a file's settings cannot hold, and how `load` gets each of them back.
     restored_arguments: ClassVar[Mapping[str, Restore]] = {}
@@ -70,7 +71,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         if cluster is not None and not self.uses_clusters:
             raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
         paths = paths_among(settings)  # First, since an environment may change the working folder.
-        source = EnvSource(env, env_kwargs, engine, workers)
+        source = self.source_class(env, env_kwargs, engine, workers)
         self._training_instance = source.instance
         if source.fixed_num_envs and isinstance(settings.get("num_envs"), arguments.StoredCount):
             settings["num_envs"] = source.fixed_num_envs
@@ -334,7 +335,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return not is_false(result)
 
     def _evaluation(self, eval_env: EnvLike | Sequence[EnvLike] | None) -> PeriodicEvaluation:
-        evaluation = PeriodicEvaluation(self.settings, self.run.source, eval_env)
+        evaluation = self.run.evaluation(self.settings, self.run.source, eval_env)
         evaluation.check(self._playable, self._training_instance)
         return evaluation
 

@@ -1,6 +1,7 @@
 """Baselines predict returns. Each is a part of what a run learns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ from fastrl.updates.losses import Loss, LossFunction
 from fastrl.updates.models import values_of
 from fastrl.updates.tables import Minibatch, Table
 
+# From a policy's spec and the algorithm's value_hidden, to the spec of a value network beside it.
+SpecOf = Callable[[NetworkSpec, tuple[int, ...] | None], NetworkSpec]
 RIDGE = 1e-5
 FEATURE_CLIP = 10.0
 _FITTED_NETWORK = f.when("baseline", "network", "shared")
@@ -128,6 +131,7 @@ class Values(NamedTuple):
 def _unseen_successors(batch: Batch) -> np.ndarray:
     """Elsewhere the successor is the next row, or follows a termination and does not count."""
     unseen = batch.truncated.copy()
+    unseen[:-1] |= ~(batch.valid[1:] | batch.terminated[:-1])
     unseen[-1] = True
     return unseen & batch.valid
 
@@ -178,10 +182,10 @@ def greedy_values(actor: Actor, batch: Batch, threads: int) -> Values:
 class LinearBaseline:
     """Ridge regression on [o, o^2, t, t^2, t^3, 1], with o clipped to +-10 and t the step's index over 100."""
 
-    def __init__(self, run: Run, like: NetworkSpec) -> None:
+    def __init__(self, run: Run, like: NetworkSpec, spec_of: SpecOf) -> None:
         if like.encoder:
             raise ValueError("baseline='linear' does not take images; use 'network'")
-        seen = run.value_spec(dataclasses.replace(like, torso=None), ())
+        seen = spec_of(dataclasses.replace(like, torso=None), ())
         self._columns = seen.columns if seen.spans else slice(None)
         size = 2 * seen.seen + 4
         checks.fits_in_memory(f"baseline='linear' on {like.inputs:,} inputs", 32 * size**2)
@@ -247,10 +251,9 @@ class ValueNetwork:
     """A network of its own. It is fitted by its own Adam, or else `jointly` by the policy's learner."""
 
     def __init__(
-        self, run: Run, trainee: Trainee, like: NetworkSpec, lanes: int, jointly: bool, rng: np.random.Generator
+        self, run: Run, trainee: Trainee, spec: NetworkSpec, lanes: int, jointly: bool, rng: np.random.Generator
     ) -> None:
-        hidden = run.settings_of(BaselineSettings).value_hidden
-        self.spec = run.value_spec(like, hidden)
+        self.spec = spec
         self.jointly = jointly
         self.weights = self.spec.initial_weights(rng, 1.0, orthogonal=run.settings_of(SamplingSettings).orthogonal_init)
         self._threads = run.threads
@@ -263,8 +266,11 @@ class ValueNetwork:
         if not spec.recurrent:
             return _last_output(spec, self.weights, actor, batch, self._threads)
         trace = trace_batch(spec, self.weights, actor.scaling, batch.observations, batch, self._memories, self._threads)
-        self._memories = trace.next_memories[-1].copy()
         unseen = _unseen_successors(batch)
+        memories = np.where(batch.valid.sum(axis=0)[:, None] > 0, trace.next_memories[-1], self._memories)
+        times, lanes = np.nonzero(unseen & ~batch.truncated)  # An episode may pause before the batch's last row.
+        memories[lanes] = trace.next_memories[times, lanes]
+        self._memories = memories
         successors = batch.next_observations[unseen]
         later = spec.trace(self.weights, actor.scaling, successors, self._threads, trace.next_memories[unseen])
         return _spread(batch, trace.outputs[batch.valid][:, -1], later.outputs[:, -1], value_memories=trace.memories)
@@ -300,18 +306,23 @@ def new_baseline(
     lanes: int | None = None,
     like: NetworkSpec | None = None,
     rng: np.random.Generator | None = None,
+    spec_of: SpecOf | None = None,
 ) -> Baseline:
     """The one that the settings ask for. `jointly` says whether the policy's learner can fit it too.
 
     By default it has batches of num_envs `lanes`, and sees what a network `like` the trainee's sees.
+    `spec_of` replaces `run.value_spec`.
     """
-    kind = run.settings_of(BaselineSettings).baseline
+    settings = run.settings_of(BaselineSettings)
+    kind = settings.baseline
+    spec_of = spec_of or run.value_spec
     like = like or trainee.actor.spec
     if kind == "linear":
-        return LinearBaseline(run, like)
+        return LinearBaseline(run, like, spec_of)
     if kind == "network":
         lanes = lanes or run.settings.num_envs
-        return ValueNetwork(run, trainee, like, lanes, jointly, rng or trainee.rng("value weights"))
+        spec = spec_of(like, settings.value_hidden)
+        return ValueNetwork(run, trainee, spec, lanes, jointly, rng or trainee.rng("value weights"))
     if not jointly:
         raise ValueError(
             "baseline='shared' needs PPO, or NPO with optimizer='adam': fitted on its own, it would move the policy"

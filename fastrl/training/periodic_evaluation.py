@@ -11,10 +11,12 @@ import numpy as np
 
 from fastrl._base import checks, seeds
 from fastrl._base.treefile import Tree
+from fastrl.envs.several_agents import is_pettingzoo
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.policies.policy import Policy, check_fits
 from fastrl.policies.serialization import policy_from_tree
-from fastrl.rollouts.evaluation import evaluate, observe_as, pooled
+from fastrl.rollouts.evaluation import evaluate, observe_as
+from fastrl.rollouts.scores import Evaluation, pooled
 from fastrl.storage.history import Metrics
 from fastrl.training.settings import RunSettings
 
@@ -33,6 +35,8 @@ def not_evaluated(own: Metrics, logged_before: Sequence[str]) -> Metrics:
 
 def _simulators(env: object) -> set[int]:
     """What an environment object really steps, whatever wraps it."""
+    if is_pettingzoo(env):
+        return {id(getattr(env, "unwrapped", env))}
     if not isinstance(env, _OBJECTS):
         return set()
     inner = env.unwrapped
@@ -106,18 +110,25 @@ class PeriodicEvaluation:
         in_use = _simulators(training_instance).union(*(_simulators(env) for _, env, _ in tasks))
         for policy, env, kwargs in self._on_own_envs(tasks):
             with _global_randomness_kept():
-                source = EnvSource(env, kwargs, **self._placement())
+                source = type(self._source)(env, kwargs, **self._placement())
                 observe_as(policy, source)
                 if _simulators(source.instance) & in_use:
                     raise ValueError(
                         "eval_every needs an environment apart from the one in training: give the agent an id or a"
                         " factory that makes a new one each time, or pass learn(eval_env=...)"
                     )
-                if source.compiled:
-                    check_fits(policy, source.kept(source.compiled.observation_space), source.compiled.action_space)
-                elif not source.workers:
-                    with contextlib.closing(source.open(1)) as stepper:
-                        check_fits(policy, stepper.observation_space, stepper.action_space)
+                self.require_fit(policy, source)
+
+    def require_fit(self, policy: Policy, source: EnvSource) -> None:
+        if source.compiled:
+            check_fits(policy, source.kept(source.compiled.observation_space), source.compiled.action_space)
+        elif not source.workers:
+            with contextlib.closing(source.open(1)) as stepper:
+                check_fits(policy, stepper.observation_space, stepper.action_space)
+
+    def scores(self, tasks: Sequence[Task], options: Tree) -> tuple[list[Evaluation], Metrics]:
+        """What `evaluate` gives with those options, and any metrics besides those of all the episodes together."""
+        return [evaluate(policy, env, env_kwargs=kwargs, **options) for policy, env, kwargs in tasks], {}
 
     def is_due(self, steps_before: int, steps: int) -> bool:
         every = self._settings.eval_every
@@ -130,10 +141,7 @@ class PeriodicEvaluation:
         options: Tree = {"episodes": settings.eval_episodes, "seed": seed, "threads": settings.threads}
         options["max_episode_steps"] = episode_limit(settings, self._source)
         with _global_randomness_kept():
-            results = [
-                evaluate(policy, env, env_kwargs=kwargs, **self._placement(), **options)
-                for policy, env, kwargs in self._on_own_envs(tasks)
-            ]
+            results, details = self.scores(self._on_own_envs(tasks), options | self._placement())
         whole = pooled(results)
         metrics = {"eval_return": whole.mean, "eval_return_std": whole.std, "eval_length": float(whole.lengths.mean())}
-        return metrics if whole.success_rate is None else metrics | {_SUCCESS_RATE: whole.success_rate}
+        return metrics | ({} if whole.success_rate is None else {_SUCCESS_RATE: whole.success_rate}) | details

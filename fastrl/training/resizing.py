@@ -12,13 +12,14 @@ def _merged(stored: object, fresh: object, old: int, new: int) -> object:
         merged = {key: _merged(value, fresh.get(key), old, new) for key, value in stored.items()}
         return merged | {key: fresh[key] for key in ("num_envs",) if key in stored and key in fresh}
     if isinstance(stored, np.ndarray) and isinstance(fresh, np.ndarray):
-        has_row_for_each = stored.shape[:1] == (old,) and fresh.shape == (new, *stored.shape[1:])
-        return fresh if has_row_for_each else stored
+        rows_each, rest = divmod(len(stored) if stored.ndim else 0, old)
+        has_rows_for_each = rows_each and not rest and fresh.shape == (rows_each * new, *stored.shape[1:])
+        return fresh if has_rows_for_each and (old != new or rows_each == 1) else stored
     return stored
 
 
 def with_new_environments(stored: Tree, fresh: Tree, old: int, new: int) -> Tree:
-    """All that has a row for each of the `old` environments comes from the state of a `fresh` agent with `new` ones."""
+    """All that has rows for each of the `old` environments comes from the state of a `fresh` agent with `new` ones."""
     merged = {name: _merged(stored[name], fresh[name], old, new) for name in ("learner", "parts")}
     return stored | merged | {"envs": fresh["envs"]}
 

@@ -39,7 +39,7 @@ from fastrl.storage.history import History, shared_steps
 from fastrl.training import architecture, fields, own_code, terms, warm_start
 from fastrl.training.own_code import LossTermSettings, ValueNetworkSettings
 from fastrl.training.parts import Checked, Group, PartT
-from fastrl.training.periodic_evaluation import checked_best
+from fastrl.training.periodic_evaluation import PeriodicEvaluation, checked_best
 from fastrl.training.recent_episodes import RecentEpisodes
 from fastrl.training.settings import (
     GradientSettings,
@@ -121,6 +121,8 @@ class Run(Generic[SettingsT]):
         self.value_torso: Torso | None = None  # that of the setting value_network
         # The value function, where the algorithm has one of observations alone.
         self.valuer: Valuer | None = None
+        # What `eval_every` leads to.
+        self.evaluation: Callable[..., PeriodicEvaluation] = PeriodicEvaluation
         self.learned = Group()
         self._undone_together = [self.learned]
         self._parts = Group()
@@ -250,13 +252,20 @@ class Run(Generic[SettingsT]):
         return architecture.policy_arguments(self._settings, self.observation_space)
 
     def value_spec(
-        self, policy: NetworkSpec, hidden: tuple[int, ...] | None, summary: int = 0, actions: int = 0
+        self,
+        policy: NetworkSpec,
+        hidden: tuple[int, ...] | None,
+        summary: int = 0,
+        actions: int = 0,
+        space: Space | None = None,
     ) -> NetworkSpec:
-        """As the function of that name, for the run's settings. `hidden` is the algorithm's value_hidden."""
+        """As the function of that name, for the run's settings. `hidden` is the algorithm's value_hidden.
+
+        It sees the run's observations, or else the whole of another `space`.
+        """
         network = self.settings_of(ValueNetworkSettings).value_network
-        spec = value_spec(
-            policy, self.observation_space, ValueShape(hidden, network, self.value_keys), summary, actions
-        )
+        shape = ValueShape(hidden, network, self.value_keys if space is None else None)
+        spec = value_spec(policy, self.observation_space if space is None else space, shape, summary, actions)
         if network and spec.torso:
             self.value_torso = spec.torso
             self.attachments["value_network"] = spec.torso.to_tree
@@ -272,10 +281,14 @@ class Run(Generic[SettingsT]):
         self.observation_stats = self.add(RunningStats(actor_of(policy).spec.inputs), "observations")
         if self.initial_policy:
             warm_start.inherit_statistics(policy, self.observation_stats)
+        self.adopt(policy, standardize or self.standardized)
+
+    def adopt(self, policy: Policy, standardize: Callable[[Policy], Policy]) -> None:
+        """In place of `start`, for an algorithm that sees to any initial policy and to the statistics itself."""
         if actor_of(policy).spec.convolutional:
             self.runner.expect("Conv2D")
         self.policy = policy
-        self._standardize = standardize or self.standardized
+        self._standardize = standardize
         self.adopt_observation_stats()
         self._start_terms()
 
@@ -292,10 +305,11 @@ class Run(Generic[SettingsT]):
         given = self.settings_of(LossTermSettings).loss_terms
         return np.stack([self.scheduled_at(term.weight, steps) for term in given], axis=-1)
 
-    def standardized(self, policy: Policy) -> Policy:
-        """A policy that scales its inputs by the run's statistics."""
-        std = np.maximum(self.observation_stats.std, self._settings.min_observation_std)
-        return policy.with_observation_stats(self.observation_stats.mean, std, clip=self._settings.observation_clip)
+    def standardized(self, policy: Policy, stats: RunningStats | None = None) -> Policy:
+        """A policy that scales its inputs by those statistics, or else by the run's."""
+        stats = self.observation_stats if stats is None else stats
+        std = np.maximum(stats.std, self._settings.min_observation_std)
+        return policy.with_observation_stats(stats.mean, std, clip=self._settings.observation_clip)
 
     def adopt_observation_stats(self) -> None:
         if self._settings.normalize_observations:

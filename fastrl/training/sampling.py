@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space
 
 from fastrl._base import checks
+from fastrl._base.treefile import Tree
 from fastrl._ext.rollout import Batch
 from fastrl.envs.source import EnvSource
 from fastrl.policies.actor import Actor, Behaviour
@@ -59,12 +60,14 @@ def require_room_for_epochs(run: Run, steps: int) -> None:
     checks.fits_in_memory("rollout_steps * num_envs * epochs", 32 * steps * run.settings_of(FittingSettings).epochs)
 
 
-def sampling_policy(run: Run, spaces: tuple[Space, Space] | None = None, seed: int | None = None) -> Policy:
-    """A new policy, by default for the run's spaces and from its seed."""
+def sampling_policy(
+    run: Run, spaces: tuple[Space, Space] | None = None, seed: int | None = None, architecture: Tree | None = None
+) -> Policy:
+    """A new policy, by default for the run's spaces, from its seed and of its architecture."""
     sampling = run.settings_of(SamplingSettings)
     return Policy(
         *(spaces or run.envs.spaces),
-        **run.architecture,
+        **(architecture or run.architecture),
         action_head=sampling.action_head,
         initial_log_std=sampling.initial_log_std,
         clip_actions=sampling.clip_actions,

@@ -1,6 +1,8 @@
 """Starting a run from an existing policy."""
 
+import dataclasses
 import math
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
@@ -8,12 +10,14 @@ import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl.arrays import RunningStats
+from fastrl.envs.games.agents import concerning
 from fastrl.envs.spaces import action_layout, layout
 from fastrl.networks.spec import act_alike
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.growth import grown_weights, require_room
 from fastrl.policies.guidance import Guide
-from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, widened, with_torso
+from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, single_policy, widened, with_torso
+from fastrl.policies.team import TeamPolicy, shared_policies, with_shared
 from fastrl.storage.checkpoints import load_policy
 from fastrl.training.settings import policy_or_path
 
@@ -66,8 +70,24 @@ def has_same_shape(given: Policy, own: Policy) -> bool:
     return same_observations and same_actions and same_parts
 
 
+def _team_in_place_of(own: TeamPolicy, given: Policy) -> TeamPolicy:
+    if not isinstance(given, TeamPolicy) or given.agents != own.agents:
+        theirs = f"the agents {reprlib.repr(given.agents)}" if isinstance(given, TeamPolicy) else "one agent"
+        raise ValueError(f"the given policy has {theirs}, but the environment has {reprlib.repr(own.agents)}")
+    networks = []
+    for ours, stored in zip(shared_policies(own), shared_policies(given), strict=False):
+        with concerning(ours.agents[0]):
+            check_fits(stored.policy, ours.policy.observation_space, ours.policy.action_space)
+            if (stored.agents, len(stored.biases)) != (ours.agents, len(ours.biases)):
+                raise ValueError("the given policy shares its network in another way than this agent's")
+            networks.append(dataclasses.replace(stored, policy=in_place_of(ours.policy, stored.policy)))
+    return with_shared(own, networks)
+
+
 def in_place_of(own: Policy, given: Policy) -> Policy:
     """A stored policy, provided that it is like an agent's own. It gets the code that that one has."""
+    if isinstance(own, TeamPolicy):
+        return _team_in_place_of(own, given)
     if isinstance(own, CodedPolicy):
         same_levels = isinstance(given, CodedPolicy) and given.intervals == own.intervals
         if not (same_levels and all(map(has_same_shape, given.levels, own.levels))):  # type: ignore[attr-defined]
@@ -87,6 +107,7 @@ def inherit_statistics(policy: Policy, stats: RunningStats) -> None:
 
 def transfer(initial: Policy, fresh: Policy, grow: bool = False) -> Policy:
     """`fresh` with the weights and observation statistics of `initial`."""
+    initial = single_policy(initial)
     if isinstance(initial, CodedPolicy) and not isinstance(fresh, CodedPolicy):
         raise ValueError("initial_policy takes a code; give initial_policy.with_code(code), or use InfoGAIL or HGAIL")
     if grow:

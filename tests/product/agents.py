@@ -4,6 +4,7 @@ import numpy as np
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
+from tests.tasks import games  # noqa: F401  It registers ids.
 
 SHARED = {"preset": False, "hidden": (4,), "num_envs": 2, "total_steps": 10**6, "checkpoint_seconds": 0}
 FALLING = {"learning_rate": "linear:1e-3,1e-4"}
@@ -35,6 +36,9 @@ RUNS = {
     "gail": ("CartPole-v1", {**IMITATION, "critic_buffer_size": 40}),
     "infogail": ("CartPole-v1", CODED),
     "hgail": ("CartPole-v1", CODED),
+    "ippo": ("Roles-v0", {**STEPS, "sharing": "none"}),
+    "mappo": ("Roles-v0", {**STEPS, "eval_every": 64, "eval_episodes": 2}),
+    "selfplay": ("Nim-v0", {**STEPS, "pool_size": 2, "snapshot_every": 64, "agent_index": True}),
 }
 # Further ones, as ALGORITHM-VARIANT.
 MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_in": 0}
@@ -47,6 +51,10 @@ VARIANTS = {
     ),
     "dqn-hindsight": ("BitFlip-v0", {**REPLAY, "hindsight": "future"}),
 }
+
+
+def one_agents(policy):
+    return policy.policy_for(policy.agents[-1]) if isinstance(policy, fastrl.TeamPolicy) else policy
 
 
 def tiny(name, **changes):

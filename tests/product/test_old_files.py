@@ -16,7 +16,7 @@ import fastrl
 from fastrl._base.treefile import FORMAT_VERSION, read_tree
 from fastrl.algorithms.catalog import ALGORITHMS
 from tests.networks import own_networks as own
-from tests.product.agents import VARIANTS, tiny
+from tests.product.agents import VARIANTS, one_agents, tiny
 from tests.promises.stored import check_shipped
 from tests.training.support import iterate
 
@@ -27,6 +27,9 @@ LATER_AGENTS = {
     "td7": {"seed": 4, "policy_delay": 1},  # With these, the stored step passes its assessment.
     "tqc": {},
     "pqn": {},
+    "ippo": {},
+    "mappo": {},
+    "selfplay": {},
     "bc": {},
     "dqn-hindsight": {},
     "dqn-quantiles-memory": {},
@@ -63,7 +66,7 @@ def actions_of(policy):
         wave = np.sin(step + np.arange(np.prod(space.shape))).reshape(space.shape)
         return (127 + 127 * wave).astype(np.uint8) if space.dtype == np.uint8 else wave
 
-    state, actions = None, []
+    policy, state, actions = one_agents(policy), None, []
     for step in range(6):
         action, state = policy.step(made_up(policy.observation_space, step), state)
         actions.append(np.asarray(action).tolist())
@@ -87,7 +90,7 @@ def write(name, path):
     else:
         agent = iterate(tiny(name if name in VARIANTS else name.partition("-")[0], **LATER_AGENTS.get(name, {})), 2)
         agent.save(path)
-        facts["next_weights"] = iterate(agent, 1).policy.weights.tolist()
+        facts["next_weights"] = iterate(fastrl.load(path), 1).policy.weights.tolist()
     path.with_suffix(".json").write_text(json.dumps(facts | {"actions": actions_of(fastrl.load_policy(path))}) + "\n")
 
 

@@ -15,6 +15,7 @@ from fastrl.runs.config import CONFIG_VERSION, MAX_CONFIG_BYTES, config_of, read
 from fastrl.training.agent import description_of
 from fastrl.training.fields import as_data
 from tests.cli.support import TINY, refusal
+from tests.product.agents import RUNS
 from tests.runs.support import shown
 from tests.toy_envs import Counter
 from tests.training.support import assert_same_run, iterate, small_es
@@ -58,13 +59,14 @@ def test_a_run_repeats_from_its_config_and_flags_win(cli):
     assert as_data(fastrl.load("c").settings) == as_data(fastrl.load("a").settings) | {"seed": 5}
 
 
+ENVS = {name: RUNS[name][0] for name in ("dqn", "pqn", "ippo", "mappo", "selfplay")}
 NEEDS = {"tenpo": {"tasks": [{"g": 9.0, "render_mode": None}, {"g": 11.0}]}, "es": {"noise_table_size": 10**5}}
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_reads_back_its_own_settings(name, tmp_path):
     needs = {"demonstrations": shown(tmp_path)} if "gail" in name or name == "bc" else NEEDS.get(name, {})
-    agent = ALGORITHMS[name]("CartPole-v1" if name in ("dqn", "pqn") else "Pendulum-v1", **needs)
+    agent = ALGORITHMS[name](ENVS.get(name, "Pendulum-v1"), **needs)
     write_config(tmp_path, config_of(description_of(agent)))
     assert ALGORITHMS[name](**arguments_in(tmp_path)).settings == agent.settings
 

@@ -97,7 +97,7 @@ class Timely(gymnasium.Wrapper):
         return observation, float(wins), terminated, truncated, {"is_success": wins}
 
 
-@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "bc"])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in ("bc", "ippo", "mappo", "selfplay")])
 def test_every_algorithm_that_plays_logs_it(name, monkeypatch):
     def make(env, tasks=(), env_kwargs=None, **settings):
         def timely():

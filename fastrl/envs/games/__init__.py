@@ -1,0 +1,1 @@
+"""Environments with several agents: PettingZoo's two interfaces, and compiled games."""
