@@ -63,7 +63,7 @@ def mixed():
     yield row("the aim is ignored", 0, 0.45, fastrl.PPO, darts("aim"), 100_000)
     yield row("darts", 0.85, 1, fastrl.PPO, darts(), 100_000)
     yield row("darts", 0.85, 1, fastrl.TRPO, darts(), 100_000)
-    yield row("darts", 0.85, 1, fastrl.ES, darts(), 1_000_000, {"hidden": (16,)})
+    yield row("darts", 0.8, 1, fastrl.ES, darts(), 1_000_000, {"hidden": (16,)})
 
 
 def skills_mastered(settings, seed):

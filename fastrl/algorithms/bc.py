@@ -13,7 +13,7 @@ from fastrl._base.treefile import Tree
 from fastrl._ext import heads
 from fastrl.envs.spaces import boxes_of, is_bounded
 from fastrl.graphs.library import Tensor, tf
-from fastrl.networks.distributions import masked_choices
+from fastrl.networks.distributions import Product, grouped_choices, masked_choices
 from fastrl.networks.forward import unflatten
 from fastrl.policies.policy import Policy
 from fastrl.storage.demonstrations.steps import MASKS, Demonstrations, demonstrations_to_tree
@@ -105,7 +105,7 @@ class BCLoss:
             errors = -masked_choices(outputs, counts, batch.masks).log_prob(batch.actions)
         elif entries := self.discrete:
             scores = sum(counts[:entries])
-            choices = masked_choices(outputs[:, :scores], counts[:entries], batch.masks)
+            choices = Product(grouped_choices(outputs[:, :scores], counts[:entries], batch.masks))
             errors = self._squared_error(outputs[:, scores:], batch.actions[:, entries:])
             errors -= choices.log_prob(batch.actions[:, :entries])
         else:

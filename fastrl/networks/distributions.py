@@ -1,6 +1,7 @@
 """Likelihood, entropy and KL divergence of the kernel's samples."""
 
 import math
+from collections.abc import Sequence
 
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.forward import Weights
@@ -8,12 +9,15 @@ from fastrl.networks.forward import Weights
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 # Its probability is exactly 0, and unlike -inf it gives no NaN when multiplied by that.
 _IMPOSSIBLE = -1e30
+# A further group of choices costs about as much as this many columns of padding.
+_MAX_PADDING = 32
 
 
 class Gaussian:
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean = mean
         self.log_std = log_std
+        self.entries = mean.shape[-1]
 
     def log_prob(self, samples: Tensor) -> Tensor:
         noise = (samples - self.mean) * tf.exp(-self.log_std)
@@ -41,6 +45,7 @@ class Choices:
     """Independent categorical choices, among counts[i] consecutive outputs each."""
 
     def __init__(self, outputs: Tensor, counts: tuple[int, ...]) -> None:
+        self.entries = len(counts)
         self.width = max(counts)
         if min(counts) < self.width:
             # Padding to a rectangle keeps the graph one size however many choices there are.
@@ -69,33 +74,37 @@ class Choices:
         return tf.reduce_sum(tf.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=(1, 2))
 
 
-class Mixed:
-    """Choices, followed by Gaussian entries that are independent of them."""
+class Product:
+    """Independent distributions, each over the next few entries of an action."""
 
-    def __init__(self, choices: Choices, gaussian: Gaussian) -> None:
-        self.choices = choices
-        self.gaussian = gaussian
+    def __init__(self, factors: Sequence[Gaussian | Choices]) -> None:
+        self.factors = factors
 
     def log_prob(self, samples: Tensor) -> Tensor:
-        chosen, drawn = tf.split(samples, [self.choices.log_probs.shape[1], self.gaussian.mean.shape[1]], axis=1)
-        return self.choices.log_prob(chosen) + self.gaussian.log_prob(drawn)
+        pieces = tf.split(samples, [factor.entries for factor in self.factors], axis=1)
+        return tf.add_n([factor.log_prob(piece) for factor, piece in zip(self.factors, pieces, strict=True)])
 
     def entropy(self) -> Tensor:
-        return self.choices.entropy() + self.gaussian.entropy()
+        return tf.add_n([factor.entropy() for factor in self.factors])
 
     def parameters(self) -> list[Tensor]:
-        return [*self.choices.parameters(), *self.gaussian.parameters()]
+        return [parameter for factor in self.factors for parameter in factor.parameters()]
 
     def fisher(self, changes: list[Tensor], weights: Tensor) -> list[Tensor]:
-        """The matrix has a block for each of the two."""
-        return [*self.choices.fisher(changes[:1], weights), *self.gaussian.fisher(changes[1:], weights)]
+        """The matrix has a block for each factor."""
+        remaining = iter(changes)
+        products = []
+        for factor in self.factors:
+            products += factor.fisher([next(remaining) for _ in factor.parameters()], weights)
+        return products
 
-    def kl(self, other: "Mixed") -> Tensor:
+    def kl(self, other: "Product") -> Tensor:
         """KL(self || other)."""
-        return self.choices.kl(other.choices) + self.gaussian.kl(other.gaussian)
+        pairs = zip(self.factors, other.factors, strict=True)
+        return tf.add_n([ours.kl(theirs) for ours, theirs in pairs])  # type: ignore[arg-type]
 
 
-Distribution = Gaussian | Choices | Mixed
+Distribution = Gaussian | Choices | Product
 
 
 def distribution(
@@ -108,7 +117,7 @@ def distribution(
     if not (choices := counts[: -log_std.shape[0]]):
         return Gaussian(outputs, log_std)
     scores, mean = tf.split(outputs, [sum(choices), log_std.shape[0]], axis=1)
-    return Mixed(masked_choices(scores, choices, masks), Gaussian(mean, log_std))
+    return Product([*grouped_choices(scores, choices, masks), Gaussian(mean, log_std)])
 
 
 def masked_choices(outputs: Tensor, counts: tuple[int, ...], masks: Tensor | None) -> Choices:
@@ -116,3 +125,17 @@ def masked_choices(outputs: Tensor, counts: tuple[int, ...], masks: Tensor | Non
     if masks is not None and (bins := sum(counts) - masks.shape[1]):
         masks = tf.pad(masks, [[0, 0], [0, bins]], constant_values=1)
     return Choices(outputs if masks is None else tf.where(masks > 0, outputs, _IMPOSSIBLE), counts)
+
+
+def grouped_choices(outputs: Tensor, counts: tuple[int, ...], masks: Tensor | None) -> list[Choices]:
+    """In runs of like counts, since each is padded to its largest, and the parts of an action may differ widely."""
+    groups = [counts[:1]]
+    for count in counts[1:]:
+        joined = (*groups[-1], count)
+        if len(joined) * max(joined) - sum(joined) <= _MAX_PADDING:
+            groups[-1] = joined
+        else:
+            groups.append((count,))
+    allowed = outputs if masks is None else tf.where(masks > 0, outputs, _IMPOSSIBLE)
+    pieces = tf.split(allowed, [sum(group) for group in groups], axis=1)
+    return [Choices(piece, group) for piece, group in zip(pieces, groups, strict=True)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrl._base.treefile import Tree
 from fastrl.graphs.library import Tensor, tf
-from fastrl.networks.distributions import Gaussian, Mixed
+from fastrl.networks.distributions import Choices, Gaussian, Product
 from fastrl.policies.queries import samples_of
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
@@ -32,8 +32,8 @@ class CloningSettings:
     )
 
 
-def _with_fixed_deviation(gaussian: Gaussian) -> Gaussian:
-    return Gaussian(gaussian.mean, tf.stop_gradient(gaussian.log_std))
+def _with_fixed_deviation(actions: Gaussian | Choices) -> Gaussian | Choices:
+    return Gaussian(actions.mean, tf.stop_gradient(actions.log_std)) if isinstance(actions, Gaussian) else actions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +44,10 @@ class CloningLoss:
 
     def __call__(self, weights: Tensor, batch: Minibatch, scalars: None) -> Loss:
         actions, _ = self.policy(weights, batch)
-        if isinstance(actions, Gaussian):
+        if isinstance(actions, Product):
+            actions = Product([_with_fixed_deviation(factor) for factor in actions.factors])
+        else:
             actions = _with_fixed_deviation(actions)
-        elif isinstance(actions, Mixed):
-            actions = Mixed(actions.choices, _with_fixed_deviation(actions.gaussian))
         loss = -batch.mean(actions.log_prob(batch.actions))
         return Loss.of(loss, cloning_loss=loss)
 

@@ -54,6 +54,7 @@ def expected_loss(loss, flat, table):
         ("gaussian", "surrogate_clip", False, True, "network"),
         ("masked", "vanilla", True, True, None),
         ("masked", "surrogate_clip", False, False, "shared"),
+        ("mixed", "surrogate_clip", False, False, "shared"),
         ("gru", "surrogate", False, False, "network"),
         ("lstm", "surrogate_clip", False, False, "shared"),
         ("image", "surrogate", False, False, "network"),
