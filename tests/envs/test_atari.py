@@ -153,6 +153,6 @@ def test_the_commands(cli, run_python):  # noqa: F811
     assert fastrl.load("run").steps == 32
     assert fastrl.load_episodes("run")["length"].tolist() == [6] * 4
     # A new process knows the id without being told to import anything.
-    assert "return" in run_python("import fastrl.cli; fastrl.cli.main(['evaluate', 'run', '--episodes', '1'])")
+    assert "return" in run_python("import fastrl.cli; fastrl.cli.main(['eval', 'run', '--episodes', '1'])")
     pytest.importorskip("imageio_ffmpeg")
     assert "in 6 steps" in cli("video run")[1]
