@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from fastrl._base import checks
 from fastrl._base.extras import import_extra
@@ -21,6 +21,8 @@ _ENTRY_POINT = "ale_py.env:AtariEnv"
 _MAX_STACK = 64  # A screen has more rows than this.
 _STANDARD_FRAMESKIP = 4
 _FRAMES_PER_SECOND = 60
+_FIRE = 1  # Its index in every game that has it.
+_CONTINUOUS_FIRE = (0, 0, 1)
 _LARGEST_INT32 = 2**31 - 1
 _share = functools.partial(checks.real, minimum=0, maximum=1)
 # The arguments of ale-py's vector environment that env_kwargs may give. Its C++ trusts their values.
@@ -35,6 +37,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "continuous_action_threshold": _share,
     **dict.fromkeys(("grayscale", "maxpool", "use_fire_reset", "full_action_space", "continuous"), checks.boolean),
 }
+# Those that fastrl carries out itself.
+_SWITCHES = {"reward_clipping": True, "episodic_life": False, "fire_after_lost_life": True}
 # Those of a single game that the vector environment lacks.
 _ONLY_RAW = ("mode", "difficulty", "obs_type", "render_mode", "sound_obs")
 # The screen as the player sees it.
@@ -53,20 +57,49 @@ class Game:
     options: Options  # of the vector environment
     reward_clipping: bool
     episodic_life: bool
+    fire_after_lost_life: bool
 
     @property
     def time_limit(self) -> int:
         return -(-self.options["max_num_frames_per_episode"] // self.options["frameskip"])
 
-    def start(self, count: int, threads: int, mode: AutoresetMode, **replaced: object) -> VectorEnv:
-        options: Options = self.options | replaced
+
+class _Games:
+    """ale-py's vector environment, which also serves after a lost life."""
+
+    def __init__(self, game: Game, count: int, threads: int, mode: AutoresetMode, **replaced: object) -> None:
+        options: Options = game.options | replaced
         pixels = options.get("stack_num", 4) * options.get("img_height", 84) * options.get("img_width", 84)
         checks.fits_in_memory(f"{count:,} Atari games", count * (2**21 + 16 * pixels))
         vector = import_extra("ale_py.vector_env", "atari", "an Atari game").AtariVectorEnv
         # Its own clipping would hide the score, and its own episodic_life restarts the whole game.
-        return vector(
+        self._envs = vector(
             num_envs=count, num_threads=min(threads, count), autoreset_mode=mode, reward_clipping=False, **options
         )
+        self.spaces = self._envs.single_observation_space, self._envs.single_action_space
+        has_fire = any(action.name == "FIRE" for action in self._envs.ale.get_action_set())
+        self._serves = game.fire_after_lost_life and has_fire
+        self._fire = _CONTINUOUS_FIRE if options.get("continuous") else _FIRE
+        self.lives = np.zeros(count, np.int32)
+        self.lost_life = np.zeros(count, bool)
+
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        frames, info = self._envs.reset(seed=np.resize(seeds, len(self.lives)))
+        self.lives = info["lives"]
+        self.lost_life = np.zeros_like(self.lost_life)
+        return frames
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        if self._serves and self.lost_life.any():
+            actions = actions.copy()
+            actions[self.lost_life] = self._fire
+        frames, points, terminated, truncated, info = self._envs.step(actions)
+        self.lost_life = (info["lives"] < self.lives) & ~(terminated | truncated)
+        self.lives = info["lives"]
+        return frames, points, terminated, truncated, info
+
+    def close(self) -> None:
+        self._envs.close()
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -88,11 +121,10 @@ def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
         given["max_num_frames_per_episode"] = _LARGEST_INT32
     given.pop("disable_env_checker", None)
     rom = checks.choice("game", given.pop("game"), import_extra("ale_py.roms", "atari", spec.id).get_all_rom_ids())
-    reward_clipping = checks.boolean("reward_clipping", given.pop("reward_clipping", True))
-    episodic_life = checks.boolean("episodic_life", given.pop("episodic_life", False))
+    switches = {name: checks.boolean(name, given.pop(name, default)) for name, default in _SWITCHES.items()}
     steps = given.pop("max_episode_steps", spec.max_episode_steps)
     for name, value in given.items():
-        checks.choice("key in env_kwargs", name, (*_CHECKS, *_ONLY_RAW))
+        checks.choice("key in env_kwargs", name, (*_CHECKS, *_SWITCHES, *_ONLY_RAW))
         if name in _ONLY_RAW or (name == "frameskip" and isinstance(value, tuple | list)):
             raise NoPreprocessingError(f"{spec.id} cannot be preprocessed with {name}={reprlib.repr(value)}")
     if spec.additional_wrappers:
@@ -101,36 +133,28 @@ def game_of(spec: EnvSpec | None, env_kwargs: Mapping[str, object]) -> Game:
     if steps not in (None, -1):
         frames = checks.integer("max_episode_steps", steps, 1) * options["frameskip"]
         options["max_num_frames_per_episode"] = min(frames, options["max_num_frames_per_episode"])
-    return Game(spec.id, {"game": rom, **options}, reward_clipping, episodic_life)
+    return Game(spec.id, {"game": rom, **options}, **switches)
 
 
 class AtariStepper(Stepper):
     def __init__(self, game: Game, num_envs: int, info_keys: Sequence[str], threads: int) -> None:
         self._game = game
-        self._envs = game.start(num_envs, threads, AutoresetMode.SAME_STEP)
-        both = self._envs.single_observation_space, self._envs.single_action_space
-        super().__init__(num_envs, both, info_keys, game.time_limit)
-        self._lives = np.zeros(num_envs, np.int32)
-        self._lost_life = np.zeros(num_envs, bool)
+        self._games = _Games(game, num_envs, threads, AutoresetMode.SAME_STEP)
+        super().__init__(num_envs, self._games.spaces, info_keys, game.time_limit)
 
     def close(self) -> None:
-        self._envs.close()
+        self._games.close()
 
     def _reset(self, seeds: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        every_seed: Any = np.resize(seeds, self.num_envs)
-        frames, info = self._envs.reset(seed=every_seed)
-        self._lives = info["lives"]
-        return frames.reshape(self.num_envs, -1), self._open_masks()
+        return self._games.reset(seeds).reshape(self.num_envs, -1), self._open_masks()
 
     def _step(self, actions: np.ndarray, active: np.ndarray | None, cut: bool) -> Step:
         count = self.num_envs
-        frames, points, terminated, truncated, info = self._envs.step(self._actions.decode(actions, (count,)))
+        frames, points, terminated, truncated, info = self._games.step(self._actions.decode(actions, (count,)))
         ended = terminated | truncated
         observations = successors = frames.reshape(count, -1)
         if ended.any():
             successors = np.where(ended[:, None], info["final_obs"].reshape(count, -1), observations)
-        self._lost_life = (info["lives"] < self._lives) & ~ended
-        self._lives = info["lives"]
         valid = np.ones(count, bool) if active is None else active.copy()
         rewards = np.where(valid, points, 0.0)
         ends = terminated & valid, truncated & valid
@@ -139,7 +163,7 @@ class AtariStepper(Stepper):
 
     def for_training(self, step: Step) -> Step:
         rewards = np.sign(step.rewards) if self._game.reward_clipping else step.rewards
-        terminated = step.terminated | self._lost_life if self._game.episodic_life else step.terminated
+        terminated = step.terminated | self._games.lost_life if self._game.episodic_life else step.terminated
         return step._replace(rewards=rewards, terminated=terminated)
 
 
@@ -153,27 +177,26 @@ class SingleGame(gymnasium.Env):
         self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": _FRAMES_PER_SECOND / game.options["frameskip"]}
         self.spec = EnvSpec(game.id, functools.partial(SingleGame, game), max_episode_steps=game.time_limit)
-        self._envs = game.start(1, 1, AutoresetMode.NEXT_STEP)
-        self._in_colour = game.start(1, 1, AutoresetMode.NEXT_STEP, **_SCREEN) if render_mode else None
+        self._games = _Games(game, 1, 1, AutoresetMode.NEXT_STEP)
+        self._in_colour = _Games(game, 1, 1, AutoresetMode.NEXT_STEP, **_SCREEN) if render_mode else None
         self._screen: np.ndarray | None = None
-        self.observation_space = self._envs.single_observation_space
-        self.action_space = self._envs.single_action_space
+        self.observation_space, self.action_space = self._games.spaces
         self._actions = ActionCodec(self.action_space)
 
     def reset(self, *, seed: int | None = None, options: Options | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         # Both games need one seed, and take only an int32.
         drawn = seed if seed is not None and seed <= _LARGEST_INT32 else int(self.np_random.integers(_LARGEST_INT32))
-        frames, info = self._envs.reset(seed=drawn)
         if self._in_colour:
-            self._screen = self._in_colour.reset(seed=drawn)[0][0, 0]
-        return frames[0], {"lives": int(info["lives"][0])}
+            self._screen = self._in_colour.reset([drawn])[0, 0]
+        frames = self._games.reset([drawn])
+        return frames[0], {"lives": int(self._games.lives[0])}
 
     def step(self, action: Action) -> tuple[np.ndarray, float, bool, bool, Info]:
         if self._np_random is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
         actions = self._actions.decode(self._actions.encode(action, ()), (1,))
-        frames, points, terminated, truncated, info = self._envs.step(actions)
+        frames, points, terminated, truncated, info = self._games.step(actions)
         if self._in_colour:
             self._screen = self._in_colour.step(actions)[0][0, 0]
         return frames[0], float(points[0]), bool(terminated[0]), bool(truncated[0]), {"lives": int(info["lives"][0])}
@@ -182,5 +205,5 @@ class SingleGame(gymnasium.Env):
         return self._screen
 
     def close(self) -> None:
-        for envs in filter(None, (self._envs, self._in_colour)):
+        for envs in filter(None, (self._games, self._in_colour)):
             envs.close()

@@ -61,6 +61,14 @@ def test_the_frames_are_those_of_ales_own_vector_environment(env_id, stickiness)
         np.testing.assert_array_equal(ours.step(actions[:, None]).successors, theirs.step(actions)[0].reshape(2, -1))
 
 
+@pytest.mark.parametrize("serves", [True, False])
+def test_a_policy_that_never_fires_still_finishes_breakout(serves):
+    idle = player(4).with_weights(np.zeros_like(player(4).weights))
+    env_kwargs = {"fire_after_lost_life": serves}
+    played = fastrl.evaluate(idle, "ALE/Breakout-v5", episodes=1, max_episode_steps=300, env_kwargs=env_kwargs)
+    assert (played.lengths[0] < 300) == serves
+
+
 def test_evaluation_and_its_video_are_one_game_with_raw_scores():
     options = {"deterministic": False, "max_episode_steps": 200}
     together = fastrl.evaluate(player(), INVADERS, episodes=2, threads=2, **options)
