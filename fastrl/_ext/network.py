@@ -36,8 +36,10 @@ LEAK = 0.2
 NORM_EPSILON = 1e-5
 # The columns of Network.layers.
 INPUTS, OUTPUTS, ACTIVATION, NORMALISED, FLAT_START, PACKED_START = range(6)
-# The columns of Extras.convolutions: of the input, of the filter, and of the output.
-WIDTH, CHANNELS, SIZE, STRIDE, ROWS, COLUMNS = range(6)
+# The columns of Extras.convolutions: of the padded input, of the filter, of the output, and of the input within its
+# padding. FIRST_PIXEL is -1 but in an image's first layer, and FIRST_FEATURE but in the last one of several images.
+HEIGHT, WIDTH, CHANNELS, SIZE, STRIDE, ROWS, COLUMNS, INNER_HEIGHT, INNER_WIDTH, TOP, LEFT = range(11)
+FIRST_PIXEL, FIRST_FEATURE, CONVOLUTION_COLUMNS = range(11, 14)
 NO_CELL, GRU, LSTM = range(3)
 # The rows of `work` after the first two. Only networks with Extras have them. A program's arena takes all the rest.
 MEMORY, SPARE, GATES, ARENA = range(2, 6)
@@ -47,9 +49,9 @@ class Extras(NamedTuple):
     """What a network has besides a chain of dense layers."""
 
     columns: np.ndarray  # the entries of an observation that are its inputs; empty where all are
-    leading: int  # the first that many inputs are an image of (height, width, channels), or go to a user's network
+    leading: int  # the first that many inputs are images of (height, width, channels), or go to a user's network
     program: np.ndarray  # of a user's network, if not empty: the address of a function, and the table that it reads
-    convolutions: np.ndarray  # a row for each leading layer
+    convolutions: np.ndarray  # a row for each leading layer: those of one image, and then those of the next
     join: int  # the layer whose inputs end with the inputs that are not leading
     cell: int  # with one, the two layers before the last are its maps of the input and of the state
 
@@ -357,6 +359,19 @@ def _convolve(
 
 
 @inlined
+def _pad(shape: np.ndarray, x: np.ndarray, spare: np.ndarray) -> None:
+    """Surround the image in x with any zeros."""
+    line = shape[INNER_WIDTH] * shape[CHANNELS]
+    size = shape[HEIGHT] * shape[WIDTH] * shape[CHANNELS]
+    if size == shape[INNER_HEIGHT] * line:
+        return
+    copy_floats(x, 0, spare, 0, shape[INNER_HEIGHT] * line)
+    x[:size] = 0.0
+    for row in range(shape[INNER_HEIGHT]):
+        copy_floats(spare, row * line, x, ((row + shape[TOP]) * shape[WIDTH] + shape[LEFT]) * shape[CHANNELS], line)
+
+
+@inlined
 def _gate(x: np.ndarray, h: np.ndarray, at: int) -> Vector:
     """sigmoid(x + h), by way of tanh."""
     return multiply_add(_tanh(multiply(multiply_add(load(x, at, LANES), 1.0, load(h, at, LANES)), 0.5)), 0.5, 0.5)
@@ -398,6 +413,25 @@ def _scale_chosen(
         scale_inputs(network, observation, columns[first + i], 1, x[i:])
 
 
+@inlined
+def _image_layer(
+    network: Network, k: int, packed: np.ndarray, inputs: np.ndarray, x: np.ndarray, y: np.ndarray, work: np.ndarray
+) -> None:
+    """The features of several images gather in a row that a cell needs only later."""
+    extras: Any = network.extras
+    shape = extras.convolutions[k]
+    if shape[FIRST_PIXEL] >= 0:
+        pixels = shape[INNER_HEIGHT] * shape[INNER_WIDTH] * shape[CHANNELS]
+        _scale_chosen(network, extras.columns, inputs, shape[FIRST_PIXEL], pixels, x)
+    _pad(shape, x, y)
+    _convolve(network.layers, k, shape, packed, x, work[SPARE], y)
+    if shape[FIRST_FEATURE] >= 0:
+        features = shape[ROWS] * shape[COLUMNS] * network.layers[k, OUTPUTS]
+        copy_floats(y, 0, work[GATES], shape[FIRST_FEATURE], features)
+        if k == len(extras.convolutions) - 1:
+            copy_floats(work[GATES], 0, y, 0, shape[FIRST_FEATURE] + features)
+
+
 @kernel
 def forward_with_extras(network: Network, packed: np.ndarray, observation: np.ndarray, work: np.ndarray) -> None:
     extras: Any = network.extras
@@ -407,7 +441,8 @@ def forward_with_extras(network: Network, packed: np.ndarray, observation: np.nd
     chain = last - 2 if extras.cell else last
     x = work[1 - chain % 2]
     y = work[chain % 2]
-    _scale_chosen(network, extras.columns, observation, 0, extras.leading, x)
+    if len(extras.convolutions) == 0:
+        _scale_chosen(network, extras.columns, observation, 0, extras.leading, x)
     if len(extras.program):
         addresses = extras.program.ctypes.data, packed.ctypes.data, work[ARENA].ctypes.data, x.ctypes.data
         call_address(extras.program[0], addresses)
@@ -417,7 +452,7 @@ def forward_with_extras(network: Network, packed: np.ndarray, observation: np.nd
         if k == chain:
             break
         if k < len(extras.convolutions):
-            _convolve(layers, k, extras.convolutions[k], packed, x, work[SPARE], y)
+            _image_layer(network, k, packed, observation, x, y, work)
         else:
             _called_layer(layers, k, packed, x, y)
         x, y = y, x

@@ -42,7 +42,7 @@ from fastrl.storage.changes import Changes
 from fastrl.storage.checkpoints import checkpoint_file, folder_of, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task, warned_of_other_model
 from fastrl.training import own_code
-from fastrl.training.agent import STORED_SPACE, Agent, AnyAgent, description_of
+from fastrl.training.agent import STORED_POLICY, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
 from fastrl.training.fields import Change, as_data
 from fastrl.training.resizing import with_logged_keys, with_new_environments
@@ -155,13 +155,13 @@ def load(
     torso = actor_of(policy).spec.torso
     code = {"network": network, "value_network": value_network, "loss_terms": loss_terms}
     arguments |= own_code.restored_code(tree, stored, torso, code)
-    arguments[STORED_SPACE] = policy.observation_space
+    arguments[STORED_POLICY] = policy
 
     agent = algorithm(**arguments)
     run = agent.run
     num_envs = run.settings.num_envs
     try:
-        check_fits(widened(policy, run.observation_space), *run.envs.spaces)
+        check_fits(widened(policy, run.observation_space, run.images), *run.envs.spaces)
         if network:
             own_code.require_same_network("network", network, torso, run.actor.spec.torso)
         own_code.require_same_network("value_network", value_network, value_torso, run.value_torso)

@@ -237,7 +237,7 @@ class Critic(RewardSource):
             return None
         if context.image_shape is None:
             raise ValueError("critic_convolutions needs a policy that sees images as such; give convolutions too")
-        return Encoder(context.image_shape, check_convolutions("critic_convolutions", given), 0)
+        return Encoder(context.image_shapes, check_convolutions("critic_convolutions", given), 0)
 
     def _rows(self, steps: Steps | ExpertSteps) -> np.ndarray:
         """The steps' rows, then an absorbing one for each termination."""

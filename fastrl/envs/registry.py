@@ -34,6 +34,7 @@ _PACKAGES = {
     r"(atari|butterfly|classic|sisl)/.+": ("pettingzoo", "pettingzoo"),
     r"mpe/.+": ("mpe2", "pettingzoo"),
     r"ALE/.+|\w+NoFrameskip(-v\d)?": ("ale_py", "atari"),
+    r"(MiniGrid|BabyAI)-.+": ("minigrid", "minigrid"),
 }
 
 
@@ -111,6 +112,12 @@ def after_import(env_id: str) -> tuple[str, str]:
             raise ValueError(f"cannot import {module!r} for the environment {env_id!r}: {error}") from error
     import_package_of(name)
     return module, name
+
+
+def is_minigrid(env_id: str | None) -> bool:
+    """Whether that package makes the environment of a registered id."""
+    spec = gymnasium.registry.get(env_id or "")
+    return spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("minigrid.")
 
 
 def find_spec(env_id: str) -> EnvSpec:

@@ -29,6 +29,7 @@ from fastrl.envs.mujoco.tasks import TASKS
 from fastrl.envs.several_agents import PettingZooEnv, is_pettingzoo, refuse_several_agents
 from fastrl.envs.spaces import Options, only_parts, ordered_like
 from fastrl.envs.steppers import ListStepper, Stepper, WorkerStepper
+from fastrl.envs.text_parts import warn_of_text, without_text
 from fastrl.envs.time_limits import declared_limit
 from fastrl.envs.vector_stepper import VectorStepper
 
@@ -162,7 +163,11 @@ class EnvSource:
         """What is left of the environment's observation space."""
         for name, keys in self._kept_parts.items():
             only_parts(space, keys, name)
-        return only_parts(space, [*dict.fromkeys(itertools.chain(*self._kept_parts.values()))] or None)
+        return without_text(only_parts(space, self._named_parts or None), self._named_parts)
+
+    @property
+    def _named_parts(self) -> list[str]:
+        return [*dict.fromkeys(itertools.chain(*self._kept_parts.values()))]
 
     def _given_limit(self) -> int | None:
         """What is known without making an environment."""
@@ -290,6 +295,8 @@ class EnvSource:
         self.time_limit = self.time_limit or stepper.time_limit
         try:
             space = self.kept(stepper.observation_space)
+            if self.part_order is None:  # Otherwise a policy has been made, and its user has been told.
+                warn_of_text(only_parts(stepper.observation_space, self._named_parts or None), self._named_parts)
             stepper.observe(space if self.part_order is None else ordered_like(space, self.part_order))
         except BaseException:
             stepper.close()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastrl._ext.network import LEAK
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.loops import recur
-from fastrl.networks.encoder import Encoder
+from fastrl.networks.encoder import Encoder, Stage
 from fastrl.networks.layers import NUDGE, standardised
 from fastrl.networks.pairs import PairNetwork
 from fastrl.networks.spec import InputScaling, NetworkSpec
@@ -67,16 +67,29 @@ def _dense(spec: NetworkSpec, weights: Weights, name: str, x: Tensor) -> Tensor:
     return _normalised(spec, weights, name, _affine(weights, name, x))
 
 
+def _convolve(spec: NetworkSpec, weights: Weights, stage: Stage, normalised: bool, x: Tensor) -> Tensor:
+    name = stage.name
+    x = tf.reshape(x, [-1, *stage.inputs])
+    if stage.padded != stage.inputs:
+        x = tf.pad(x, [(0, 0), *stage.margins, (0, 0)])
+    x = tf.nn.conv2d(x, weights[f"{name}/w"], stage.stride, "VALID")
+    if not normalised:
+        return _activate(spec, x, weights[f"{name}/b"])
+    # TensorFlow broadcasts much faster over two axes than over four.
+    places = tf.reshape(tf.nn.bias_add(x, weights[f"{name}/b"]), [-1, stage.filters])
+    return _normalised(spec, weights, name, places)
+
+
 def _encode(spec: NetworkSpec, encoder: Encoder, weights: Weights, pixels: Tensor) -> Tensor:
-    x = tf.reshape(pixels, [-1, *encoder.shapes[0]])
-    for i, (filters, _, stride) in enumerate(encoder.convolutions):
-        x = tf.nn.conv2d(x, weights[f"conv{i}/w"], stride, "VALID")
-        if encoder.normalised:  # TensorFlow broadcasts much faster over two axes than over four.
-            places = tf.reshape(tf.nn.bias_add(x, weights[f"conv{i}/b"]), [-1, filters])
-            x = tf.reshape(_normalised(spec, weights, f"conv{i}", places), [-1, *encoder.shapes[i + 1]])
-        else:
-            x = _activate(spec, x, weights[f"conv{i}/b"])
-    return tf.reshape(x, [-1, math.prod(encoder.shapes[-1])])
+    if not encoder.convolutions:
+        return pixels
+    images = tf.split(pixels, list(map(math.prod, encoder.images)), axis=1) if encoder.images[1:] else [pixels]
+    features = []
+    for x, tower in zip(images, encoder.towers, strict=True):
+        for stage in tower:
+            x = _convolve(spec, weights, stage, encoder.normalised, x)
+        features.append(tf.reshape(x, [-1, math.prod(tower[-1].outputs)]))
+    return tf.concat(features, axis=1)
 
 
 def _gru(weights: Weights, x: Tensor, memory: Tensor) -> Tensor:
@@ -150,7 +163,7 @@ def pair_scores(network: PairNetwork, weights: Tensor, x: Tensor, dropout: Calla
         dense = spec.layer_names
         if encoder := spec.encoder:
             x = tf.concat([_encode(spec, encoder, named, x[:, : encoder.pixels]), x[:, encoder.pixels :]], axis=1)
-            dense = dense[len(encoder.convolutions) :]
+            dense = dense[len(encoder.stages) :]
         for name in dense:
             x = _affine(named, name, x)
             if ends_hidden or name != "out":

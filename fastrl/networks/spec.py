@@ -15,7 +15,7 @@ from fastrl._ext import groups
 from fastrl._ext import network as kernels
 from fastrl._ext.network import Trace
 from fastrl.graphs.player.rows import WEIGHTS_OVERHANG
-from fastrl.networks.encoder import Encoder
+from fastrl.networks.encoder import Encoder, Stage
 from fastrl.networks.torso import ACTIVATIONS as ACTIVATIONS
 from fastrl.networks.torso import Torso
 
@@ -127,9 +127,10 @@ class NetworkSpec:
         if self.torso:
             width = self.torso.features
         elif encoder:
-            for i, ((filters, size, _), shape) in enumerate(zip(encoder.convolutions, encoder.shapes, strict=False)):
-                layers.append(Layer(f"conv{i}", (size, size, shape[2], filters), True, encoder.normalised))
-            width = math.prod(encoder.shapes[-1])
+            for stage in encoder.stages:
+                shape = stage.size, stage.size, stage.inputs[2], stage.filters
+                layers.append(Layer(stage.name, shape, True, encoder.normalised))
+            width = encoder.features
             join_after = encoder.join_after
         widths = [width, *self.hidden]
         widths[join_after] += self.seen - self._leading
@@ -169,14 +170,16 @@ class NetworkSpec:
         """Roughly, in one forward pass."""
         if self.torso and self.torso.program:
             return self.size - self.torso.size + self.torso.program.operations
-        maps = self.encoder.shapes[1:] if self.encoder else []
-        return self.size + sum(
-            h * w * math.prod(layer.shape) for (h, w, _), layer in zip(maps, self.layers, strict=False)
-        )
+        stages = zip(self._stages, self.layers, strict=False)
+        return self.size + sum(math.prod(stage.outputs[:2]) * math.prod(layer.shape) for stage, layer in stages)
+
+    @property
+    def _stages(self) -> list[Stage]:
+        return self.encoder.stages if self.encoder else []
 
     @functools.cached_property
     def _widest(self) -> int:
-        maps = map(math.prod, self.encoder.shapes if self.encoder else [])
+        maps = (math.prod(shape) for stage in self._stages for shape in (stage.padded, stage.outputs))
         return max(*maps, self._leading, *(size for layer in self._kernel_layers for size in layer[:2]))
 
     @property
@@ -204,13 +207,12 @@ class NetworkSpec:
             return None
         encoder = self.encoder
         torso = self.torso
-        stages = zip(encoder.convolutions, encoder.shapes, encoder.shapes[1:], strict=False) if encoder else ()
-        rows = [(*before[1:], size, stride, *after[:2]) for (_, size, stride), before, after in stages]
+        rows = encoder.kernel_table() if encoder else []
         return kernels.Extras(
             columns=self.columns if self.spans else np.zeros(0, np.int64),
             leading=self._leading,
             program=torso.program.table() if torso and torso.program else np.zeros(0, np.int64),
-            convolutions=np.array(rows, np.int64).reshape(-1, 6),
+            convolutions=np.array(rows, np.int64).reshape(-1, kernels.CONVOLUTION_COLUMNS),
             join=len(torso.chain or ()) if torso else len(rows) + (encoder.join_after if encoder else 0),
             cell=CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL,
         )

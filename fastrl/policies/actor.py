@@ -14,7 +14,7 @@ from fastrl._ext.heads import Head
 from fastrl._ext.network import Network
 from fastrl._ext.rollout import Workspace
 from fastrl.networks.spec import InputScaling, NetworkSpec
-from fastrl.policies.images import Frames
+from fastrl.policies.images import Frames, Image
 
 _NO_STREAM = np.zeros(0, np.uint64)
 
@@ -65,6 +65,13 @@ class Actor:
     extend: Callable[[np.ndarray], np.ndarray] | None = None
     # Turns rows of observations into the network's inputs, where the two differ.
     frames: Frames | None = None
+    # Those that the inputs start with. A network that has `spans` may leave some to a critic.
+    images: tuple[Image, ...] = ()
+
+    @property
+    def own_images(self) -> tuple[Image, ...]:
+        """Those that the network sees. A run puts its policy's parts before any that only a critic has."""
+        return self.images[: len(self.spec.encoder.images)] if self.spec.encoder else ()
 
     @property
     def needs_python(self) -> bool:

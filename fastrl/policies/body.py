@@ -2,18 +2,20 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 
 from gymnasium import Space
 
 from fastrl._base import checks
 from fastrl.envs.spaces import ObservationCodec
-from fastrl.networks.encoder import Convolutions
+from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 from fastrl.networks.own import NetworkFunction, check_network, joint_layers, torso_of
 from fastrl.networks.spec import ACTIVATIONS, CELLS, NetworkSpec, check_hidden
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
-from fastrl.policies.images import Frames, has_one_image, image_parts
+from fastrl.policies.images import Frames, Image, asks_for_images, images_of
 from fastrl.policies.inputs import parts_of
+from fastrl.policies.readings import ChannelAxis, ImageChoices, ImageScale, Reading, readings_for
 
 DEFAULT_HIDDEN = (64, 64)
 DEFAULT_RECURRENT_SIZE = 64
@@ -33,13 +35,17 @@ class Body:
     frame_stack: int
     join_after: int
     conv_layer_norm: bool
+    image_keys: Sequence[str] | None = None
+    channel_axis: ChannelAxis | None = None
+    image_scale: ImageScale | None = None
+    images: Sequence[Reading] | None  # what those three came to
     value_head: bool
     network: NetworkFunction | Torso | None
 
     @classmethod
     def of(cls, actor: Actor) -> "Body":
         spec = actor.spec
-        frames = actor.frames
+        images = actor.own_images
         encoder = spec.encoder
         return cls(
             hidden=spec.hidden,
@@ -48,22 +54,33 @@ class Body:
             recurrent=spec.recurrent,
             recurrent_size=spec.recurrent_size or DEFAULT_RECURRENT_SIZE,
             convolutions=encoder.convolutions if encoder else None,
-            image_size=frames.size if frames and frames.resizes else None,
-            frame_stack=frames.count if frames else 1,
+            image_size=next((image.size for image in images if image.resizes), None),
+            frame_stack=images[0].count if images else 1,
             join_after=encoder.join_after if encoder else 0,
             conv_layer_norm=bool(encoder and encoder.normalised),
+            images=tuple(image.reading for image in images),
             value_head=spec.value_head,
             network=spec.torso,
         )
 
-    def build(self, space: Space, outputs: int, log_stds: int, advice: int) -> tuple[NetworkSpec, Frames | None]:
+    def images_in(self, space: Space) -> tuple[Image, ...]:
+        choices = ImageChoices.checked(self.image_keys, self.channel_axis, self.image_scale)
+        is_asked = asks_for_images(self.convolutions, self.image_size, self.frame_stack, self.join_after)
+        readings = readings_for(space, choices, is_asked, self.network is not None, None if choices else self.images)
+        return images_of(space, readings, self.image_size, self.frame_stack)
+
+    def _encoder(self, images: Sequence[Image]) -> Encoder | None:
+        layers = () if self.convolutions is None else check_convolutions("convolutions", self.convolutions)
+        normalised = checks.boolean("conv_layer_norm", self.conv_layer_norm) and bool(layers)
+        shapes = tuple(image.shape for image in images)
+        return Encoder(shapes, layers, checks.integer("join_after", self.join_after), normalised) if images else None
+
+    def build(
+        self, space: Space, images: Sequence[Image], outputs: int, log_stds: int, advice: int
+    ) -> tuple[NetworkSpec, Frames | None]:
         """For observations of that space, followed by that many inputs of an expert's `advice`."""
-        convolutions = self.convolutions
-        if self.network is not None and convolutions is None and has_one_image(space):
-            convolutions = ()
-        frames, encoder = image_parts(space, convolutions, self.image_size, self.frame_stack, self.join_after)
-        if checks.boolean("conv_layer_norm", self.conv_layer_norm) and encoder and encoder.convolutions:
-            encoder = dataclasses.replace(encoder, normalised=True)
+        encoder = self._encoder(images)
+        frames = Frames.if_needed(space, images)
         if advice and (encoder or self.recurrent):
             raise ValueError("an expert cannot be combined with a recurrent or an image policy")
         inputs = frames.inputs if frames else ObservationCodec(space).size + advice
@@ -71,7 +88,7 @@ class Body:
         sizes = check_hidden("hidden", self.hidden)
         torso = None if self.network is None else check_network("network", self.network)
         if torso is not None and not isinstance(torso, Torso):
-            torso = torso_of("network", torso, parts_of(space, encoder.image if encoder else None))
+            torso = torso_of("network", torso, parts_of(space, images))
             if sizes not in ((), DEFAULT_HIDDEN):
                 warnings.warn("hidden does nothing beside network", stacklevel=3)
             sizes = ()

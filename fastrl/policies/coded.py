@@ -142,7 +142,9 @@ class CodedPolicy(Policy):
         self._observation_space = levels[-1].observation_space
         self._observations = ObservationCodec(self._observation_space)
         above = tuple(map(actor_of, levels[1:]))
-        self._actor = CodedActor(own.spec, own.head, own.weights, own.scaling, above=above, intervals=steps)
+        self._actor = CodedActor(
+            own.spec, own.head, own.weights, own.scaling, images=own.images, above=above, intervals=steps
+        )
 
     @property
     def levels(self) -> tuple[Policy, ...]:

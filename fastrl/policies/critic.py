@@ -46,7 +46,7 @@ class Critic:
         torso = Torso.from_tree(tree["network"]) if "network" in tree else None
         quantiles = checks.integer("the critic's quantiles", tree["quantiles"], 1) if "quantiles" in tree else None
         policy = actor.spec
-        encoder = Encoder(policy.encoder.image, (), 0) if torso and policy.encoder else policy.encoder
+        encoder = Encoder(policy.encoder.images, (), 0) if torso and policy.encoder else policy.encoder
         shape = policy.inputs + actor.action_size, hidden, quantiles or 1, policy.activation
         spec = NetworkSpec(*shape, layer_norm=policy.layer_norm, encoder=encoder, torso=torso)
         count = checks.integer("the number of critics", len(tree["weights"]), 1, MAX_CRITICS)

@@ -1,16 +1,15 @@
-"""Image observations: finding the image, and resizing and stacking it."""
+"""From flat observations to a network's inputs: moving, resizing and stacking their images."""
 
 import math
 import reprlib
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl.envs.spaces import Leaf, ObservationCodec
-from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
-
-WHITE = 255.0
+from fastrl.policies.readings import WHITE, Reading, as_planes, planes_shape
 
 
 def check_image_size(name: str, value: object) -> tuple[int, int]:
@@ -27,72 +26,104 @@ def _overlaps(new: int, old: int) -> np.ndarray:
     return shared.clip(0).astype(np.float64)
 
 
-def image_leaves(codec: ObservationCodec) -> list[Leaf]:
-    boxes = (leaf for leaf in codec.leaves if isinstance(leaf.space, spaces.Box))
-    return [leaf for leaf in boxes if leaf.space.dtype == np.uint8 and len(leaf.shape) in (2, 3)]
+class Image:
+    """One part of an observation, as the network gets it: (height, width, `count` * channels).
 
-
-def has_one_image(space: Space) -> bool:
-    return len(image_leaves(ObservationCodec(space))) == 1
-
-
-class Frames:
-    """From flat observations to rows of (height, width, frames * channels) pixels, followed by the other inputs.
-
-    The image is the observation's one uint8 Box of two or three axes. Of three, the channels are the first if that
-    is shorter than the last. Resizing averages over areas. Frames go from oldest to newest.
+    Resizing averages over areas. The `frames` of a part with four axes are channels, and all go from oldest to newest.
     """
 
-    def __init__(self, space: Space, size: tuple[int, int] | None, count: int) -> None:
-        codec = ObservationCodec(space)
-        images = image_leaves(codec)
-        if len(images) != 1:
-            raise ValueError(
-                "convolutions, image_size, frame_stack and join_after need observations with one image"
-                f" (a uint8 Box of 2 or 3 axes), but {space} has {len(images)}"
-            )
-        shape = images[0].shape
-        self._columns = images[0].columns
-        self._channels_first = len(shape) == 3 and shape[0] < shape[2]
-        height, width, self._channels = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
-        self._original = (height, width)
-        self.size = size or (height, width)
+    def __init__(self, leaf: Leaf, reading: Reading, size: tuple[int, int] | None, count: int) -> None:
+        self.leaf = leaf
+        self.reading = reading
         self.count = count
-        self.image = (*self.size, self._channels * count)
-        self.pixels = math.prod(self.image)
-        self.inputs = self.pixels + codec.size - math.prod(shape)
+        self.frames, self._colours, height, width = planes_shape(leaf.shape, reading.channels_first)
+        self._original = height, width
+        self.size = size or self._original
+        self.shape = (*self.size, count * self.frames * self._colours)
+        self.pixels = math.prod(self.shape)
         checks.fits_in_memory(
-            f"image_size={self.size}, frame_stack={count}", 64 * (self.pixels + max(self.size) * max(shape))
+            f"image_size={self.size}, frame_stack={count}", 64 * (self.pixels + max(self.size) * max(leaf.shape))
         )
         self._resizers = [_overlaps(*pair) for pair in zip(self.size, self._original, strict=True)]
         self.resizes = self.size != self._original
-        self.changes_rows = self._channels_first or self._columns.start > 0 or self.resizes or count > 1
+        self.is_moved = reading.channels_first or self.frames > 1
+        self._gain = 1.0
+        if self.resizes and isinstance(leaf.space, spaces.Box) and leaf.space.dtype == np.uint8:
+            # Averages of small values, such as 0 and 1, would not survive their rounding to bytes.
+            self._gain = max(WHITE // max(*reading.scales, int(leaf.space.high.max()), 1), 1.0)
+        # What each channel is divided by, or STANDARDISED.
+        self.scales = np.resize(np.float32(reading.scales), self.shape[2]) * np.float32(self._gain)
 
-    def _frames(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, height, width, 1, channels)"""
-        pixels = rows[:, self._columns]
-        height, width = self._original
-        if self._channels_first:
-            planes = pixels.reshape(len(rows), self._channels, height, width)
-        else:
-            planes = pixels.reshape(len(rows), height, width, self._channels).transpose(0, 3, 1, 2)
+    def newest(self, rows: np.ndarray) -> np.ndarray:
+        """From flat observations: (rows, height, width, 1, frames, colours)."""
+        planes = as_planes(rows[:, self.leaf.columns], self.leaf.shape, self.reading.channels_first)
         if self.resizes:
             sums = self._resizers[0] @ planes.astype(np.float64, order="C") @ self._resizers[1].T
-            planes = np.rint(sums / (height * width)).astype(rows.dtype)
-        return planes.transpose(0, 2, 3, 1)[:, :, :, None]
+            planes = sums / math.prod(self._original)
+            if self.leaf.space.dtype == np.uint8:
+                planes = np.rint(planes if self._gain == 1 else np.minimum(planes * self._gain, WHITE))
+            planes = planes.astype(rows.dtype)
+        return planes.transpose(0, 3, 4, 1, 2)[:, :, :, None]
 
-    def _joined(self, stacks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        others = rows[:, : self._columns.start], rows[:, self._columns.stop :]
-        return np.ascontiguousarray(np.concatenate([stacks.reshape(len(rows), self.pixels), *others], axis=1))
+    def older(self, pixels: np.ndarray) -> np.ndarray:
+        """In the same form, what stays of a stack when a frame is added."""
+        return pixels.reshape(len(pixels), *self.size, self.count, self.frames, self._colours)[:, :, :, 1:]
+
+
+def asks_for_images(convolutions: object, image_size: object, frame_stack: object, join_after: object) -> bool:
+    """Whether any of a policy's arguments is one that needs them."""
+    stacks = checks.integer("frame_stack", frame_stack, 1) > 1
+    joins = checks.integer("join_after", join_after) > 0
+    return convolutions is not None or image_size is not None or stacks or joins
+
+
+def images_of(space: Space, readings: Sequence[Reading], size: object, count: object) -> tuple[Image, ...]:
+    """With a policy's image_size and frame_stack."""
+    leaves = ObservationCodec(space).leaves
+    checked_size = None if size is None else check_image_size("image_size", size)
+    checked_count = checks.integer("frame_stack", count, 1)
+    return tuple(Image(leaves[reading.part], reading, checked_size, checked_count) for reading in readings)
+
+
+def columns_of(images: Sequence[Image]) -> list[slice]:
+    """Where each lies among a network's inputs."""
+    ends = np.cumsum([image.pixels for image in images]).tolist()
+    return [slice(end - image.pixels, end) for image, end in zip(images, ends, strict=True)]
+
+
+class Frames:
+    """From flat observations to rows of the images' pixels, followed by the other inputs."""
+
+    def __init__(self, space: Space, images: Sequence[Image]) -> None:
+        self._images = images
+        self._columns = columns_of(images)
+        self.count = images[0].count
+        self.pixels = self._columns[-1].stop
+        edges = [0, *(edge for image in images for edge in (image.leaf.columns.start, image.leaf.columns.stop))]
+        gaps = zip(edges[::2], [*edges[1::2], ObservationCodec(space).size], strict=True)
+        self._others = [slice(start, stop) for start, stop in gaps]
+        self.inputs = self.pixels + sum(each.stop - each.start for each in self._others)
+
+    @classmethod
+    def if_needed(cls, space: Space, images: Sequence[Image]) -> "Frames | None":
+        """None where observations already are the network's inputs."""
+        places = zip(images, columns_of(images), strict=True)
+        is_needed = any(image.is_moved or image.resizes or image.leaf.columns != own for image, own in places)
+        return cls(space, images) if is_needed else None
+
+    def _joined(self, stacks: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        pixels = [stack.reshape(len(rows), image.pixels) for stack, image in zip(stacks, self._images, strict=True)]
+        return np.ascontiguousarray(np.concatenate([*pixels, *(rows[:, each] for each in self._others)], axis=1))
 
     def first(self, rows: np.ndarray) -> np.ndarray:
         """The inputs at the start of an episode, where the first frame fills the stack."""
-        return self._joined(self._frames(rows).repeat(self.count, axis=3), rows)
+        return self._joined([image.newest(rows).repeat(self.count, axis=3) for image in self._images], rows)
 
     def following(self, before: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The inputs one step after those `before`, of which only the pixels are read."""
-        stacks = before[:, : self.pixels].reshape(len(rows), *self.size, self.count, self._channels)
-        return self._joined(np.concatenate([stacks[:, :, :, 1:], self._frames(rows)], axis=3), rows)
+        places = zip(self._images, self._columns, strict=True)
+        stacks = [np.concatenate([image.older(before[:, own]), image.newest(rows)], axis=3) for image, own in places]
+        return self._joined(stacks, rows)
 
     def along(self, rows: np.ndarray, follows: np.ndarray) -> np.ndarray:
         """The inputs for whole episodes, whose rows after the first are flagged as `follows`."""
@@ -102,16 +133,3 @@ class Frames:
         for _ in range(self.count - 1):  # Each round reaches one frame further back.
             inputs[later] = self.following(inputs[later - 1], rows[later])
         return inputs
-
-
-def image_parts(
-    space: Space, convolutions: str | Convolutions | None, image_size: object, frame_stack: object, join_after: object
-) -> tuple[Frames | None, Encoder | None]:
-    """What a policy's arguments ask for. There are no Frames where observations already are the network's inputs."""
-    count = checks.integer("frame_stack", frame_stack, 1)
-    depth = checks.integer("join_after", join_after)
-    if convolutions is None and image_size is None and count == 1 and depth == 0:
-        return None, None
-    layers = () if convolutions is None else check_convolutions("convolutions", convolutions)
-    frames = Frames(space, None if image_size is None else check_image_size("image_size", image_size), count)
-    return frames if frames.changes_rows else None, Encoder(frames.image, layers, depth)

@@ -8,23 +8,25 @@ from gymnasium import Space
 from fastrl.envs.spaces import ObservationCodec
 from fastrl.networks.spec import Spans
 from fastrl.networks.torso import Kind, Part
-from fastrl.policies.images import image_leaves
+from fastrl.policies.images import Image
+from fastrl.policies.readings import name_of
 
 
-def parts_of(space: Space, image: tuple[int, int, int] | None = None) -> list[Part]:
-    """With the shape of a prepared `image`, that comes first."""
-    codec = ObservationCodec(space)
-    first = image_leaves(codec)[:1] if image else []
+def parts_of(space: Space, images: Sequence[Image] = (), keys: Sequence[str] | None = None) -> list[Part]:
+    """Those of the space's prepared `images` come first. With `keys`, there are only those parts, in that order."""
+    leaves = list(enumerate(ObservationCodec(space).leaves))
+    if keys is not None:
+        leaves = [(index, leaf) for key in keys for index, leaf in leaves if leaf.keys[0] == key]
+    shapes = {image.reading.part: image.shape for image in images}
     parts: list[Part] = []
-    for leaf in [*first, *(leaf for leaf in codec.leaves if leaf not in first)]:
-        name = "/".join(map(str, leaf.keys)) or "observation"
+    for index, leaf in sorted(leaves, key=lambda pair: pair[0] not in shapes):
         start = parts[-1].stop if parts else 0
-        if image and leaf in first:
-            parts.append(Part(name, start, image, Kind.IMAGE))
+        if index in shapes:
+            parts.append(Part(name_of(leaf), start, shapes[index], Kind.IMAGE))
         elif leaf.one_hot or not leaf.shape:
-            parts.append(Part(name, start, (leaf.columns.stop - leaf.columns.start,)))
+            parts.append(Part(name_of(leaf), start, (leaf.columns.stop - leaf.columns.start,)))
         else:
-            parts.append(Part(name, start, leaf.shape))
+            parts.append(Part(name_of(leaf), start, leaf.shape))
     return parts
 
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import importlib
 import math
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +28,7 @@ from fastrl.envs.spaces import (
     ordered_like,
     rebuild_space,
 )
+from fastrl.envs.text_parts import warn_of_text, without_text
 from fastrl.networks.encoder import Convolutions
 from fastrl.networks.own import NetworkFunction
 from fastrl.networks.spec import InputScaling, NetworkSpec
@@ -39,18 +39,13 @@ from fastrl.policies.critic import Critic
 from fastrl.policies.fitting import require_same_actions
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, box_entries, build_head, has_linear_outputs, is_binned, output_count
+from fastrl.policies.images import Image
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
+from fastrl.policies.readings import ChannelAxis, ImageScale, Reading, check_keys, first_release_readings
 from fastrl.policies.scaling import checked_vector, on_rows_of, scaling_of
 
 OUTPUT_GAIN = 0.01
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-
-
-def check_keys(name: str, value: object) -> tuple[str, ...]:
-    listed = (value,) if isinstance(value, str) else value
-    if not isinstance(listed, list | tuple) or not listed or not all(isinstance(key, str) for key in listed):
-        raise TypeError(f"{name} must name one or more parts of a Dict observation, got {reprlib.repr(value)}")
-    return tuple(dict.fromkeys(listed))
 
 
 def _streams(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -67,10 +62,11 @@ class Policy:
     actions, each part has its own, and `action_head` applies to every Box. A `guided` policy also sees an expert's
     action and value: see `with_expert`.
 
-    `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. Any of `convolutions`, `image_size`,
-    `frame_stack` and `join_after` makes the observation's uint8 image an input of its own, which the other parts
-    join after `join_after` hidden layers. `conv_layer_norm` is `layer_norm` for the convolutions. `value_head` adds a
-    value to the outputs.
+    `recurrent` ("gru" or "lstm") adds a cell after the hidden layers. `value_head` adds a value to the outputs.
+
+    Any of `convolutions`, `image_size`, `frame_stack`, `join_after`, `image_keys`, `channel_axis` and `image_scale`
+    makes the observation's images inputs of their own, which the other parts join after `join_after` hidden layers.
+    `conv_layer_norm` is `layer_norm` for the convolutions. `images` is what a file stores in place of the last three.
 
     `network`, a function of (layers, observation), takes the place of the hidden layers and convolutions. With `keys`,
     the policy has only those parts of a Dict observation, and ignores any others that it is given.
@@ -100,9 +96,15 @@ class Policy:
         network: NetworkFunction | Torso | None = None,
         keys: Sequence[str] | None = None,
         conv_layer_norm: bool = False,
+        image_keys: Sequence[str] | None = None,
+        channel_axis: ChannelAxis | None = None,
+        image_scale: ImageScale | None = None,
+        images: Sequence[Reading] | None = None,
     ) -> None:
         self._keys = None if keys is None else check_keys("keys", keys)
-        self._observe(copy.deepcopy(only_parts(observation_space, self._keys)))
+        chosen = only_parts(observation_space, self._keys)
+        warn_of_text(chosen, self._keys or ())
+        self._observe(copy.deepcopy(without_text(chosen, self._keys or ())))
         self._action_space = copy.deepcopy(action_space)
         self._actions = ActionCodec(self._action_space)
         self._action_head = action_head
@@ -127,18 +129,23 @@ class Policy:
             frame_stack=frame_stack,
             join_after=join_after,
             conv_layer_norm=conv_layer_norm,
+            image_keys=image_keys,
+            channel_axis=channel_axis,
+            image_scale=image_scale,
+            images=images,
             value_head=value_head,
             network=network,
         )
         log_stds = box_entries(head) if gaussian else 0
         advice = self._actions.size + 1 if guided else 0
-        spec, frames = body.build(self._observation_space, output_count(head), log_stds, advice)
+        prepared = body.images_in(self._observation_space)
+        spec, frames = body.build(self._observation_space, prepared, output_count(head), log_stds, advice)
         rng = seeds.generator(seeds.check_seed(seed), "policy weights")
         orthogonal = checks.boolean("orthogonal_init", orthogonal_init)
         weights = self._first_weights(spec, rng, log_std, orthogonal)
         unscaled = InputScaling.identity(spec.inputs)
         self._std = unscaled.scale
-        self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames)
+        self._actor = Actor(spec, head, weights, unscaled, missing_expert if guided else None, frames, prepared)
         if spec.encoder:
             vars(self).update(vars(self.with_observation_stats(unscaled.shift, unscaled.scale, clip=None)))
 
@@ -264,9 +271,9 @@ class Policy:
     def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> "Policy":
         """A copy whose network sees clip((observation - mean) / std, +-clip), over flattened observations.
 
-        An image policy's come after resizing and stacking, and its pixels are always divided by 255.
+        An image policy's come after resizing and stacking, and its pixels keep their own scale.
         """
-        scaling, spread = scaling_of(self._actor.spec, mean, std, clip)
+        scaling, spread = scaling_of(self._actor, mean, std, clip)
         policy = self._changed(scaling=scaling)
         policy._std = spread
         return policy
@@ -345,14 +352,17 @@ class _StoredPolicy(Policy):
 def stored_architecture(tree: Tree) -> Tree:
     """From a policy's tree, the arguments that build one like it."""
     architecture = dict(tree["architecture"])
+    if "images" not in architecture:
+        has_image = architecture.get("convolutions") is not None
+        architecture["images"] = first_release_readings(rebuild_space(tree["observation_space"])) if has_image else ()
     network = architecture.get("network")
     return architecture | {"network": None if network is None else Torso.from_tree(network)}
 
 
-def _on_rows_of(policy: Policy, space: Space) -> Policy:
+def _on_rows_of(policy: Policy, space: Space, images: tuple[Image, ...]) -> Policy:
     """The policy on observations of another space that has its parts. It sees no others, and does not scale them."""
     moved = policy._changed()
-    moved._actor, moved._std = on_rows_of(policy._actor, policy._std, space, only_parts(space, policy._keys))
+    moved._actor, moved._std = on_rows_of(policy._actor, policy._std, space, images, policy._keys)
     moved._observe(space)
     return moved
 
@@ -360,16 +370,23 @@ def _on_rows_of(policy: Policy, space: Space) -> Policy:
 def narrowed(policy: Policy) -> Policy:
     """The policy as users get it, which asks for no part of an observation that only a critic sees."""
     own = only_parts(policy.observation_space, policy._keys)
-    return policy if policy._keys is None or _is_alike(own, policy.observation_space) else _on_rows_of(policy, own)
+    if policy._keys is None or _is_alike(own, policy.observation_space):
+        return policy
+    return _on_rows_of(policy, own, policy._actor.own_images)
 
 
-def widened(policy: Policy, space: Space) -> Policy:
+def widened(policy: Policy, space: Space, images: tuple[Image, ...]) -> Policy:
     """A policy with `keys` as it acts on the flat rows of a space with further parts. Any other stays as it is."""
     keys = policy._keys
     if keys is None or not isinstance(space, spaces.Dict) or not space.keys() >= set(keys):
         return policy
     fits = _is_alike(only_parts(space, keys), only_parts(policy.observation_space, keys))
-    return _on_rows_of(policy, space) if fits and not _is_alike(space, policy.observation_space) else policy
+    if not fits or _is_alike(space, policy.observation_space):
+        return policy
+    own = policy._actor.own_images
+    if [(each.leaf.keys, each.shape) for each in own] != [(each.leaf.keys, each.shape) for each in images[: len(own)]]:
+        raise ValueError("the policy's images are not the run's; give its keys as the setting policy_keys")
+    return _on_rows_of(policy, space, images)
 
 
 def _is_alike(first: Space, second: Space) -> bool:

@@ -64,7 +64,9 @@ def inputs_and_memories(
     if actor.frames:
         inputs = actor.frames.first(rows)
         if fresh is not None and actor.frames.count > 1:
-            inputs[~fresh] = actor.frames.following(state[~fresh, size:].clip(0, 255), rows[~fresh])
+            stacks = state[~fresh, size:]
+            stacks = stacks.clip(0, 255) if inputs.dtype == np.uint8 else stacks
+            inputs[~fresh] = actor.frames.following(stacks, rows[~fresh])
         rows = inputs
     return actor.extend(rows) if actor.extend else rows, state[:, :size]
 

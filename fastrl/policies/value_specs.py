@@ -1,7 +1,8 @@
 """The shapes of the networks that estimate values beside a policy."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gymnasium import Space
 
@@ -10,7 +11,7 @@ from fastrl.networks.encoder import Encoder
 from fastrl.networks.own import NetworkFunction, joint_layers, torso_of
 from fastrl.networks.spec import NetworkSpec
 from fastrl.networks.torso import Kind, Part, Torso
-from fastrl.policies.images import has_one_image
+from fastrl.policies.images import Image
 from fastrl.policies.inputs import followed_by, parts_of, spans_of
 
 
@@ -33,16 +34,18 @@ def _own_torso(policy: NetworkSpec, shape: ValueShape, parts: list[Part], sees_t
     return torso_of("network, as the value network,", policy.torso.source.function, parts)
 
 
-def value_spec(policy: NetworkSpec, space: Space, shape: ValueShape, summary: int = 0, actions: int = 0) -> NetworkSpec:
-    """A network with one output. Its inputs are the policy's, which begin with an observation of that `space`.
+def value_spec(
+    policy: NetworkSpec, space: Space, images: Sequence[Image], shape: ValueShape, summary: int = 0, actions: int = 0
+) -> NetworkSpec:
+    """A network with one output. Its inputs are the policy's, which begin with an observation and its `images`.
 
     A critic's go on with a `summary` of the past and the `actions`, of those sizes. It has no memory of its own.
     """
-    image = policy.encoder.image if policy.encoder else None
-    whole = parts_of(space, image)
-    seen = only_parts(space, shape.keys, "value_keys")
-    encoder = policy.encoder if image and has_one_image(seen) else None
-    parts = parts_of(seen, image if encoder else None)
+    only_parts(space, shape.keys, "value_keys")
+    whole = parts_of(space, images)
+    parts = parts_of(space, images, shape.keys)
+    seen: Any = tuple(part.shape for part in parts if part.kind is Kind.IMAGE)
+    encoder = dataclasses.replace(policy.encoder, images=seen) if policy.encoder and seen else None
     further = policy.inputs - whole[-1].stop
     spans = spans_of(parts, whole, further + summary + actions)
     for name, size in (("memory", summary), ("action", actions)):
@@ -56,6 +59,6 @@ def value_spec(policy: NetworkSpec, space: Space, shape: ValueShape, summary: in
     if torso is None:
         hidden = policy.hidden if shape.hidden is None else shape.hidden
         return dataclasses.replace(spec, hidden=hidden, encoder=encoder, torso=None, spans=spans)
-    encoder = Encoder(encoder.image, (), 0) if encoder else None
+    encoder = Encoder(encoder.images, (), 0) if encoder else None
     spec = dataclasses.replace(spec, hidden=(), encoder=encoder, torso=torso, spans=spans)
     return dataclasses.replace(spec, hidden=joint_layers(torso, spec.seen))

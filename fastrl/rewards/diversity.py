@@ -19,9 +19,9 @@ from fastrl.networks.distributions import Choices
 from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 from fastrl.networks.forward import forward, unflatten
 from fastrl.networks.spec import InputScaling, NetworkSpec, check_hidden
-from fastrl.policies.images import WHITE
+from fastrl.policies.readings import STANDARDISED
 from fastrl.rewards.fitting import INPUT_CLIP, Fitted, Trained, standardising
-from fastrl.rewards.source import Context
+from fastrl.rewards.source import Context, pixel_scales
 from fastrl.rewards.steps import Steps
 from fastrl.storage.history import Metrics
 from fastrl.updates.losses import Loss
@@ -44,6 +44,17 @@ def check_prior(name: str, value: Any) -> tuple[float, ...]:
     return prior
 
 
+def _newest_frames(context: Context) -> list[np.ndarray]:
+    """For each image, its newest frame's columns as (places, channels). The other inputs follow as one place."""
+    found = []
+    start = 0
+    for height, width, channels in context.image_shapes:
+        stop = start + height * width * channels
+        found.append(np.arange(start, stop).reshape(height * width, context.frame_stack, -1)[:, -1])
+        start = stop
+    return [*found, np.arange(start, context.observation_size)[None]]
+
+
 @dataclasses.dataclass(frozen=True)
 class CrossEntropy:
     """Against the column of labels, weighted by that of importance."""
@@ -62,7 +73,7 @@ class CrossEntropy:
 class Diversity(Trained):
     """Scores log q(k | next observation) - log p(k), where k is steps.extras["policies"] and p is the `prior`.
 
-    The classifier q sees an image's newest frame. With `last_rewarded`, it also sees the observation that followed
+    The classifier q sees each image's newest frame. With `last_rewarded`, it also sees the observation that followed
     the episode's latest reward above 0, or zeros before there is one. Where a step's policy was picked with a chance of
     its own, or q is to learn other labels, pass those to `score` and `train`, or put them among the extras.
     """
@@ -86,35 +97,45 @@ class Diversity(Trained):
     def start(self, context: Context) -> None:
         self._context = context
         copies = 1 + self.last_rewarded
-        height, width, channels = context.image_shape or (0, 0, 0)
-        self._stack = height * width, context.frame_stack, channels // context.frame_stack
-        self._pixels = height * width * self._stack[2]
-        others = context.observation_size - math.prod(self._stack)
-        large = min(height, width) >= SMALLEST_NATURE_IMAGE
+        self._newest = _newest_frames(context)
+        self._width = sum(columns.size for columns in self._newest)
+        shapes = tuple((h, w, copies * channels // context.frame_stack) for h, w, channels in context.image_shapes)
+        large = bool(shapes) and min(min(shape[:2]) for shape in shapes) >= SMALLEST_NATURE_IMAGE
         encoder = None
-        if context.image_shape:
+        if shapes:
             given = ("nature" if large else ()) if self.convolutions is None else self.convolutions
-            encoder = Encoder((height, width, copies * self._stack[2]), check_convolutions("convolutions", given), 0)
+            encoder = Encoder(shapes, check_convolutions("convolutions", given), 0)
         elif self.convolutions is not None:
             raise ValueError("the diversity classifier's convolutions need a policy that sees images as such")
         hidden = ((512, 512) if large else (64, 64)) if self.hidden is None else check_hidden("hidden", self.hidden)
-        self._spec = NetworkSpec(copies * (self._pixels + others), hidden, self.policies, "lrelu", encoder=encoder)
+        self._spec = NetworkSpec(copies * self._width, hidden, self.policies, "lrelu", encoder=encoder)
         weights = self._spec.initial_weights(seeds.generator(context.seed, f"{self.name} weights"), 0, orthogonal=True)
         self._spec.named(weights)["out/b"][:] = np.log(self._prior)  # So q starts as p, and the reward as 0.
         self._network = Fitted(weights)
-        self._stats = RunningStats(copies * others)
+        scales = np.zeros((1, context.observation_size))
+        pixels = pixel_scales(context)
+        scales[0, : len(pixels)] = pixels
+        self._scales = self._side_by_side([self._frames_of(scales)] * copies)[0]
+        self._standardised = self._scales == STANDARDISED
+        self._stats = RunningStats(int(self._standardised.sum()))
         # For each environment whose episode goes on, its last rewarded frame.
         self._carried: Tree = {
             "envs": np.zeros(0, np.int64),
-            "frames": np.zeros((0, self._pixels + others), np.float32),
+            "frames": np.zeros((0, self._width), np.float32),
         }
 
-    def _frames(self, steps: Steps) -> np.ndarray:
-        """The next observations, with only the newest frame of any stack."""
-        rows = self._rows(steps.next_observations)
-        stacked = math.prod(self._stack)
-        newest = rows[:, :stacked].reshape(len(rows), *self._stack)[:, :, -1].reshape(len(rows), self._pixels)
-        return np.concatenate([newest, rows[:, stacked:]], axis=1)
+    def _frames_of(self, rows: np.ndarray) -> np.ndarray:
+        """With only the newest frame of any stack."""
+        return rows.take(np.concatenate(self._newest, axis=None), axis=1)
+
+    def _side_by_side(self, frames: list[np.ndarray]) -> np.ndarray:
+        """Rows in which each image has the channels of all those frames."""
+        ends = np.cumsum([columns.size for columns in self._newest])[:-1]
+        joined = []
+        for columns, *parts in zip(self._newest, *(np.split(rows, ends, axis=1) for rows in frames), strict=True):
+            channels = np.concatenate([part.reshape(len(part), *columns.shape) for part in parts], axis=2)
+            joined.append(channels.reshape(len(channels), len(frames) * columns.size))
+        return np.concatenate(joined, axis=1)
 
     def _last_rewarded(self, steps: Steps, frames: np.ndarray) -> np.ndarray:
         lengths = steps.lengths
@@ -128,23 +149,19 @@ class Diversity(Trained):
 
     def _inputs(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
         """The classifier's rows, and the last rewarded frames among them."""
-        frames = self._frames(steps)
+        frames = self._frames_of(self._rows(steps.next_observations))
         if not self.last_rewarded:
             return frames, frames[:0]
         rewarded = self._last_rewarded(steps, frames)
-        points, _, channels = self._stack
-        images = [part[:, : self._pixels].reshape(len(steps), points, channels) for part in (frames, rewarded)]
-        image = np.concatenate(images, axis=2).reshape(len(steps), 2 * self._pixels)
-        return np.concatenate([image, frames[:, self._pixels :], rewarded[:, self._pixels :]], axis=1), rewarded
+        return self._side_by_side([frames, rewarded]), rewarded
 
     def _others(self, rows: np.ndarray) -> np.ndarray:
-        return rows[:, rows.shape[1] - self._stats.shape[0] :]
+        return rows.compress(self._standardised, axis=1)
 
     def _scaling(self, rows: np.ndarray) -> InputScaling:
-        shift, scale, _ = standardising(self._stats, self._others(rows))
-        pixels = rows.shape[1] - len(shift), 0
-        shift = np.pad(shift, pixels)
-        scale = np.pad(scale, pixels, constant_values=1 / WHITE)
+        shift = np.zeros(len(self._scales))
+        scale = 1 / np.where(self._standardised, 1, self._scales)
+        shift[self._standardised], scale[self._standardised], _ = standardising(self._stats, self._others(rows))
         return InputScaling(frozen(shift, np.float32), frozen(scale, np.float32), INPUT_CLIP)
 
     def _labels(self, steps: Steps, labels: Any = None, lowest: int = 0) -> np.ndarray:

@@ -1,14 +1,12 @@
 """Observations and actions as the critic and the recognition model read them."""
 
-import math
-
 import numpy as np
 from gymnasium import spaces
 
 from fastrl.arrays import ActionRangeNormalizer, RunningStats
 from fastrl.envs.spaces import Action, ActionCodec, ActionLeaf, ObservationCodec, is_bounded
-from fastrl.policies.images import WHITE
-from fastrl.rewards.source import Context
+from fastrl.policies.readings import STANDARDISED
+from fastrl.rewards.source import Context, pixel_scales
 
 ACTION_NORMALIZATIONS = ("range", "standardized", "none")
 CLIP = 10.0
@@ -40,7 +38,7 @@ class _ActionPart:
 
 
 class Pairs:
-    """Rows of an observation and an action. Choices are one-hot, and are never scaled. Pixels are divided by 255.
+    """Rows of an observation and an action. Choices are one-hot, and are never scaled. Pixels have the policy's scale.
 
     Each column has running statistics of its own. Actions without bounds are standardised instead of taking a range.
     """
@@ -52,8 +50,10 @@ class Pairs:
         self.sizes = context.observation_size, sum(sizes)
         standardised = [normalize_observations, *(part.is_standardised for part in self._parts)]
         self._standardised = np.repeat(standardised, [context.observation_size, *sizes])
-        self.pixels = math.prod(context.image_shape or (0,))
-        self._standardised[: self.pixels] = False
+        scales = pixel_scales(context)
+        self.pixels = len(scales)
+        self._standardised[: self.pixels] &= scales == STANDARDISED
+        self._divisors = np.where(scales == STANDARDISED, 1, scales)
         self.stats = RunningStats(sum(self.sizes))
 
     def rows(self, observations: np.ndarray, actions: Action) -> np.ndarray:
@@ -64,7 +64,7 @@ class Pairs:
         )
         columns = [part.columns(flat) for part in self._parts]
         rows = np.concatenate([observations, *columns], axis=1, dtype=np.float32)
-        rows[:, : self.pixels] /= WHITE
+        rows[:, : self.pixels] /= self._divisors
         return rows
 
     def scaled(self, rows: np.ndarray) -> np.ndarray:

@@ -6,10 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
 from fastrl.graphs.runner import Runner
+from fastrl.policies.readings import WHITE
 from fastrl.rewards.steps import Steps
 
 
@@ -20,11 +22,26 @@ class Context:
     observation_space: Space
     action_space: Space
     observation_size: int  # the width of Steps.observations
-    image_shape: tuple[int, int, int] | None = None  # height, width and channels of any pixels that a row starts with
+    image_shape: tuple[int, int, int] | None = None  # height, width and channels of any image that a row starts with
     frame_stack: int = 1  # the frames among those channels, oldest first
     seed: int = 0
     threads: int = 1
     runner: Runner = dataclasses.field(default_factory=Runner, repr=False, compare=False)  # for the built-in sources
+    image_shapes: tuple[tuple[int, int, int], ...] = ()  # of that image and those that follow it in a row
+    image_scales: tuple[tuple[float, ...], ...] = ()  # what divides each one's channels; 0 means running statistics
+
+    def __post_init__(self) -> None:
+        """`image_shape` alone is one image of bytes."""
+        if self.image_shape and not self.image_shapes:
+            object.__setattr__(self, "image_shapes", (self.image_shape,))
+        if not self.image_scales:
+            object.__setattr__(self, "image_scales", tuple((WHITE,) * shape[2] for shape in self.image_shapes))
+
+
+def pixel_scales(context: Context) -> np.ndarray:
+    """What divides each of the pixels that a row starts with, or 0."""
+    images = zip(context.image_shapes, context.image_scales, strict=True)
+    return np.concatenate([(), *(np.tile(scales, shape[0] * shape[1]) for shape, scales in images)], dtype=np.float32)
 
 
 class RewardSource(abc.ABC):

@@ -72,7 +72,7 @@ def unit_actions_for(run: Run, query: Query, actions: object) -> np.ndarray:
 
 def _summary_spec(run: Run) -> NetworkSpec:
     """The recurrent network, like the actor's, by which a critic sums up the observations so far."""
-    spec = value_spec(run.actor.spec, run.observation_space, ValueShape(keys=run.value_keys))
+    spec = value_spec(run.actor.spec, run.observation_space, run.actor.images, ValueShape(keys=run.value_keys))
     return dataclasses.replace(spec, outputs=spec.recurrent_size)
 
 

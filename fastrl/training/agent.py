@@ -36,8 +36,8 @@ from fastrl.training.user_metrics import UserMetrics
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 # From a checkpoint, its policy, and what was passed to `load` under the argument's name, to the agent's arguments.
 Restore = Callable[[Tree, Policy, Any], Tree]
-# The keyword by which `load` passes the observation space that the stored weights were made for.
-STORED_SPACE = "_stored_space"
+# The keyword by which `load` passes the stored policy, which says how observations were read.
+STORED_POLICY = "_stored_policy"
 
 
 class Agent(abc.ABC, Generic[SettingsT]):
@@ -65,8 +65,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         preset: bool | str = True,
         **settings: Any,
     ) -> None:
-        is_loading = STORED_SPACE in settings
-        stored_space = settings.pop(STORED_SPACE, None)
+        is_loading = STORED_POLICY in settings
+        stored_policy = settings.pop(STORED_POLICY, None)
         arguments.require_known(type(self).__name__, self.settings_class, settings)
         if cluster is not None and not self.uses_clusters:
             raise ValueError(f"{type(self).__name__} does not run on a cluster; it takes workers")
@@ -76,7 +76,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         if source.fixed_num_envs and isinstance(settings.get("num_envs"), arguments.StoredCount):
             settings["num_envs"] = source.fixed_num_envs
         initial_policy = warm_start.policy_named_by((settings | paths).get("initial_policy"))
-        trained_on = initial_policy.observation_space if initial_policy else stored_space
+        trained = initial_policy or stored_policy
+        trained_on = trained.observation_space if trained else None
         arguments.choose_observations(source, engine, trained_on, settings)
         preset_name, usual = arguments.chosen_preset(self.name, preset, source, settings)
         usual = arguments.with_suitable_network(self.settings_class, usual, settings, source)
@@ -86,6 +87,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self._wishes = arguments.wishes_among(resolved, settings, usual)
         self.run: Run[SettingsT] = Run(resolved, env, source, cluster, initial_policy)
         self._user_metrics = UserMetrics()
+        self.run.stored_policy = stored_policy
         self.run.paths = paths
         self.run.preset = preset_name
         self.run.horizon_is_open = "total_steps" not in settings

@@ -1,11 +1,15 @@
 """From a run's settings to the arguments of its policies."""
 
+from collections.abc import Sequence
+
 from gymnasium import Space, spaces
 
 from fastrl._base.treefile import Tree
+from fastrl.envs.spaces import ObservationCodec, layout, only_parts
 from fastrl.networks.torso import Torso
-from fastrl.policies.images import has_one_image, image_parts
-from fastrl.policies.policy import Policy, actor_of
+from fastrl.policies.images import Image, asks_for_images, images_of
+from fastrl.policies.policy import Policy, actor_of, architecture_of
+from fastrl.policies.readings import ImageChoices, readings_for
 from fastrl.training.fields import group_of
 from fastrl.training.own_code import NetworkSettings
 from fastrl.training.settings import (
@@ -17,19 +21,30 @@ from fastrl.training.settings import (
     ValueKeySettings,
 )
 
+_SETTLED_BY_IMAGES = ("image_keys", "channel_axis", "image_scale")
+
 
 def value_keys(settings: RunSettings) -> tuple[str, ...] | None:
     return group_of(settings, ValueKeySettings).value_keys or group_of(settings, KeySettings).policy_keys
 
 
-def prepares_images(settings: RunSettings, space: Space) -> bool:
-    """Whether Python must resize, stack or reorder the images in such observations."""
-    images = group_of(settings, ImageSettings)
-    convolutions = images.convolutions
-    if convolutions is None and group_of(settings, NetworkSettings).network and has_one_image(space):
-        convolutions = ()
-    frames, _ = image_parts(space, convolutions, images.image_size, images.frame_stack, images.join_after)
-    return frames is not None
+def _own_parts(settings: RunSettings, space: Space) -> Space:
+    return only_parts(space, group_of(settings, KeySettings).policy_keys, "policy_keys")
+
+
+def images_in(settings: RunSettings, space: Space, stored: Policy | None, initial: Policy | None) -> tuple[Image, ...]:
+    """Of all the run's networks. A `stored` policy keeps its readings, and by default so does an `initial` one."""
+    given = group_of(settings, ImageSettings)
+    choices = ImageChoices.checked(given.image_keys, given.channel_axis, given.image_scale)
+    own = _own_parts(settings, space)
+    known = None
+    trained = stored or (None if choices else initial)
+    if trained and layout(trained.observation_space) == layout(own):
+        known = architecture_of(trained)["images"]
+    is_asked = asks_for_images(given.convolutions, given.image_size, given.frame_stack, given.join_after)
+    has_network = bool(group_of(settings, NetworkSettings).network)
+    readings = readings_for(space, choices, is_asked, has_network, known, len(ObservationCodec(own).leaves))
+    return images_of(space, readings, given.image_size, given.frame_stack)
 
 
 def _traced_network(settings: RunSettings, space: Space, inputs: Tree) -> Torso | None:
@@ -41,11 +56,13 @@ def _traced_network(settings: RunSettings, space: Space, inputs: Tree) -> Torso 
     return network
 
 
-def policy_arguments(settings: RunSettings, space: Space) -> Tree:
+def policy_arguments(settings: RunSettings, space: Space, images: Sequence[Image]) -> Tree:
     """Those for the shape of the network. A user's is traced on that space, without any code or latent."""
-    images = group_of(settings, ImageSettings)
+    given = group_of(settings, ImageSettings)
     memory = group_of(settings, MemorySettings)
-    inputs = {name: getattr(images, name) for name in vars(ImageSettings())}
+    inputs = {name: getattr(given, name) for name in vars(ImageSettings()) if name not in _SETTLED_BY_IMAGES}
+    own = len(ObservationCodec(_own_parts(settings, space)).leaves)
+    inputs["images"] = tuple(image.reading for image in images if image.reading.part < own)
     inputs["keys"] = group_of(settings, KeySettings).policy_keys
     torso = _traced_network(settings, space, inputs)
     return {

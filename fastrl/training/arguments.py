@@ -9,7 +9,9 @@ from gymnasium import Space
 import fastrl
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
+from fastrl.envs.registry import is_minigrid
 from fastrl.envs.source import EnvSource
+from fastrl.policies.images import asks_for_images
 from fastrl.training.fields import Change, declared
 from fastrl.training.settings import RunSettings, presets_of
 
@@ -18,6 +20,9 @@ _BESIDE_SETTINGS = ("env_kwargs", "engine", "workers", "cluster", "preset")
 # The name of the preset for every Atari game, and the network of the algorithms that have none.
 _ATARI = "atari"
 _ATARI_NETWORK = {"convolutions": "nature", "hidden": (512,), "activation": "relu", "normalize_observations": False}
+# Likewise for MiniGrid. Its views are declared as pixels up to 255, but hold codes up to 10.
+_MINIGRID = "minigrid"
+_MINIGRID_SCALE = {"image_scale": 10.0}
 
 
 class StoredCount(int):
@@ -77,24 +82,41 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree
         game = source.id if source.id in presets else _ATARI
         return game, presets[game]
     variants = [f"{source.id}/{name}" for name, value in given.items() if value is True]
-    name = next((each for each in (*variants, source.id) if each in presets), None)
+    name = next((each for each in (*variants, *_preset_names(source)) if each in presets), None)
     return (None, {}) if name is None or source.kwargs else (name, presets[name])
 
 
+def _preset_names(source: EnvSource) -> list[str | None]:
+    return [source.id, _MINIGRID] if is_minigrid(source.id) else [source.id]
+
+
 def warn_of_dropped_preset(algorithm: str, preset: object, source: EnvSource) -> None:
-    has_preset = source.id in presets_of(algorithm) and source.engine != _ATARI
-    if preset and not isinstance(preset, str) and source.kwargs and has_preset:
+    name = next((each for each in _preset_names(source) if each in presets_of(algorithm)), None)
+    if preset and not isinstance(preset, str) and source.kwargs and name and source.engine != _ATARI:
         warnings.warn(
             f"env_kwargs change the task, so the preset of {source.id} is not applied; ask for it with"
-            f" preset={source.id!r} (--preset-name {source.id}), or pass preset=False (--no-preset)",
+            f" preset={name!r} (--preset-name {name}), or pass preset=False (--no-preset)",
             stacklevel=3,
         )
+
+
+def _sees_images(given: Tree) -> bool:
+    shaping = (
+        given.get("convolutions"),
+        given.get("image_size"),
+        given.get("frame_stack", 1),
+        given.get("join_after", 0),
+    )
+    choosing = (given.get(name) is not None for name in ("network", "image_keys", "channel_axis"))
+    return asks_for_images(*shaping) or any(choosing)
 
 
 def with_suitable_network(settings_class: type[RunSettings], usual: Tree, given: Tree, source: EnvSource) -> Tree:
     """An Atari game gets convolutions, also without a preset. A network of the user's own replaces any."""
     if source.engine == _ATARI and "convolutions" in declared(settings_class):
         usual = _ATARI_NETWORK | usual
+    if is_minigrid(source.id) and _sees_images(given) and "image_scale" in declared(settings_class):
+        usual = _MINIGRID_SCALE | usual
     return usual | {"convolutions": None} if given.get("network") and "convolutions" in usual else usual
 
 

@@ -12,6 +12,7 @@ from fastrl.arrays.replay.frames import least_bytes
 from fastrl.arrays.replay.hindsight import Goals, HindsightBuffer
 from fastrl.arrays.replay.stacks import Stack, likely_stack, worth_sharing
 from fastrl.envs.spaces import Leaf, ObservationCodec
+from fastrl.policies.images import Image, columns_of
 from fastrl.training.replay_settings import OffPolicySettings, WindowSettings
 from fastrl.training.run import Run
 from fastrl.training.windows import Remembering, WindowBuffer, WindowShape
@@ -28,13 +29,19 @@ def _is_image(leaf: Leaf) -> bool:
     return not leaf.one_hot and len(leaf.shape) >= (2 if np.dtype(leaf.space.dtype).itemsize == 1 else 3)
 
 
+def _stack_of(image: Image, columns: slice) -> Stack:
+    """Without a known stack, each channel may be a frame."""
+    height, width, channels = image.shape
+    count = image.count * image.frames
+    count = count if count > 1 else channels
+    return Stack(columns.start, (height, width, count, channels // count), 2)
+
+
 def observation_frames(run: Run) -> dict[str, list[Stack]]:
     """Where the field "obs" has images, as a buffer's argument `frames`."""
     actor = run.actor
-    if frames := actor.frames:
-        height, width, channels = frames.image
-        count = frames.count if frames.count > 1 else channels
-        stacks = [Stack(0, (height, width, count, channels // count), 2)]
+    if actor.frames:
+        stacks = [_stack_of(*place) for place in zip(actor.images, columns_of(actor.images), strict=True)]
     else:
         leaves = ObservationCodec(run.policy.observation_space).leaves
         stacks = [likely_stack(leaf.columns.start, leaf.shape) for leaf in leaves if _is_image(leaf)]

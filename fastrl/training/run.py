@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -29,7 +29,9 @@ from fastrl.graphs.runner import Runner
 from fastrl.networks.spec import NetworkSpec
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
+from fastrl.policies.images import Frames, Image
 from fastrl.policies.policy import Policy, actor_of, check_fits, widened
+from fastrl.policies.scaling import warn_of_unsuited_scales
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.policies.value_specs import ValueShape, value_spec
 from fastrl.rollouts.engines import Engine, open_engine
@@ -91,6 +93,7 @@ class Run(Generic[SettingsT]):
         self.source = source
         self.cluster = cluster
         self.initial_policy = initial_policy
+        self.stored_policy: Policy | None = None  # that of the checkpoint which is being loaded
         # Where the settings that name a file pointed when the agent was made.
         self.paths: dict[str, Path] = {}
         self.preset: str | None = None
@@ -235,7 +238,14 @@ class Run(Generic[SettingsT]):
     def needs_frames(self) -> bool:
         """Whether a compiled environment's images must be prepared between its steps."""
         env = self.source.compiled
-        return env is not None and architecture.prepares_images(self._settings, self.source.kept(env.observation_space))
+        return env is not None and Frames.if_needed(self.source.kept(env.observation_space), self.images) is not None
+
+    @functools.cached_property
+    def images(self) -> tuple[Image, ...]:
+        """Those in the observations. A compiled environment's are known before it is opened."""
+        env = self.source.compiled
+        space = self.source.kept(env.observation_space) if env else self.observation_space
+        return architecture.images_in(self._settings, space, self.stored_policy, self.initial_policy)
 
     @functools.cached_property
     def observation_space(self) -> Space:
@@ -249,7 +259,7 @@ class Run(Generic[SettingsT]):
     @functools.cached_property
     def architecture(self) -> Tree:
         """The settings of the network's shape, as arguments of a Policy. All of a run's policies share one trace."""
-        return architecture.policy_arguments(self._settings, self.observation_space)
+        return architecture.policy_arguments(self._settings, self.observation_space, self.images)
 
     def value_spec(
         self,
@@ -258,14 +268,18 @@ class Run(Generic[SettingsT]):
         summary: int = 0,
         actions: int = 0,
         space: Space | None = None,
+        images: Sequence[Image] = (),
     ) -> NetworkSpec:
         """As the function of that name, for the run's settings. `hidden` is the algorithm's value_hidden.
 
-        It sees the run's observations, or else the whole of another `space`.
+        It sees the run's observations, or else the whole of another `space` with those `images`.
         """
         network = self.settings_of(ValueNetworkSettings).value_network
         shape = ValueShape(hidden, network, self.value_keys if space is None else None)
-        spec = value_spec(policy, self.observation_space if space is None else space, shape, summary, actions)
+        if space is None:
+            space = self.observation_space
+            images = self.actor.images
+        spec = value_spec(policy, space, images, shape, summary, actions)
         if network and spec.torso:
             self.value_torso = spec.torso
             self.attachments["value_network"] = spec.torso.to_tree
@@ -277,7 +291,7 @@ class Run(Generic[SettingsT]):
         """With a new policy, which takes the weights of any initial one. `standardize` replaces `standardized`."""
         if self.initial_policy:
             policy = warm_start.transfer(self.initial_policy, policy, self.settings_of(GrowthSettings).grow_policy)
-        policy = widened(policy, self.observation_space)
+        policy = widened(policy, self.observation_space, self.images)
         self.observation_stats = self.add(RunningStats(actor_of(policy).spec.inputs), "observations")
         if self.initial_policy:
             warm_start.inherit_statistics(policy, self.observation_stats)
@@ -345,6 +359,8 @@ class Run(Generic[SettingsT]):
         """
         first_env = 0
         for batch, info in rollouts:
+            if not self.steps:
+                warn_of_unsuited_scales(self.actor, batch)
             if self._settings.normalize_observations:
                 self.observation_stats.update(batch.observations, valid=None if batch.valid.all() else batch.valid)
             self.count_episodes(Ended.in_batch(batch, info, first_env))

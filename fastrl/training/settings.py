@@ -21,7 +21,8 @@ from fastrl.networks.spec import ACTIVATIONS, CELLS, check_hidden
 from fastrl.policies.body import DEFAULT_RECURRENT_SIZE
 from fastrl.policies.heads import SQUASHED_HEADS, is_binned
 from fastrl.policies.images import check_image_size
-from fastrl.policies.policy import Policy, check_keys
+from fastrl.policies.policy import Policy
+from fastrl.policies.readings import check_channel_axis, check_image_scale, check_keys
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
 
@@ -202,13 +203,26 @@ class MemorySettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageSettings:
     convolutions: str | Convolutions | None = setting(
-        None, f.optional(check_convolutions), "For images: FILTERS:SIZE:STRIDE,... such as 16:4:2,32:3:1, or nature."
+        None,
+        f.optional(check_convolutions),
+        "For images: FILTERS:SIZE:STRIDE[:PADDING],... such as 16:4:2,32:3:1:same, or nature.",
     )
     image_size: tuple[int, int] | None = setting(None, f.optional(check_image_size), "Resize images to HEIGHT,WIDTH.")
     frame_stack: int = setting(1, f.count, "The latest images that the network sees together.")
-    join_after: int = setting(0, checks.integer, "Hidden layers that see only the image, before the rest joins it.")
+    join_after: int = setting(0, checks.integer, "Hidden layers that see only the images, before the rest joins them.")
     conv_layer_norm: bool = setting(
         False, f.flag, "Normalise each convolution over its channels.", needs=f.when("convolutions")
+    )
+    image_keys: tuple[str, ...] | None = setting(
+        None, f.optional(check_keys), "The parts of the observation that are images; none goes by types and shapes."
+    )
+    channel_axis: str | tuple[str, ...] | None = setting(
+        None, f.optional(check_channel_axis), "first or last, for all images or for each; none goes by their shapes."
+    )
+    image_scale: float | str | tuple[float | str, ...] | None = setting(
+        None,
+        f.optional(check_image_scale),
+        "What divides the pixels, of all images or of each: a number, bounds or statistics; none means bounds.",
     )
 
 

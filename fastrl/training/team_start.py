@@ -45,11 +45,17 @@ def sharing_groups(spaces: dict[AgentName, Spaces], sharing: str, rule: str) -> 
     return groups
 
 
+def _policy_of(agent: AgentName, policy: Policy | None) -> Policy | None:
+    return policy.policy_for(agent) if isinstance(policy, TeamPolicy) and agent in policy.agents else policy
+
+
 def new_shared_policy(
     run: Run, agents: Sequence[AgentName], spaces: Spaces, has_index: bool, seed: int
 ) -> SharedPolicy:
     with concerning(agents[0]):
-        shape = architecture.policy_arguments(run.settings, spaces[0])
+        trained = (_policy_of(agents[0], each) for each in (run.stored_policy, run.initial_policy))
+        images = architecture.images_in(run.settings, spaces[0], *trained)
+        shape = architecture.policy_arguments(run.settings, spaces[0], images)
         if has_index and (torso := shape["network"]):
             shape["hidden"] = joint_layers(torso, torso.inputs + len(agents))
         shared = SharedPolicy.without_index(sampling_policy(run, spaces, seed, shape), agents)

@@ -15,6 +15,7 @@ from fastrl.envs.games.source import GameSource
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.policies.actor import Actor
 from fastrl.policies.policy import Policy, actor_of
+from fastrl.policies.scaling import warn_of_unsuited_scales
 from fastrl.policies.team import SharedPolicy, TeamPolicy, joining_layer, shared_policies, team_of, with_shared
 from fastrl.rollouts.games.compiled_engine import open_game_engine
 from fastrl.rollouts.games.engine import Finished, GameEngine
@@ -117,7 +118,7 @@ class SharedTrainee:
             std = np.maximum(self._view_stats.std, self._run.settings.min_observation_std)
             scale[self._view] = 1 / std.astype(np.float32)
         scaling = InputScaling(frozen(shift, np.float32), frozen(scale, np.float32), own.scaling.clip)
-        return Actor(self._spec, own.head, frozen(self.weights, np.float32), scaling)
+        return Actor(self._spec, own.head, frozen(self.weights, np.float32), scaling, images=own.images)
 
     def rng(self, purpose: str, index: int = 0) -> np.random.Generator:
         return seeds.generator(self._seed, purpose, index)
@@ -128,7 +129,8 @@ class SharedTrainee:
         like = dataclasses.replace(like, spans=None)
         has_own_layers = (like.encoder or like.torso) and not run.settings_of(ValueNetworkSettings).value_network
         if self._view_space is None or has_own_layers:
-            return run.value_spec(like, hidden, space=self._shared.policy.observation_space)
+            policy = self._shared.policy
+            return run.value_spec(like, hidden, space=policy.observation_space, images=actor_of(policy).images)
         seen = slice(self._view.start, self._index.stop)
         like = dataclasses.replace(like, inputs=seen.stop - seen.start, encoder=None, torso=None)
         spec = run.value_spec(like, hidden, space=self._view_space)
@@ -201,6 +203,8 @@ class Team:
         """As `Run.count`, with a batch for each trainee. A game's return is the mean over the seats in training."""
         run = self._run
         for trainee, batch in zip(self.trainees, batches, strict=True):
+            if not run.steps:
+                warn_of_unsuited_scales(trainee.actor, batch)
             if run.settings.normalize_observations:
                 trainee.observe(batch)
         counted = (finished.lineups == 0) & ~np.isnan(finished.returns)

@@ -16,7 +16,7 @@ def terms_for(policy: Policy, terms: tuple[LossTerm, ...], is_sampling: bool, fu
     if actor.spec.recurrent and not is_sampling:
         raise ValueError("loss_terms can be combined with recurrent only in the on-policy algorithms")
     space = policy.observation_space
-    parts = tuple(parts_of(space, actor.spec.encoder.image if actor.spec.encoder else None))
+    parts = tuple(parts_of(space, actor.images))
     actions = ActionCodec(policy.action_space)
     view = View(actor.spec, parts, has_parts(space), actions, actor.head.kind, actor.choice_counts, is_sampling)
     available = frozenset({"observations", "next_observations", "term_noise", "actions", "rewards", *further})

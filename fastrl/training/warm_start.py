@@ -95,7 +95,7 @@ def in_place_of(own: Policy, given: Policy) -> Policy:
         lowest, *above = given.levels  # type: ignore[attr-defined]
         return CodedPolicy([with_torso(lowest, actor_of(own).spec.torso), *above], own.intervals)
     require_same_architecture(given, own)
-    given = widened(with_torso(given, actor_of(own).spec.torso), own.observation_space)
+    given = widened(with_torso(given, actor_of(own).spec.torso), own.observation_space, actor_of(own).images)
     guide = actor_of(own).extend
     return given.with_expert(guide.expert) if isinstance(guide, Guide) else given
 

@@ -20,7 +20,7 @@ def small(**settings):
 @pytest.mark.parametrize("branches", [((), ()), ((3, 2), (2,))])
 def test_the_graph_scores_as_the_kernel_does(branches):
     rng = np.random.default_rng(0)
-    network = PairNetwork((34, 2), branches, (4,), Encoder((4, 4, 2), ((3, 2, 2),), 0))
+    network = PairNetwork((34, 2), branches, (4,), Encoder(((4, 4, 1), (2, 4, 2)), ((3, 2, 2, 1),), 0))
     weights = rng.normal(size=sum(network.sizes)).astype(np.float32)
     rows = rng.normal(size=(5, 36)).astype(np.float32)
     expected = pair_scores(network, weights, rows, lambda x: x).numpy()

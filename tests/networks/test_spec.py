@@ -10,7 +10,6 @@ import fastrl
 from fastrl.networks import forward as graph
 from fastrl.networks.encoder import Encoder
 from fastrl.networks.spec import InputScaling, NetworkSpec
-from fastrl.policies.images import Frames
 from fastrl.policies.policy import actor_of
 from tests.references import networks as reference
 
@@ -22,13 +21,14 @@ widths = st.sampled_from([1, 2, 8, 9, 31, 32, 33, 65, 100])
 def specs(draw):
     hidden, encoder, inputs = tuple(draw(st.lists(widths, max_size=2))), None, draw(widths)
     if draw(st.booleans()):
-        image = draw(st.integers(5, 9)), draw(st.integers(5, 9)), draw(st.integers(1, 4))
-        first = st.tuples(widths, st.integers(1, 3), st.integers(1, 2))
-        layers = draw(st.tuples(first, st.tuples(widths, st.integers(1, 2), st.integers(1, 3))))[
-            : draw(st.integers(0, 2))
-        ]
-        normalised = draw(st.booleans()) and all(filters != 2 for filters, _, _ in layers)
-        encoder = Encoder(image, layers, draw(st.integers(0, len(hidden))), normalised)
+        image = st.tuples(st.integers(5, 9), st.integers(5, 9), st.integers(1, 4))
+        images = tuple(draw(st.lists(image, min_size=1, max_size=3)))
+        paddings = st.sampled_from([0, 1, 2, "same"])
+        first = st.tuples(widths, st.integers(1, 3), st.integers(1, 2), paddings)
+        second = st.tuples(widths, st.integers(1, 2), st.integers(1, 3), paddings)
+        layers = draw(st.tuples(first, second))[: draw(st.integers(0, 2))]
+        normalised = draw(st.booleans()) and all(filters != 2 for filters, *_ in layers)
+        encoder = Encoder(images, layers, draw(st.integers(0, len(hidden))), normalised)
         inputs = encoder.pixels + draw(st.sampled_from([0, 1, 40]))
     cell = draw(st.sampled_from([None, "gru", "lstm"] if encoder else ["gru", "lstm"]))
     activation, norm = draw(st.sampled_from(sorted(reference.ACTIVATIONS))), draw(st.booleans()) and 2 not in hidden
@@ -71,19 +71,23 @@ def image(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
 
 
+def frames_of(space, **arguments):
+    return actor_of(fastrl.Policy(space, spaces.Discrete(2), hidden=(), **arguments)).frames
+
+
 @given(old=st.tuples(st.integers(3, 7), st.integers(3, 7)), new=st.tuples(st.integers(1, 9), st.integers(1, 9)))
 def test_resizing_averages_areas_and_keeps_height_and_width_apart(old, new):
     pixels = np.random.default_rng(0).integers(256, size=(*old, 3), dtype=np.uint8)
     fine = pixels.repeat(new[0], axis=0).repeat(new[1], axis=1)
     expected = fine.reshape(new[0], old[0], new[1], old[1], 3).mean(axis=(1, 3))
-    resized = Frames(image(*old, 3), new, 1).first(pixels.reshape(1, -1))
+    resized = frames_of(image(*old, 3), image_size=new, frame_stack=2, channel_axis="last").first(pixels.reshape(1, -1))
     assert resized.dtype == np.uint8
-    np.testing.assert_array_equal(resized.reshape(*new, 3), np.rint(expected))
+    np.testing.assert_array_equal(resized.reshape(*new, 6)[..., 3:], np.rint(expected))
 
 
 def test_frames_are_stacked_oldest_first_and_the_rest_follows():
     space = spaces.Tuple([spaces.Box(0, 9, (1,)), image(2, 3, 4), spaces.Discrete(2)])  # Channels first.
-    frames, pictures = Frames(space, None, 3), np.arange(72).reshape(3, 2, 3, 4)
+    frames, pictures = frames_of(space, frame_stack=3), np.arange(72).reshape(3, 2, 3, 4)
     rows = [np.concatenate([[7], picture.ravel(), [0, 1]])[None] for picture in pictures]
     stacked = frames.first(rows[0])
     for newest, shown in enumerate([[0, 0, 0], [0, 0, 1], [0, 1, 2]]):
@@ -131,8 +135,11 @@ def test_pixels_are_divided_by_255_whatever_the_statistics():
 @pytest.mark.parametrize(
     ("space", "arguments", "message"),
     [
-        (spaces.Box(0, 1, (8, 8)), {"convolutions": "4:3:1"}, "one image"),
-        (spaces.Tuple([image(4, 4), image(4, 4)]), {"frame_stack": 2}, "has 2"),
+        (spaces.Box(0, 1, (64,)), {"convolutions": "4:3:1"}, "one image"),
+        (image(8, 8), {"convolutions": "4:3:1:-1"}, "padding in convolutions must be at least 0"),
+        (image(8, 8), {"convolutions": "4:3:1:sane"}, "did you mean 'same'"),
+        (image(8, 8), {"convolutions": "4:3:1:1:1"}, "filters, size, stride"),
+        (image(8, 8), {"convolutions": "4:3:1:999999"}, "memory"),
         (image(8, 8), {"convolutions": "nature"}, "4x4 filter does not fit its 1x1"),
         (image(8, 8), {"convolutions": "4:3"}, "filters, size, stride"),
         (image(8, 8), {"convolutions": "large"}, "filters, size, stride"),

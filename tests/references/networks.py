@@ -14,8 +14,13 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def convolve(images, filters, stride):
+def convolve(images, filters, stride, padding=0):
     size = len(filters)
+    margins = [(padding, padding)] * 2
+    if padding == "same":  # Every pixel that the stride reaches gets an output.
+        missing = [max((-(-side // stride) - 1) * stride + size - side, 0) for side in images.shape[1:3]]
+        margins = [(count // 2, (count + 1) // 2) for count in missing]
+    images = np.pad(images, [(0, 0), *margins, (0, 0)])
     patches = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))[:, ::stride, ::stride]
     return np.einsum("nhwcij,ijcf->nhwf", patches, filters)
 
@@ -31,12 +36,16 @@ def forward(spec, flat, x, memory=None):
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
         return x * w[f"{name}/gain"] + w[f"{name}/shift"]
 
+    def encoded(prefix, x):
+        for i, (_, _, *placement) in enumerate(encoder.convolutions):
+            x = convolve(x, w[f"{prefix}conv{i}/w"], *placement) + w[f"{prefix}conv{i}/b"]
+            x = f(normalised(f"{prefix}conv{i}", x) if encoder.normalised else x)
+        return x.reshape(len(x), -1)
+
     if encoder:
-        x, others = x[:, : encoder.pixels].reshape(-1, *encoder.image), x[:, encoder.pixels :]
-        for i, (_, _, stride) in enumerate(encoder.convolutions):
-            x = convolve(x, w[f"conv{i}/w"], stride) + w[f"conv{i}/b"]
-            x = f(normalised(f"conv{i}", x) if encoder.normalised else x)
-        x = x.reshape(len(x), -1)
+        *images, others = np.hsplit(x, np.cumsum(np.prod(encoder.images, axis=1)))
+        images = [image.reshape(-1, *shape) for image, shape in zip(images, encoder.images, strict=True)]
+        x = np.hstack([encoded(f"image{i}_" if i else "", image) for i, image in enumerate(images)])
     for i in range(len(spec.hidden) + 1):
         if encoder and i == encoder.join_after:
             x = np.hstack([x, others])

@@ -120,8 +120,10 @@ def test_a_policy_acts_on_the_right_columns_of_a_compiled_environment():
 
 @pytest.mark.parametrize("env", [WithText, gymnasium.vector.SyncVectorEnv([WithText] * 2)])
 def test_text_can_be_left_out(env):
+    with pytest.warns(UserWarning, match=r"leaves out observation\['mission'\]"):
+        assert list(small_ppo(env).policy.observation_space) == ["target"]
     with pytest.raises(TypeError, match="policy_keys can leave out the part 'mission'"):
-        small_ppo(env)
+        small_ppo(env, policy_keys=["target", "mission"])
     agent = iterate(small_ppo(env, policy_keys=["target"], eval_every=16, eval_episodes=2), 1, eval_env=WithText)
     assert agent.history[0]["eval_length"] == 1
     assert fastrl.rollout(agent.policy, WithText()).observations["mission"] == ("go",)
