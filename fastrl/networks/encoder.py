@@ -124,7 +124,7 @@ class Encoder:
 
     def kernel_table(self) -> list[tuple[int, ...]]:
         """The rows of Extras.convolutions."""
-        rows = []
+        rows: list[tuple[int, ...]] = []
         first_pixel = first_feature = 0
         for tower in filter(None, self.towers):
             for stage in tower:

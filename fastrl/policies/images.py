@@ -52,7 +52,7 @@ class Image:
             # Averages of small values, such as 0 and 1, would not survive their rounding to bytes.
             self._gain = max(WHITE // max(*reading.scales, int(leaf.space.high.max()), 1), 1.0)
         # What each channel is divided by, or STANDARDISED.
-        self.scales = np.resize(np.float32(reading.scales), self.shape[2]) * np.float32(self._gain)
+        self.scales = (self._gain * np.resize(reading.scales, self.shape[2])).astype(np.float32)
 
     def newest(self, rows: np.ndarray) -> np.ndarray:
         """From flat observations: (rows, height, width, 1, frames, colours)."""

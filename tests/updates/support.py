@@ -20,7 +20,7 @@ MODELS = {
     "masked": PolicyModel(NetworkSpec(3, (4,), 5, "tanh"), (2, 3)),
     "gru": PolicyModel(NetworkSpec(3, (), 3, "tanh", recurrent="gru", recurrent_size=2), (3,)),
     "lstm": PolicyModel(NetworkSpec(3, (), 1, "tanh", log_stds=1, recurrent="lstm", recurrent_size=2), (1,)),
-    "image": PolicyModel(NetworkSpec(10, (2,), 2, "tanh", encoder=Encoder((3, 3, 1), ((2, 2, 1),), 1)), (2,)),
+    "image": PolicyModel(NetworkSpec(10, (2,), 2, "tanh", encoder=Encoder(((3, 3, 1),), ((2, 2, 1),), 1)), (2,)),
     # Its choices form two groups.
     "mixed": PolicyModel(NetworkSpec(3, (), 26, "tanh", log_stds=2), (2, 3, 19, 1, 1)),
 }
