@@ -58,6 +58,8 @@ class IPPOSettings(TeamSettings):
     sharing: str = setting(
         "alike", f.one_of(SHARINGS), "Which agents share a network: alike (those with equal spaces), all or none."
     )
+    # The other agents' draws make distant rewards mostly noise.
+    gamma: float = same_as(TeamSettings, "gamma", 0.95)
 
 
 class NetworkLearner:
