@@ -45,7 +45,7 @@ def _mean_rate(rates: Sequence[float | None]) -> float | None:
 def _agents_as_text(result: Evaluation) -> list[str]:
     if isinstance(result, MatchEvaluation):
         seats = [f"as {agent}: {own.record}" for agent, own in result.by_seat.items()]
-        return [f"{result.record}, {result.rating:+.0f} Elo over the opponent", *seats]
+        return [f"against {result.opponent}: {result.record}, {result.rating:+.0f} Elo", *seats]
     means = result.agent_means if isinstance(result, TeamEvaluation) else {}
     return [f"{agent}: {'took no part' if math.isnan(mean) else f'return {mean:.1f}'}" for agent, mean in means.items()]
 
@@ -55,7 +55,8 @@ def _agents_as_json(result: Evaluation) -> dict[str, object]:
         return {name: getattr(own, name) for name in ("win_rate", "draw_rate", "loss_rate", "rating")}
 
     if isinstance(result, MatchEvaluation):
-        return record(result) | {"seats": {agent: record(own) for agent, own in result.by_seat.items()}}
+        seats = {agent: record(own) for agent, own in result.by_seat.items()}
+        return {"opponent": result.opponent, **record(result), "seats": seats}
     if isinstance(result, TeamEvaluation):
         return {"agents": {agent: None if math.isnan(mean) else mean for agent, mean in result.agent_means.items()}}
     return {}

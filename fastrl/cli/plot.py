@@ -16,6 +16,8 @@ from fastrl.runs.plot import MAX_CURVES, MAX_PANELS, check_plot_path, write_plot
 _USUAL = ("latest_return", "episode_return", "success_rate")
 # For runs that learn from demonstrations alone, and so have no training episodes.
 _WITHOUT_EPISODES = ("eval_return", "eval_success_rate", "cloning_loss", "validation_loss", "value_loss")
+# For self-play, whose returns are about 0 however well it plays.
+_OF_SELF_PLAY = ("rating", "eval_return")
 
 
 def _series(columns: dict[str, np.ndarray], x: str, metric: str, smooth: int | None) -> Series:
@@ -26,6 +28,8 @@ def _series(columns: dict[str, np.ndarray], x: str, metric: str, smooth: int | N
 
 def _usual_metrics(tables: Sequence[dict[str, np.ndarray]]) -> list[str]:
     given = {name for columns in tables for name, column in columns.items() if np.isfinite(column).any()}
+    if "wins/past" in given:
+        return [name for name in _OF_SELF_PLAY if name in given]
     if given.isdisjoint(_USUAL) and not given.isdisjoint(_WITHOUT_EPISODES):
         return [name for name in _WITHOUT_EPISODES if name in given]
     return [name for name in _USUAL if name in given or name == "episode_return"]
@@ -35,7 +39,7 @@ def _panels(
     groups: Sequence[Group], metrics: Sequence[str], x: str, smooth: int | None, band: str
 ) -> dict[str, dict[int, Curve]]:
     """A run that lacks a metric is left out of its panel, since algorithms log different things."""
-    wanted = ["steps", "episodes", x, *(metrics or _USUAL + _WITHOUT_EPISODES)]
+    wanted = ["steps", "episodes", x, *(metrics or (*_USUAL, *_WITHOUT_EPISODES, *_OF_SELF_PLAY, "wins/past"))]
     tables = {file: read_metrics(file, wanted) for group in groups for file in group.files}
     metrics = metrics or _usual_metrics([columns for columns, _ in tables.values()])
     if logged := [name for _, names in tables.values() for name in names]:

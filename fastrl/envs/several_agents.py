@@ -21,7 +21,7 @@ class SeveralAgentsError(TypeError):
 
 def refuse_several_agents(name: str) -> NoReturn:
     raise SeveralAgentsError(
-        f"{name} has several agents; train it with IPPO or MAPPO, or with SelfPlay if its agents take turns"
+        f"{name} has several agents, where one is needed; IPPO or MAPPO train those, or SelfPlay if they take turns"
     )
 
 

@@ -165,6 +165,14 @@ class EnvSource:
             only_parts(space, keys, name)
         return without_text(only_parts(space, self._named_parts or None), self._named_parts)
 
+    def observed(self, space: gymnasium.Space) -> gymnasium.Space:
+        """What is `kept`, in the order in which it is flattened."""
+        kept = self.kept(space)
+        if self.part_order is not None:  # A policy has been made, and its user has been told of any text.
+            return ordered_like(kept, self.part_order)
+        warn_of_text(only_parts(space, self._named_parts or None), self._named_parts)
+        return kept
+
     @property
     def _named_parts(self) -> list[str]:
         return [*dict.fromkeys(itertools.chain(*self._kept_parts.values()))]
@@ -294,10 +302,7 @@ class EnvSource:
         stepper = self._new_stepper(num_envs, info_keys, threads)
         self.time_limit = self.time_limit or stepper.time_limit
         try:
-            space = self.kept(stepper.observation_space)
-            if self.part_order is None:  # Otherwise a policy has been made, and its user has been told.
-                warn_of_text(only_parts(stepper.observation_space, self._named_parts or None), self._named_parts)
-            stepper.observe(space if self.part_order is None else ordered_like(space, self.part_order))
+            stepper.observe(self.observed(stepper.observation_space))
         except BaseException:
             stepper.close()
             raise

@@ -18,6 +18,7 @@ from fastrl.policies.team import SharedPolicy, TeamPolicy, shared_policies, with
 from fastrl.rollouts.games.engine import Finished
 from fastrl.rollouts.games.players import RANDOM, SELF, checked_opponent
 from fastrl.rollouts.scores import ELO_SCALE, known_mean, outcomes_of
+from fastrl.storage.checkpoints import interpreting
 from fastrl.storage.history import Metrics
 from fastrl.training import fields as f
 from fastrl.training.fields import setting
@@ -166,6 +167,7 @@ def fixed_opponents(run: Run) -> dict[str, str | Policy]:
 def restored_opponents(checkpoint: Tree, policy: Policy, given: object) -> Tree:
     names = _check_opponents("opponents", checkpoint["settings"]["opponents"])
     paths = {name: _Stored(name) for name in names if name not in (RANDOM, SELF)}
-    for path, tree in zip(paths.values(), checkpoint["opponents"]["policies"], strict=True):
-        path.policy = policy_from_tree(tree)
+    with interpreting("the checkpoint's opponents"):
+        for path, tree in zip(paths.values(), checkpoint["opponents"]["policies"], strict=True):
+            path.policy = policy_from_tree(tree)
     return {"opponents": tuple(paths.get(name, name) for name in names)}

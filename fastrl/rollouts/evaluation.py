@@ -47,17 +47,16 @@ def evaluate(
     `MatchEvaluation`. That is "random", a policy, the path of one, or a function of (observation, mask). With "self" it
     plays all the agents, which gives a `TeamEvaluation`. The default is "random" where agents take turns, else "self".
     """
+    policy = policy if isinstance(policy, TeamPolicy) else checked_policy(policy)
     source = None
     if opponent is None and not isinstance(policy, TeamPolicy):
-        policy = checked_policy(policy)
         with contextlib.suppress(SeveralAgentsError):
             source = EnvSource(env, env_kwargs, engine, workers)
     if source is None:
-        policy = policy if isinstance(policy, TeamPolicy) else checked_policy(policy)
+        thread_count(1 if threads is None else threads)  # Games take one, but a bad count is refused all the same.
+        contest = Contest(episodes, seed, deterministic, max_episode_steps, opponent)
         games = source_class_for(policy, opponent)(env, env_kwargs, engine, workers)
-        return evaluate_games(
-            policy, games, Contest(episodes, seed, deterministic, max_episode_steps, opponent), num_envs
-        )
+        return evaluate_games(policy, games, contest, num_envs)
     explore = not checks.boolean("deterministic", deterministic)
     population = unperturbed(actor_of(policy), episode_streams(seed, episodes))
     outcomes, info = play_episodes(

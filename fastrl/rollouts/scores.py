@@ -65,6 +65,7 @@ class MatchEvaluation(Evaluation):
     `outcomes` has 1 where its return was higher than every other player's, 0 where the best equalled it, and else -1.
     """
 
+    opponent: str
     seats: tuple[AgentName, ...]
     outcomes: np.ndarray
 
@@ -103,7 +104,7 @@ class MatchEvaluation(Evaluation):
         return f"won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, lost {self.loss_rate:.1%}"
 
     def __repr__(self) -> str:
-        return f"Evaluation({self.record}, return {self.mean:.3g}, over {len(self.returns)} games)"
+        return f"Evaluation({self.record} of {len(self.returns)} games against {self.opponent}, return {self.mean:.3g})"
 
 
 def known_mean(values: np.ndarray) -> float:

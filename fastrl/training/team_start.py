@@ -19,6 +19,7 @@ from fastrl.training.run import Run
 from fastrl.training.sampling import sampling_policy
 
 SHARINGS = ("alike", "all", "none")
+MAX_NETWORKS = 64  # A checkpoint has room for some thousand arrays.
 Spaces = tuple[Space, Space]
 
 
@@ -42,6 +43,8 @@ def sharing_groups(spaces: dict[AgentName, Spaces], sharing: str, rule: str) -> 
             )
         else:
             groups.append([agent])
+    if len(groups) > MAX_NETWORKS:
+        raise ValueError(f"sharing={sharing!r} needs {len(groups)} networks here, over the limit of {MAX_NETWORKS}")
     return groups
 
 

@@ -23,6 +23,7 @@ from fastrl.rollouts.records import joined
 from fastrl.rollouts.tasks import with_inputs
 from fastrl.storage.episodes import Ended
 from fastrl.training import warm_start
+from fastrl.training.agent import AnyAgent
 from fastrl.training.own_code import ValueNetworkSettings
 from fastrl.training.run import Run
 from fastrl.training.sampling import RolloutSettings, require_room_for_epochs
@@ -215,6 +216,6 @@ class Team:
         run.adopt_observation_stats()
 
 
-def policy_for(self: object, agent: AgentName) -> Policy:
+def policy_for(self: AnyAgent, agent: AgentName) -> Policy:
     """That agent's policy as it is now, for its own observations as the environment gives them."""
-    return team_in(self.run).policy_for(agent)  # type: ignore[attr-defined]
+    return team_in(self.run).policy_for(agent)

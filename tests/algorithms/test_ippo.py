@@ -209,6 +209,26 @@ def test_masks_hold_when_acting_and_when_updating(where):
         fastrl.IPPO(masked(where, [0, 0, 0])).learn(1)
 
 
+def test_text_is_left_out_with_a_warning_and_the_order_of_parts_does_not_matter():
+    parts = [("first", PAIR), ("second", spaces.Discrete(2)), ("mission", spaces.Text(3))]
+    env = altered(
+        observation_space=lambda self, agent: spaces.Dict(parts if agent == "a" else parts[::-1]),
+        observe=lambda self, agent: {"first": SEEN, "second": 1, "mission": "go"},
+    )
+    with pytest.warns(UserWarning, match=r"leaves out observation\['mission'\]"):
+        team = fastrl.IPPO(env, sharing="all").policy
+    seen = []
+    fastrl.evaluate(team, env, episodes=2, opponent=lambda observation, mask: seen.append(observation["second"]) or 0)
+    assert seen == [1] * 8
+
+
+def test_a_checkpoint_holds_the_most_networks_that_are_allowed(tmp_path):
+    fastrl.MAPPO(crowd := altered(possible_agents=list(range(64))), sharing="none", num_envs=1).save(tmp_path / "a.h5")
+    assert fastrl.load(tmp_path / "a.h5", env=crowd).policy.agents == tuple(range(64))
+    with pytest.raises(ValueError, match="65 networks"):
+        fastrl.IPPO(altered(possible_agents=list(range(65))), sharing="none")
+
+
 def test_workers_change_nothing():
     here = fastrl.MAPPO(Roles, **SMALL).learn(128)
     with fastrl.MAPPO(Roles, workers=2, **SMALL) as apart:
@@ -275,5 +295,5 @@ def test_what_an_environment_leaves_out_is_warned_of(change, message):
 
 @pytest.mark.parametrize("env", [Roles, Roles(), "Roles-v0", "classic/tictactoe-v3"])
 def test_the_methods_for_one_agent_point_to_these(env):
-    with pytest.raises(TypeError, match="several agents; train it with IPPO or MAPPO"):
+    with pytest.raises(TypeError, match="several agents, where one is needed; IPPO or MAPPO"):
         fastrl.PPO(env)

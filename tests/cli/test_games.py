@@ -38,7 +38,7 @@ def test_self_play_with_several_seeds_and_a_saved_opponent(cli):
     scores = json.loads(cli("eval run --json")[1])["seeds"]["1"]
     assert scores["win_rate"] > 0.6
     assert list(scores["seats"]) == ["player_0", "player_1"]
-    assert "Elo over the opponent" in cli("eval run/seed-0 --opponent run/seed-1")[1]
+    assert "against run/seed-1: won" in cli("eval run/seed-0 --opponent run/seed-1")[1]
 
     assert (
         cli(f"train selfplay Nim-v0 --total-steps 256 --eval-every 256 --opponents run/seed-0 --out next {GAME}")[0]
@@ -47,3 +47,5 @@ def test_self_play_with_several_seeds_and_a_saved_opponent(cli):
     assert cli("train --config next --out again --quiet")[0] == 0
     first, second = (fastrl.load(run).history[-1]["eval_losses/run/seed-0"] for run in ("next", "again"))
     assert first == second > 0
+    pytest.importorskip("matplotlib")
+    assert "run (2 seeds): rating" in cli("plot run")[1]

@@ -93,13 +93,13 @@ class GameEngine:
     @functools.cached_property
     def observation_spaces(self) -> list[Space]:
         """The parts that policies see."""
-        kept = []
+        observed: list[Space] = []
         for agent, space in zip(self.roster.agents, self.roster.observation_spaces, strict=True):
             with concerning(agent):
-                own = self._source.kept(space)
+                own = self._source.observed(space)
                 ObservationCodec(own)  # It refuses what no network can read.
-            kept.append(own if self._source.part_order is None else ordered_like(own, self._source.part_order))
-        return kept
+            observed.append(ordered_like(own, observed[0]) if observed else own)
+        return observed
 
     @property
     def spaces(self) -> tuple[Space, Space]:

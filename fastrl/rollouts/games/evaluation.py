@@ -22,6 +22,7 @@ from fastrl.rollouts.games.players import (
     Player,
     PolicyPlayer,
     checked_opponent,
+    opponent_name,
     opponent_player,
 )
 from fastrl.rollouts.scores import MatchEvaluation, TeamEvaluation, episode_streams, outcomes_of
@@ -171,7 +172,8 @@ def evaluate_games(
     if is_match:
         names = tuple(roster.agents[seat] for seat in seats)
         outcomes = outcomes_of(games.returns, seats)
-        return MatchEvaluation(games.returns[everyone, seats], *common, seats=names, outcomes=outcomes)
+        returns = games.returns[everyone, seats]
+        return MatchEvaluation(returns, *common, opponent=opponent_name(opponent), seats=names, outcomes=outcomes)
     returns = np.where(games.took_part, games.returns, np.nan)
     by_agent = dict(zip(roster.agents, returns.T, strict=True))
     return TeamEvaluation(np.nanmean(returns, axis=1), *common, agent_returns=by_agent)

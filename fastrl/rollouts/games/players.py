@@ -13,6 +13,7 @@ from fastrl.envs.games.agents import AgentName
 from fastrl.envs.layout import decoded, row_of
 from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import Action, ActionCodec, Observation, boxes_of, is_bounded, only_parts, ordered_like
+from fastrl.envs.text_parts import without_text
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
 from fastrl.policies.team import TeamPolicy, plain_policy
 from fastrl.rollouts.games.seats import Seat
@@ -40,7 +41,7 @@ class Player(Protocol):
 class PolicyPlayer:
     def __init__(self, policy: Policy, agent: AgentName, spaces: tuple[Space, Space], explores: bool) -> None:
         own = policy.policy_for(agent) if isinstance(policy, TeamPolicy) else plain_policy(policy)
-        seen = only_parts(spaces[0], architecture_of(own)["keys"], "the policy's keys")
+        seen = without_text(only_parts(spaces[0], architecture_of(own)["keys"], "the policy's keys"))
         self.observation_space = ordered_like(seen, own.observation_space)
         check_fits(own, self.observation_space, spaces[1])
         self._actor = actor_of(own)
@@ -59,7 +60,7 @@ class PolicyPlayer:
 
 class FunctionPlayer:
     def __init__(self, function: OpponentFunction, spaces: tuple[Space, Space]) -> None:
-        self.observation_space = spaces[0]
+        self.observation_space = without_text(spaces[0])
         self._function = function
         self._actions = ActionCodec(spaces[1])
         self._masks = MaskCodec(spaces[1])
@@ -105,6 +106,12 @@ def checked_opponent(opponent: object) -> str | Policy | OpponentFunction:
     if not full_path(opponent).exists():
         raise ValueError(f"{expected}; there is no file {os.fspath(opponent)!r:.200}")
     return load_policy(opponent)
+
+
+def opponent_name(opponent: Opponent) -> str:
+    if isinstance(opponent, str | os.PathLike):
+        return os.fspath(opponent)
+    return "a policy" if isinstance(opponent, Policy) else getattr(opponent, "__name__", "a function")
 
 
 def opponent_player(
