@@ -101,6 +101,8 @@ def _observation_rows(given: Any, space: Space, count: int) -> np.ndarray:
 
 
 def _action_rows(given: Action, space: Space) -> np.ndarray:
+    if isinstance(space, spaces.Tuple) and isinstance(given, np.ndarray) and given.shape[:2] == (len(space),) * 2:
+        given = tuple(given)  # As many parts as steps were taken for rows.
     parts = unnested("their actions", space, given)
     return np.hstack([_leaf_rows(parts[leaf.keys], leaf) for leaf in ActionCodec(space).leaves])
 

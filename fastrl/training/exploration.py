@@ -36,8 +36,8 @@ Explore = Callable[[bool, int | np.ndarray], Exploration]
 def _for_envs(explorer: kernels.Explorer, envs: slice) -> kernels.Explorer:
     """With views of those environments' noise."""
     packed = explorer.packed[envs] if len(explorer.perturbations) else explorer.packed
-    noise = {"perturbations": explorer.perturbations[envs], "action_noise": explorer.action_noise[envs]}
-    return explorer._replace(packed=packed, **noise)
+    perturbations = explorer.perturbations[envs]
+    return explorer._replace(packed=packed, perturbations=perturbations, action_noise=explorer.action_noise[envs])
 
 
 class Explorer:

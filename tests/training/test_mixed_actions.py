@@ -216,6 +216,7 @@ def test_a_tuple_of_actions_is_rows_unless_it_has_an_array_for_each_part():
     seen = np.zeros((3, 1))
     assert fastrl.Demonstrations(seen, (0, 1, 0)).actions.shape == (3,)
     assert fastrl.Demonstrations(seen, tuple(np.zeros((3, 2)))).actions.shape == (3, 2)
+    assert fastrl.Demonstrations(seen, tuple(np.eye(3))).actions.shape == (3, 3)
     assert [part.shape for part in fastrl.Demonstrations(seen, ([0, 1, 0], [1, 1, 0])).actions] == [(3,), (3,)]
     with pytest.raises(ValueError, match=r"actions\[1\] has 2 rows, but there are 3"):
         fastrl.Demonstrations(seen, (np.zeros(3), np.zeros((2, 2))))

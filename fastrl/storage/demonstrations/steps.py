@@ -60,11 +60,11 @@ def _row_count(nest: Observation) -> int | None:
 
 
 def _are_rows(actions: tuple, steps: int | None) -> bool:
-    """Whether it has an action for each step, rather than an array for each part."""
+    """Whether it has an action for each step, rather than an array for each part. If it could be both, it has."""
     array = as_array(actions)
     if array is None or array.shape[1:2] != (steps,):
         return array is not None
-    return len(array) == steps and not isinstance(actions[0], np.ndarray)
+    return len(array) == steps
 
 
 def _checked_actions(actions: Action, observations: Observation) -> tuple[Action, int]:
