@@ -40,7 +40,7 @@ def _stack_of(image: Image, columns: slice) -> Stack:
 def observation_frames(run: Run) -> dict[str, list[Stack]]:
     """Where the field "obs" has images, as a buffer's argument `frames`."""
     actor = run.actor
-    if actor.frames:
+    if actor.images:
         stacks = [_stack_of(*place) for place in zip(actor.images, columns_of(actor.images), strict=True)]
     else:
         leaves = ObservationCodec(run.policy.observation_space).leaves

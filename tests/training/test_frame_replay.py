@@ -53,7 +53,14 @@ def scaled():
     return TransformObservation(stacked(), lambda image: image / np.float32(255), spaces.Box(0, 1, (4, 8, 8)))
 
 
-# An environment, settings, and the planes that a step brings.
+def two_images():
+    """A stack of frames, and one of boolean boards."""
+    env = stacked()
+    space = spaces.Dict(board=spaces.Box(0, 1, (8, 8, 4), bool), image=env.observation_space)
+    return TransformObservation(env, lambda image: {"board": (image > 127).transpose(1, 2, 0), "image": image}, space)
+
+
+# An environment, settings, and the planes that a step brings to each image.
 CASES = {
     "frame_stack": (Static, {"frame_stack": 4, "num_envs": 3}, 1),
     "frame_stack-colour-resized": (made(Static, (12, 12, 3)), {"frame_stack": 3, "image_size": (8, 8)}, 3),
@@ -62,8 +69,10 @@ CASES = {
     "wrapper-zeros": (made(stacked, "zero"), SEEN | {"buffer_size": None}, 1),
     "wrapper-own-padding": (made(stacked, np.full((8, 8), 9, np.uint8)), SEEN, 1),
     "dict-colour-dense": (lambda: in_dict(stacked(shape=COLOUR)), {}, 1),
+    "wrapper-colour": (made(stacked, shape=COLOUR), SEEN, 3),
+    "two-images": (two_images, SEEN, 1),
     "channels-last": (channels_last, SEEN, 1),
-    "channels-last-colour": (made(channels_last, shape=(13, 13, 3)), SEEN, 3),
+    "channels-last-colour": (made(channels_last, shape=COLOUR), SEEN | {"channel_axis": "last"}, 3),
     "no-stack": (made(Static, COLOUR), SEEN, 3),
     "dict": (lambda: in_dict(stacked(), ("a", "z")), SEEN, 1),
     "dict-dense-one-frame": (lambda: in_dict(Static(), ("a", "z")), {}, 1),
@@ -97,10 +106,11 @@ def test_each_frame_is_held_once_and_comes_back_as_it_was(case, monkeypatch, tmp
     agent = fastrl.DQN(env, **NO_UPDATES | settings).learn(300)
     plain = whole(monkeypatch, lambda: fastrl.DQN(env, **NO_UPDATES | settings).learn(300))
     content = content_of(agent)
-    (planes,) = content["frames"]["obs"]
     steps = len(agent.replay.buffer) + len(content.get("waiting", {}).get("obs", ()))
-    assert 1 <= (len(planes["bytes"]) + len(planes["floats"])) / (planes_a_step * steps) < 1.25
-    assert bool(len(planes["floats"])) == (case in ("dict-no-bytes", "floats"))
+    assert len(content["frames"]["obs"]) == 1 + (case == "two-images")
+    for planes in content["frames"]["obs"]:
+        assert 1 <= (len(planes["bytes"]) + len(planes["floats"])) / (planes_a_step * steps) < 1.25
+        assert bool(len(planes["floats"])) == (case in ("dict-no-bytes", "floats"))
     assert_draws_the_same(agent, plain)
 
     agent.save(tmp_path / "frames.h5")
@@ -164,6 +174,17 @@ def test_the_first_release_s_replay_loads_whole():
     np.testing.assert_equal(rows["next_obs"][is_final], stored["finals"]["next_obs"])
     np.testing.assert_equal(rows["next_obs"][~is_final], stored["rows"]["obs"][stored["links"][~is_final]])
     assert content_of(agent)["frames"]["obs"][0]["bytes"].nbytes < stored["rows"]["obs"].nbytes / 10
+
+
+@pytest.mark.parametrize("name", ["seen", "dense"])
+def test_a_stored_replay_of_frames_still_loads(name):
+    """Its frames must go on being found where they were. Each is DQN(in_dict(stacked())) after 12 steps."""
+    agent = fastrl.load(Path(__file__).parent / "fixtures" / f"dqn-{name}-frames-format2.h5", env=in_dict(stacked()))
+    images = agent.replay.buffer.get(np.arange(12))["obs"][:, :256]
+    planes = images.reshape(-1, 64, 4).swapaxes(1, 2) if name == "seen" else images
+    assert (
+        12 <= len(np.unique(planes.reshape(-1, 64), axis=0)) <= len(content_of(agent)["frames"]["obs"][0]["bytes"]) < 16
+    )
 
 
 @pytest.mark.parametrize(
