@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -19,8 +20,15 @@ settings.load_profile("fastrl")
 def pytest_configure():
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Stable-Baselines3 may import TensorFlow before we do.
     os.environ.setdefault("FASTRL_CACHE_DIR", str(ROOT / ".pytest_cache"))  # The user's own stays as it is.
+    # Importing TensorFlow then leaves out Keras, which fastrl never uses and which takes a third of the time.
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    gc.set_threshold(50_000, 20)  # Importing, compiling and tracing make millions of objects that stay.
     # For workers and subprocesses, which import tests.toy_envs.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not search all that has been imported.
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 
 import fastrl
+from fastrl.training.agent import Agent
 from fastrl.training.settings import presets_of
 from tests.algorithms.imitation import recorded, small
 from tests.arrays.support import run_page
@@ -68,5 +69,6 @@ def test_the_presets_are_valid():
 
 def test_the_page_runs(cli, monkeypatch):
     monkeypatch.setattr(fastrl.GAIL, "learn", lambda agent, *_, **__: agent)
+    monkeypatch.setattr(Agent, "learn", lambda agent, steps=1, learn=Agent.learn: learn(agent, steps))
     files.hgail_parameters("itr_100.npz")
     assert "with_code" in run_page("imitation.md")

@@ -305,7 +305,8 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("network", MISTAKES)
-def test_a_mistake_is_named_with_its_line(network):
+def test_a_mistake_is_named_with_its_line(network, monkeypatch):
+    monkeypatch.delenv("TF_USE_LEGACY_KERAS")  # So that tf.keras is the one that comes with TensorFlow.
     VARIABLE()
     with pytest.raises((TypeError, ValueError), match=f"(?s){MISTAKES[network]}") as caught:
         fastrl.Policy(VECTORS, ACTIONS, network=network)

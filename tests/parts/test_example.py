@@ -1,7 +1,6 @@
 """Munchausen DQN, and a continuous algorithm, from the public parts alone."""
 
 import dataclasses
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from tests.tasks.off_policy import Masked
 from tests.training.support import assert_same_run
 
 SMALL = {"hidden": (8,), "learning_starts": 64, "total_steps": 640}
-FLAGS = "--hidden 8 --learning-starts 64 --total-steps 128 --eval-episodes 0 --quiet"
+FLAGS = "--hidden 8 --learning-starts 64 --total-steps 128 --eval-episodes 0 --threads 1 --quiet"
 
 
 def test_it_is_short_and_uses_only_public_names():
@@ -88,7 +87,11 @@ def test_a_subclass_that_is_not_registered_does_not_pass_for_it(tmp_path, cli): 
 
 
 def test_the_commands_reach_it_only_by_a_typed_import(tmp_path, run_python):
-    shutil.copy(munchausen_dqn.__file__, tmp_path / "mine.py")
+    # With a version, the processes of the seeds find the step's program on disk and need no TensorFlow.
+    version = "MunchausenStep.cache_version = State.cache_version = '1'"
+    (tmp_path / "mine.py").write_text(
+        Path(munchausen_dqn.__file__).read_text().replace("if __name__", f"{version}\nif __name__")
+    )
     script = f"""
         import sys
         from fastrl.cli import main

@@ -41,6 +41,7 @@ def briefly(monkeypatch, tmp_path, plain_graphs):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Agent, "learn", learn_once)
+    monkeypatch.setattr("fastrl.cli.placement.core_count", lambda: 1)  # Other processes would train seeds in full.
 
 
 @pytest.mark.filterwarnings("ignore:.*oneDNN")
