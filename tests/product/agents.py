@@ -1,10 +1,15 @@
 """A tiny agent of every algorithm, with its schedules and its rarer kinds of state switched on."""
 
+import gymnasium
 import numpy as np
+from gymnasium import spaces
 
 import fastrl
 from fastrl.algorithms.catalog import ALGORITHMS
 from tests.tasks import games  # noqa: F401  It registers ids.
+from tests.toy_envs import Sampler
+
+gymnasium.register("Entries-v0", lambda: Sampler(spaces.Box(0, 1), spaces.MultiDiscrete([3, 2], start=[-1, 0])))
 
 SHARED = {"preset": False, "hidden": (4,), "num_envs": 2, "total_steps": 10**6, "checkpoint_seconds": 0}
 FALLING = {"learning_rate": "linear:1e-3,1e-4"}
@@ -42,13 +47,14 @@ RUNS = {
 }
 # Further ones, as ALGORITHM-VARIANT.
 MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_in": 0}
+OFFLINE = {"offline": True, "buffer_size": 40, "gradient_steps": 2, "batch_size": 8, **FALLING}
 VARIANTS = {
     "dqn-quantiles-memory": ("CartPole-v1", {**REPLAY, **MEMORY, "quantiles": 3, "n_step": 1}),
     "sac-discrete": ("CartPole-v1", REPLAY),
-    "td3-offline": (
-        "Pendulum-v1",
-        {"offline": True, "buffer_size": 40, "gradient_steps": 2, "batch_size": 8, **FALLING},
-    ),
+    "sac-memory": ("Pendulum-v1", {**REPLAY, **MEMORY}),
+    "dqn-entries": ("Entries-v0", REPLAY),
+    "td3-offline": ("Pendulum-v1", OFFLINE),
+    "td7-offline": ("Pendulum-v1", {**OFFLINE, "embedding_size": 3, "target_update_every": 3}),
     "dqn-hindsight": ("BitFlip-v0", {**REPLAY, "hindsight": "future"}),
 }
 
