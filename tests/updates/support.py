@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from fastrl.graphs import runner
+from fastrl.graphs.library import tf
 from fastrl.graphs.reference import TensorFlowScan
 from fastrl.networks.encoder import Encoder
 from fastrl.networks.spec import InputScaling, NetworkSpec
@@ -30,9 +31,20 @@ SEQUENCE_LENGTH = 4
 RUNNER = runner.Runner()
 
 
+class UnoptimizedScan(TensorFlowScan):
+    """In place of one that XLA compiles. Optimising the graph would take longer than a test runs it."""
+
+    def __call__(self, arguments):
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        try:
+            return super().__call__(arguments)
+        finally:
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
 @functools.cache
 def without_xla(signature, xla):
-    return TensorFlowScan(signature, False)
+    return (UnoptimizedScan if xla else TensorFlowScan)(signature, False)
 
 
 def run_eagerly(monkeypatch):
