@@ -117,7 +117,7 @@ class PQN(Agent[PQNSettings]):
         settings = run.settings
         self.collector = Collector(run)
         if not isinstance(action_space := run.envs.spaces[1], spaces.Discrete):
-            raise ValueError(f"PQN needs Discrete actions, got {action_space}; use PPO")
+            raise ValueError(f"PQN needs Discrete actions, got {action_space}; use PPO, or DQN for several choices")
         run.start(Policy(*run.envs.spaces, **run.architecture, layer_norm=settings.layer_norm, seed=settings.seed))
         self.rewards = Rewards(run)
         self.explorer = run.add(Explorer(run, self._exploration), "exploration")
