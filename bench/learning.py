@@ -43,6 +43,9 @@ class Row:
     random_episodes: int = 0  # of uniform Box actions, which join the demonstrations
     below: bool = False  # whether the method is a control, which must stay under the score
 
+    def shown(self, score):
+        return f"{score:.{3 if abs(self.score) < 1 else 1}f}"
+
     @property
     def paths(self):
         return {name: Path(os.environ.get("FASTRL_TEST_DATA", ""), file) for name, file in self.files.items()}
@@ -119,7 +122,7 @@ def print_row(row, results):
         f"{'below ' * row.below}{row.score:g}",
         f"{row.steps:,}",
         f"{max(result.steps for result in results):,}",
-        ", ".join(f"{result.score:.1f}" for result in results),
+        ", ".join(row.shown(result.score) for result in results),
         f"{reached} of {row.seeds}" + ("" if met else ", **missed**"),
     ]
     print("|", " | ".join(cells), "|", flush=True)
@@ -157,7 +160,8 @@ def main():
         row = runnable[number]
         results = by_row[number]
         results[seed] = result
-        print(f"{row.algorithm}:{row.env} seed {seed}: {result.score:.1f} in {result.seconds:.0f} s", file=sys.stderr)
+        score = row.shown(result.score)
+        print(f"{row.algorithm}:{row.env} seed {seed}: {score} in {result.seconds:.0f} s", file=sys.stderr)
         if len(results) == row.seeds:
             missed += not print_row(row, [results[each] for each in sorted(results)])
     sys.exit(1 if missed else 0)

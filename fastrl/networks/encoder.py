@@ -51,6 +51,15 @@ def check_convolutions(name: str, value: str | Iterable[Iterable[int | str]]) ->
     return tuple(_checked_layer(name, *layer) for layer in layers)
 
 
+def smallest_side(convolutions: Convolutions) -> int:
+    """The least height and width of an image that they fit."""
+    side = 1
+    for _, size, stride, *padding in reversed(convolutions):
+        zeros = padding[0] if padding else 0
+        side = (side - 1) * stride + 1 if isinstance(zeros, str) else max((side - 1) * stride + size - 2 * zeros, 1)
+    return side
+
+
 def _margins(length: int, size: int, stride: int, padding: int | str = 0) -> tuple[int, int]:
     """The zeros before and after an axis. Those for "same" are TensorFlow's: an odd one goes after."""
     if isinstance(padding, int):

@@ -13,7 +13,7 @@ from fastrl.networks.own import NetworkFunction, check_network, joint_layers, to
 from fastrl.networks.spec import ACTIVATIONS, CELLS, NetworkSpec, check_hidden
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
-from fastrl.policies.images import Frames, Image, asks_for_images, images_of
+from fastrl.policies.images import Frames, Image, images_of, side_asked_for
 from fastrl.policies.inputs import parts_of
 from fastrl.policies.readings import ChannelAxis, ImageChoices, ImageScale, Reading, readings_for
 
@@ -65,8 +65,8 @@ class Body:
 
     def images_in(self, space: Space) -> tuple[Image, ...]:
         choices = ImageChoices.checked(self.image_keys, self.channel_axis, self.image_scale)
-        is_asked = asks_for_images(self.convolutions, self.image_size, self.frame_stack, self.join_after)
-        readings = readings_for(space, choices, is_asked, self.network is not None, None if choices else self.images)
+        side = side_asked_for(self.convolutions, self.image_size, self.frame_stack, self.join_after)
+        readings = readings_for(space, choices, side, self.network is not None, None if choices else self.images)
         return images_of(space, readings, self.image_size, self.frame_stack)
 
     def _encoder(self, images: Sequence[Image]) -> Encoder | None:

@@ -3,12 +3,14 @@
 import math
 import reprlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl._base import checks
 from fastrl.envs.spaces import Leaf, ObservationCodec
+from fastrl.networks.encoder import check_convolutions, smallest_side
 from fastrl.policies.readings import WHITE, Reading, as_planes, planes_shape
 
 
@@ -70,11 +72,13 @@ class Image:
         return pixels.reshape(len(pixels), *self.size, self.count, self.frames, self._colours)[:, :, :, 1:]
 
 
-def asks_for_images(convolutions: object, image_size: object, frame_stack: object, join_after: object) -> bool:
-    """Whether any of a policy's arguments is one that needs them."""
+def side_asked_for(convolutions: Any, image_size: object, frame_stack: object, join_after: object) -> int | None:
+    """The least height and width of an image under those arguments of a policy. None if they ask for no images."""
     stacks = checks.integer("frame_stack", frame_stack, 1) > 1
     joins = checks.integer("join_after", join_after) > 0
-    return convolutions is not None or image_size is not None or stacks or joins
+    if convolutions is not None and image_size is None:
+        return smallest_side(check_convolutions("convolutions", convolutions))
+    return 1 if image_size is not None or stacks or joins else None
 
 
 def images_of(space: Space, readings: Sequence[Reading], size: object, count: object) -> tuple[Image, ...]:

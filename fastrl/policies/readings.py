@@ -125,13 +125,14 @@ def _size_of(leaf: Leaf) -> tuple[int, ...]:
     return planes_shape(leaf.shape, _guessed_first(leaf.shape))[2:]
 
 
-def _images_among(leaves: Sequence[Leaf]) -> list[Leaf]:
-    """Those of the surest kind that there is, and any others of the same height and width."""
+def _images_among(leaves: Sequence[Leaf], side: int | None) -> list[Leaf]:
+    """Those of the surest kind that there is, and others that have their size, or channels and at least that side."""
     candidates = _candidates(leaves)
     of_bytes = [leaf for leaf in candidates if leaf.space.dtype == np.uint8]
     surest = of_bytes or [leaf for leaf in candidates if len(leaf.shape) > 2] or candidates
     sizes = {_size_of(leaf) for leaf in surest}
-    return [leaf for leaf in candidates if _size_of(leaf) in sizes]
+    fitting = [leaf for leaf in candidates if side and len(leaf.shape) > 2 and min(_size_of(leaf)) >= side]
+    return [leaf for leaf in candidates if _size_of(leaf) in sizes or leaf in fitting]
 
 
 def _scales_of(leaf: Leaf, channels_first: bool, scale: float | str) -> tuple[float, ...]:
@@ -185,19 +186,19 @@ class ImageChoices:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def _chosen(self, leaves: list[Leaf], own: int) -> list[Leaf]:
+    def _chosen(self, leaves: list[Leaf], side: int | None, own: int) -> list[Leaf]:
         if self.keys is None:
-            return [*_images_among(leaves[:own]), *_images_among(leaves[own:])]
+            return [*_images_among(leaves[:own], side), *_images_among(leaves[own:], side)]
         named = {name_of(leaf): leaf for leaf in leaves}
         chosen = [named[checks.choice("part in image_keys", key, named)] for key in self.keys]
         if wrong := [leaf for leaf in chosen if not _can_be_image(leaf)]:
             raise ValueError(f"image_keys names {name_of(wrong[0])!r}, a {wrong[0].space}, but an image is {AN_IMAGE}")
         return chosen
 
-    def readings(self, space: Space, own: int, settled: int = 0) -> tuple[Reading, ...]:
+    def readings(self, space: Space, side: int | None, own: int, settled: int = 0) -> tuple[Reading, ...]:
         """In the order of the parts, of which a policy sees the first `own`. The first `settled` are left out."""
         leaves = ObservationCodec(space).leaves
-        chosen = self._chosen(leaves, own)
+        chosen = self._chosen(leaves, side, own)
         if not any(leaf in chosen for leaf in leaves[:own]):
             raise ValueError(
                 "convolutions and the other settings for images need the policy to see at least one image"
@@ -215,8 +216,11 @@ class ImageChoices:
             readings.append(Reading(part, first, _scales_of(leaf, first, scale)))
         for leaf in () if self.keys else _candidates(leaves[settled:]):
             if len(leaf.shape) > 2 and leaf not in chosen:
-                message = f"{leaf.name} is not read as an image, since its size is not theirs; image_keys can choose it"
-                warnings.warn(message, stacklevel=2)
+                reason = "the convolutions do not fit it" if side else "its size is not that of the images"
+                warnings.warn(
+                    f"{leaf.name} is read as a vector, since {reason}; image_keys says which parts are images",
+                    stacklevel=2,
+                )
         return tuple(sorted(readings))
 
 
@@ -239,23 +243,23 @@ def _checked_readings(leaves: Sequence[Leaf], stored: Sequence[Sequence[Any]]) -
 def readings_for(
     space: Space,
     choices: ImageChoices,
-    is_asked: bool,
+    side: int | None,
     has_network: bool,
     known: Sequence[Sequence[Any]] | None,
     own: int | None = None,
 ) -> tuple[Reading, ...]:
     """Those of a policy that sees the first `own` parts, and then any of a critic that sees more.
 
-    Those that are `known` from a trained policy stay. Otherwise there are none unless some setting `is_asked` for them
-    or is among the `choices`, or the policy has a network of the user's own.
+    Those that are `known` from a trained policy stay. Otherwise there are none unless a setting is among the `choices`
+    or asks for images of at least some `side`, or the policy has a network of the user's own.
     """
     leaves = ObservationCodec(space).leaves
     seen = leaves[:own]
     if known:
-        further = choices.readings(space, len(seen), settled=len(seen)) if len(seen) < len(leaves) else ()
+        further = choices.readings(space, side, len(seen), settled=len(seen)) if len(seen) < len(leaves) else ()
         return *_checked_readings(seen, known), *further
-    if is_asked or choices or (has_network and known is None and _has_plain_image(seen)):
-        return choices.readings(space, len(seen))
+    if side or choices or (has_network and known is None and _has_plain_image(seen)):
+        return choices.readings(space, side, len(seen))
     return ()
 
 

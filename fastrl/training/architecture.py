@@ -7,7 +7,7 @@ from gymnasium import Space, spaces
 from fastrl._base.treefile import Tree
 from fastrl.envs.spaces import ObservationCodec, layout, only_parts
 from fastrl.networks.torso import Torso
-from fastrl.policies.images import Image, asks_for_images, images_of
+from fastrl.policies.images import Image, images_of, side_asked_for
 from fastrl.policies.policy import Policy, actor_of, architecture_of
 from fastrl.policies.readings import ImageChoices, readings_for
 from fastrl.training.fields import group_of
@@ -41,9 +41,9 @@ def images_in(settings: RunSettings, space: Space, stored: Policy | None, initia
     trained = stored or (None if choices else initial)
     if trained and layout(trained.observation_space) == layout(own):
         known = architecture_of(trained)["images"]
-    is_asked = asks_for_images(given.convolutions, given.image_size, given.frame_stack, given.join_after)
+    side = side_asked_for(given.convolutions, given.image_size, given.frame_stack, given.join_after)
     has_network = bool(group_of(settings, NetworkSettings).network)
-    readings = readings_for(space, choices, is_asked, has_network, known, len(ObservationCodec(own).leaves))
+    readings = readings_for(space, choices, side, has_network, known, len(ObservationCodec(own).leaves))
     return images_of(space, readings, given.image_size, given.frame_stack)
 
 

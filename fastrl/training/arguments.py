@@ -11,7 +11,7 @@ from fastrl._base import checks
 from fastrl._base.treefile import Tree
 from fastrl.envs.registry import is_minigrid
 from fastrl.envs.source import EnvSource
-from fastrl.policies.images import asks_for_images
+from fastrl.policies.images import side_asked_for
 from fastrl.training.fields import Change, declared
 from fastrl.training.settings import RunSettings, presets_of
 
@@ -108,7 +108,7 @@ def _sees_images(given: Tree) -> bool:
         given.get("join_after", 0),
     )
     choosing = (given.get(name) is not None for name in ("network", "image_keys", "channel_axis"))
-    return asks_for_images(*shaping) or any(choosing)
+    return side_asked_for(*shaping) is not None or any(choosing)
 
 
 def with_suitable_network(settings_class: type[RunSettings], usual: Tree, given: Tree, source: EnvSource) -> Tree:

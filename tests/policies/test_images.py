@@ -151,8 +151,16 @@ def test_which_parts_are_images():
     assert shapes_of(plain(space)) == ((8, 8, 1), (8, 8, 3), (6, 6, 3))
     assert shapes_of(plain(space, image_keys=["rear", "joints"])) == ((4, 7, 1), (6, 6, 3))
     assert shapes_of(plain(spaces.Dict(action_mask=mask, grid=box(5, 5, **floats)))) == ((5, 5, 1),)
-    with pytest.warns(UserWarning, match=r"observation\[1\] is not read as an image.*image_keys"):
-        assert shapes_of(plain(spaces.Tuple([box(8, 8), box(5, 5, 2, **floats)]))) == ((8, 8, 1),)
+
+
+@pytest.mark.parametrize("layers", ["2:3:1,2:3:1", "2:3:2,2:2:1", "2:3:2:same,2:3:1", "2:7:1:1"])
+def test_a_board_beside_a_camera_is_an_image_if_the_convolutions_fit_it(layers):
+    def beside_camera(side):
+        return plain(spaces.Tuple([box(8, 8), spaces.MultiBinary((side, side, 2))]), convolutions=layers)
+
+    assert shapes_of(beside_camera(5)) == ((8, 8, 1), (5, 5, 2))
+    with pytest.warns(UserWarning, match=r"observation\[1\] is read as a vector.*image_keys"):
+        assert shapes_of(beside_camera(4)) == ((8, 8, 1),)
 
 
 def test_settings_for_each_image_follow_the_order_of_their_keys():
@@ -193,7 +201,7 @@ def test_bad_settings_are_refused(arguments, message):
 def test_a_file_holds_the_readings_and_damaged_ones_are_refused(tmp_path):
     space = spaces.Dict(a=box(8, 8, 20, high=1), b=spaces.Discrete(2), c=box(2, 5, 5, low=-3, high=3, dtype=np.int8))
     with pytest.warns(UserWarning, match="channel_axis"):
-        policy = plain(space, convolutions="2:3:2:same", frame_stack=2, image_keys=["a", "c"])
+        policy = plain(space, convolutions="2:3:2:same", frame_stack=2)
     path = tmp_path / "policy.h5"
     policy.save(path)
     episode = [space.sample() for _ in range(2)]
@@ -211,10 +219,12 @@ def test_a_file_holds_the_readings_and_damaged_ones_are_refused(tmp_path):
 
 
 def test_text_is_left_out_with_a_warning():
-    space = spaces.Dict(view=spaces.Dict(label=spaces.Text(3), at=box(1)), words=spaces.Dict(a=spaces.Text(3)))
+    space = spaces.Dict(
+        view=spaces.Dict(label=spaces.Text(3), at=spaces.Discrete(2)), words=spaces.Dict(a=spaces.Text(3))
+    )
     with pytest.warns(UserWarning, match=r"leaves out observation\['words'\] and observation\['view'\]\['label'\]"):
         policy = fastrl.Policy(space, MOVES)
-    assert policy.observation_space == spaces.Dict(view=spaces.Dict(at=box(1)))
+    assert policy.observation_space == spaces.Dict(view=spaces.Dict(at=spaces.Discrete(2)))
     assert policy.act(space.sample()) in MOVES
     with pytest.raises(TypeError, match="observations must be"):
         fastrl.Policy(space["words"], MOVES)

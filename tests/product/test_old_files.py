@@ -45,6 +45,8 @@ POLICIES = {
     "image": (SEEN, spaces.Box(0, 1, (1,)), {"convolutions": "2:2:2", "image_size": (4, 4), "frame_stack": 2}),
     "bins": (spaces.Box(-1, 1, (2,)), spaces.Box(-1, 3, (2,)), {"action_head": "uniform:5", "value_head": True}),
 }
+BOARDS = spaces.Dict(frames=spaces.Box(0, 255, (2, 3, 5, 5), np.uint8), planes=spaces.Box(-2, 2, (4, 4, 2)))
+LATER_POLICIES = {"boards": (BOARDS, spaces.Box(-9, 9, (1,)), {"convolutions": "2:3:2:same,2:2:1:1", "frame_stack": 2})}
 # A user's network is stored as a chain of layers or as a program, whose operations are thereby part of the format.
 OWN_NETWORKS = {
     "chain": (spaces.Box(-1, 1, (5,)), own.mixed_chain),
@@ -75,8 +77,8 @@ def actions_of(policy):
 
 def write(name, path):
     facts = {}
-    if name in POLICIES:
-        observations, actions, options = POLICIES[name]
+    if name in POLICIES | LATER_POLICIES:
+        observations, actions, options = (POLICIES | LATER_POLICIES)[name]
         policy = fastrl.Policy(observations, actions, hidden=(3,), recurrent_size=3, **options)
         policy.with_weights(np.random.default_rng(0).normal(0, 0.7, len(policy.weights))).save(path)
     elif name in OWN_NETWORKS:
@@ -122,8 +124,8 @@ def test_kinds_of_state_that_format_2_added(name, version):
 
 
 @pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", OWN_NETWORKS)
-def test_a_stored_network_of_a_users_acts_as_it_did(name, version):
+@pytest.mark.parametrize("name", [*LATER_POLICIES, *OWN_NETWORKS])
+def test_kinds_of_policy_that_format_2_added_act_as_they_did(name, version):
     path = FOLDER / f"{name}-format{version}.h5"
     facts = json.loads(path.with_suffix(".json").read_text())
     np.testing.assert_allclose(actions_of(fastrl.load_policy(path)), facts["actions"], atol=1e-4)
@@ -138,6 +140,6 @@ def test_every_algorithm_has_a_file():
 
 
 if __name__ == "__main__":
-    for each in (*AGENTS, *LATER_AGENTS, *POLICIES, *OWN_NETWORKS, "best"):
+    for each in (*AGENTS, *LATER_AGENTS, *POLICIES, *LATER_POLICIES, *OWN_NETWORKS, "best"):
         if not (file := FOLDER / f"{each}-format{FORMAT_VERSION}.h5").exists():
             write(each, file)
