@@ -36,9 +36,7 @@ def main():
         started = time.process_time()
         agent = fastrl.SelfPlay(game, seed=seed, threads=1).learn(options.steps)
         seconds = time.process_time() - started
-        # The compiled game has other names for its players.
-        policy = agent.policy_for(agent.policy.agents[0])
-        seats = fastrl.evaluate(policy, GAME, opponent="random", episodes=2 * GAMES_PER_SEAT, seed=seed).by_seat
+        seats = fastrl.evaluate(agent.policy, GAME, opponent="random", episodes=2 * GAMES_PER_SEAT, seed=seed).by_seat
         reached += all(result.loss_rate < MOST_LOST for result in seats.values())
         records = " | ".join(result.record for result in seats.values())
         print(f"| {seed} | {agent.steps:,} | {records} | {seconds:.0f} |", flush=True)

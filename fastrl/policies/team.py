@@ -193,6 +193,13 @@ def team_of(agents: Sequence[AgentName], shared: Sequence[SharedPolicy], turn_ba
     return team
 
 
+def policy_in_seat(policy: Policy, agent: AgentName) -> Policy:
+    """What plays that agent. Self-play's one policy also suits a game that has other names for its players."""
+    if not isinstance(policy, TeamPolicy):
+        return plain_policy(policy)
+    return policy._only() if policy.turn_based and agent not in policy.agents else policy.policy_for(agent)
+
+
 def shared_policies(team: TeamPolicy) -> tuple[SharedPolicy, ...]:
     return team._shared
 

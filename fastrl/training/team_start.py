@@ -13,7 +13,7 @@ from fastrl.envs.games.agents import AgentName, concerning
 from fastrl.envs.spaces import layout
 from fastrl.networks.own import joint_layers
 from fastrl.policies.policy import Policy, actor_of
-from fastrl.policies.team import SharedPolicy, TeamPolicy, joining_layer, shared_policies
+from fastrl.policies.team import SharedPolicy, TeamPolicy, joining_layer, policy_in_seat, shared_policies
 from fastrl.training import architecture, warm_start
 from fastrl.training.run import Run
 from fastrl.training.sampling import sampling_policy
@@ -72,8 +72,8 @@ def new_shared_policy(
 def _taking_over(initial: Policy, fresh: SharedPolicy) -> SharedPolicy:
     biases = np.zeros_like(fresh.biases)
     if isinstance(initial, TeamPolicy):
-        first = initial.policy_for(fresh.agents[0])
-        if any(initial.policy_for(agent) is not first for agent in fresh.agents):
+        first = policy_in_seat(initial, fresh.agents[0])
+        if any(policy_in_seat(initial, agent) is not first for agent in fresh.agents):
             source = next(each for each in shared_policies(initial) if fresh.agents[0] in each.agents)
             if not (len(biases) and set(fresh.agents) <= set(source.agents)):
                 raise ValueError(

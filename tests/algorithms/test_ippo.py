@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 
@@ -10,7 +11,7 @@ import fastrl
 from fastrl._base.treefile import read_tree, write_tree
 from fastrl.rollouts.records import trace_batch
 from fastrl.training.teams import actors_of
-from tests.tasks.games import PAIR, Roles, Script, Shifts, Solo
+from tests.tasks.games import PAIR, Parallel, Roles, Script, Shifts, Solo
 
 SMALL = {"hidden": (8,), "num_envs": 4, "rollout_steps": 16, "batch_size": 64, "learning_rate": 0.01, "threads": 1}
 SEEN = np.array([1, 0.5], np.float32)
@@ -227,6 +228,15 @@ def test_a_checkpoint_holds_the_most_networks_that_are_allowed(tmp_path):
     assert fastrl.load(tmp_path / "a.h5", env=crowd).policy.agents == tuple(range(64))
     with pytest.raises(ValueError, match="65 networks"):
         fastrl.IPPO(altered(possible_agents=list(range(65))), sharing="none")
+
+
+@pytest.mark.parametrize("missing", [{}, {"state": np.zeros(3)}, {"state": lambda self: None}])
+def test_a_state_can_be_missing_in_several_ways(missing):
+    own = {
+        name: value for name, value in (vars(Parallel) | vars(Roles)).items() if name not in ("metadata", "__dict__")
+    }
+    bare = type("Bare", (pettingzoo.ParallelEnv,), own | missing)
+    assert fastrl.MAPPO(bare).run.envs.view_size == 2 + 2 + 2
 
 
 def test_workers_change_nothing():

@@ -135,7 +135,7 @@ def test_random_tic_tac_toe_has_its_known_odds(game):
 
 
 def test_the_examples_agree_with_pettingzoo_and_let_a_person_play(game, tmp_path, monkeypatch, capsys):
-    policy = fastrl.SelfPlay(game).policy_for("player_0")
+    policy = fastrl.SelfPlay(game).policy
     ours, theirs = (
         fastrl.evaluate(policy, each, episodes=60, deterministic=False) for each in (game, "classic/tictactoe-v3")
     )

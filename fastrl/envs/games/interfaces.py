@@ -71,10 +71,17 @@ class Game(abc.ABC):
     def state_space(self) -> Space | None:
         """None if the environment has no `state()`. Asking begins a game."""
         self.reset(0)
+        layers = self.env, getattr(self.env, "unwrapped", self.env)
+        if not all(callable(getattr(layer, "state", None)) for layer in layers):  # It may be the name of a variable.
+            return None
         try:
-            state = self.env.state() if hasattr(self.env, "state") else None
+            state = self.env.state()
         except NotImplementedError:
             return None
+        except AttributeError as error:
+            if error.name == "metadata":  # PettingZoo's own state() looks there for the words of its refusal.
+                return None
+            raise
         if state is None:
             return None
         declared = getattr(self.env, "state_space", None)

@@ -15,7 +15,7 @@ from fastrl.envs.masks import MaskCodec
 from fastrl.envs.spaces import Action, ActionCodec, Observation, boxes_of, is_bounded, only_parts, ordered_like
 from fastrl.envs.text_parts import without_text
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
-from fastrl.policies.team import TeamPolicy, plain_policy
+from fastrl.policies.team import policy_in_seat
 from fastrl.rollouts.games.seats import Seat
 from fastrl.storage.checkpoints import load_policy
 
@@ -40,7 +40,7 @@ class Player(Protocol):
 
 class PolicyPlayer:
     def __init__(self, policy: Policy, agent: AgentName, spaces: tuple[Space, Space], explores: bool) -> None:
-        own = policy.policy_for(agent) if isinstance(policy, TeamPolicy) else plain_policy(policy)
+        own = policy_in_seat(policy, agent)
         seen = without_text(only_parts(spaces[0], architecture_of(own)["keys"], "the policy's keys"))
         self.observation_space = ordered_like(seen, own.observation_space)
         check_fits(own, self.observation_space, spaces[1])
