@@ -115,10 +115,10 @@ def _guessed_first(shape: tuple[int, ...]) -> bool:
 
 
 def _is_beyond_doubt(shape: tuple[int, ...]) -> bool:
-    _, channels, height, width = planes_shape(shape, _guessed_first(shape))
+    frames, channels, height, width = planes_shape(shape, _guessed_first(shape))
     side = min(height, width)
     is_few = channels <= _MOST_COLOURS or 2 * channels <= side
-    return len(shape) == 2 or (channels < side and (height == width or is_few))
+    return len(shape) == 2 or (channels < side and frames <= 2 * side and (height == width or is_few))
 
 
 def _size_of(leaf: Leaf) -> tuple[int, ...]:
@@ -167,6 +167,12 @@ def _warn_of_doubt(leaf: Leaf, channels_first: bool) -> None:
     )
 
 
+def _warn_of_vectors(passed_over: Sequence[Leaf], side: int | None) -> None:
+    reason = "the convolutions do not fit it" if side else "its size is not that of the images"
+    for name in (leaf.name for leaf in passed_over if len(leaf.shape) > 2):
+        warnings.warn(f"{name} is read as a vector, since {reason}; image_keys says which are images", stacklevel=2)
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageChoices:
     """The settings that decide on the readings. None leaves a choice to the spaces."""
@@ -206,21 +212,18 @@ class ImageChoices:
             )
         axes = _for_each("channel_axis", self.channel_axis, chosen)
         scales = _for_each("image_scale", self.scale or "bounds", chosen)
+        if self.channel_axis and not settled and all(len(leaf.shape) == 2 for leaf in chosen):
+            warnings.warn("channel_axis does nothing without an image of three or four axes", stacklevel=2)
         readings = []
         for leaf, axis, scale in zip(chosen, axes, scales, strict=True):
             if (part := leaves.index(leaf)) < settled:
                 continue
-            first = len(leaf.shape) > 2 and axis == "first" if axis else _guessed_first(leaf.shape)
+            first = len(leaf.shape) > 2 and (axis == "first" if axis else _guessed_first(leaf.shape))
             if not axis and not _is_beyond_doubt(leaf.shape):
                 _warn_of_doubt(leaf, first)
             readings.append(Reading(part, first, _scales_of(leaf, first, scale)))
-        for leaf in () if self.keys else _candidates(leaves[settled:]):
-            if len(leaf.shape) > 2 and leaf not in chosen:
-                reason = "the convolutions do not fit it" if side else "its size is not that of the images"
-                warnings.warn(
-                    f"{leaf.name} is read as a vector, since {reason}; image_keys says which parts are images",
-                    stacklevel=2,
-                )
+        if self.keys is None:
+            _warn_of_vectors([leaf for leaf in _candidates(leaves[settled:]) if leaf not in chosen], side)
         return tuple(sorted(readings))
 
 

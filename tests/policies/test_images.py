@@ -104,6 +104,13 @@ def test_channels_without_bounds_pool_their_pixels_statistics():
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(policy)).observation_std, policy.observation_std)
 
 
+def test_frames_at_the_wrong_end_and_an_idle_axis_are_reported():
+    with pytest.warns(UserWarning, match="read as 84 frames of 3 channels of 84x4"):
+        plain(box(84, 84, 4, 3))
+    with pytest.warns(UserWarning, match="channel_axis does nothing"):
+        plain(box(8, 8), channel_axis="first")
+
+
 @given(
     shapes=st.lists(st.lists(st.integers(1, 4), min_size=2, max_size=4), min_size=1, max_size=3),
     axis=st.sampled_from(["first", "last"]),
@@ -130,6 +137,7 @@ def test_images_are_moved_resized_and_stacked_as_numpy_does_it(shapes, axis, dty
         expected.append(np.concatenate(np.concatenate(pixels[-count:]), axis=-1).ravel() / 5)
     space = spaces.Dict({**parts, "between": spaces.Discrete(2)})
     size = (2, 3) if halved else None
+    axis = axis if max(map(len, shapes)) > 2 else None
     policy = plain(space, image_keys=list(parts), channel_axis=axis, frame_stack=count, image_size=size)
     expected.append(np.eye(2)[episode[-1]["between"]])
     np.testing.assert_allclose(seen_by(policy, *episode), np.concatenate(expected), atol=1e-6)
