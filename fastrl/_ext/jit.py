@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import filelock
 import numba
 import numpy as np
 from numba.core.base import BaseContext
@@ -30,6 +31,8 @@ log = logging.getLogger("fastrl.kernels")
 
 # Kernels never allocate, so they can do without Numba's atomic reference counts.
 _OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "_nrt": False}
+# How long a process waits for another one to compile a kernel, before it compiles that itself.
+_PATIENCE_SECONDS = 120
 
 
 @contextlib.contextmanager
@@ -46,7 +49,7 @@ def jit_enabled() -> Iterator[None]:
 
 class _Kernel(CPUDispatcher):
     def compile(self, signature: Signature) -> object:
-        with jit_enabled():
+        with jit_enabled(), _turn_at(self._cache, signature):
             return super().compile(signature)
 
 
@@ -82,7 +85,7 @@ def callback(function: Callable[..., object], signature: Signature, cache_as: Ca
     compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     if cache_as:
         compiled._cache = _disk_cache(cache_as, function)
-    with jit_enabled():
+    with jit_enabled(), _turn_at(compiled._cache, signature):
         compiled.compile()
     return compiled
 
@@ -117,6 +120,10 @@ class _SourceCache(FunctionCache):
         constants = digest_of_constants(self._function)
         return str(signature), codegen.magic_tuple(), self._digests, constants, numba.config.BOUNDSCHECK
 
+    def lock_for(self, signature: Signature) -> filelock.BaseFileLock:
+        digest = hashlib.sha256(f"{signature} {self._digests}".encode()).hexdigest()[:16]
+        return filelock.FileLock(Path(self.cache_path, f"{self._impl.filename_base}.{digest}.lock"))
+
     def load_overload(self, signature: Signature, target_context: BaseContext) -> CompileResult | None:
         try:
             # Numba would first import its whole compiler, and SciPy with it. Machine code needs only the runtime.
@@ -133,6 +140,16 @@ class _SourceCache(FunctionCache):
     def save_overload(self, signature: Signature, data: CompileResult) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(signature, data)
+
+
+@contextlib.contextmanager
+def _turn_at(cache: FunctionCache | NullCache, signature: Signature) -> Iterator[None]:
+    """Of processes that need one kernel at once, the first compiles it and the others then load it."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(cache, _SourceCache):
+            with contextlib.suppress(OSError, NotImplementedError):  # A time-out, or a file system without locks.
+                stack.enter_context(cache.lock_for(signature).acquire(_PATIENCE_SECONDS))
+        yield
 
 
 def _disk_cache(owner: Callable[..., object], function: Callable[..., object]) -> FunctionCache | NullCache:

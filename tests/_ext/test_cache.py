@@ -48,6 +48,24 @@ def test_the_cache_is_used_until_it_is_mixed_up_damaged_or_stale(kernels, run_py
     assert run_python(PROBE) == "30 15.0 0"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_of_processes_that_need_a_kernel_at_once_only_one_compiles_it(kernels, run_python):
+    script = """
+        import multiprocessing
+        from fastrl._ext.caller import scale
+
+        def probe():
+            barrier.wait()
+            print(scale(1), sum(scale.stats.cache_hits.values()))
+
+        forking = multiprocessing.get_context("fork")
+        barrier = forking.Barrier(2)
+        for _ in range(2):
+            forking.Process(target=probe).start()
+    """
+    assert sorted(run_python(script).splitlines()) == ["2 0", "2 1"]
+
+
 def test_a_patched_global_is_used_and_stays_out_of_other_processes(kernels, run_python):
     (kernels / "callee.py").write_text(CALLEE.format("FACTOR") + "FACTOR = 2")
     patch = "from fastrl._ext import callee, caller; callee.FACTOR = 30; "
