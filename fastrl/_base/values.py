@@ -86,6 +86,12 @@ def is_false(value: object) -> bool:
     return array is not None and array.dtype == bool and array.size == 1 and not array.item()
 
 
+def shown_return(value: float) -> str:
+    """With one decimal, or three where that would hide most of a small return."""
+    is_small = abs(value) < 1 and round(value, 1) != round(value, 3)
+    return f"{value:.{3 if is_small else 1}f}"
+
+
 def percent(rate: float) -> str:
     """With the digits that it takes to tell a rate from 0% and 100%."""
     digits = next((digits for digits in range(6) if 0 < round(100 * rate, digits) < 100), 0)

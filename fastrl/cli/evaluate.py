@@ -9,7 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
-from fastrl._base.values import percent
+from fastrl._base.values import percent, shown_return
 from fastrl.cli.options import deterministic_option, env_option, env_options, max_episode_steps_option
 from fastrl.cli.paths import EXISTING_PATH
 from fastrl.cli.saved_policies import CHOICES, code_option, opponent_option, saved_policies, seeds_in, task_option
@@ -47,7 +47,10 @@ def _agents_as_text(result: Evaluation) -> list[str]:
         seats = [f"as {agent}: {own.record}" for agent, own in result.by_seat.items()]
         return [f"against {result.opponent}: {result.record}, {result.rating:+.0f} Elo", *seats]
     means = result.agent_means if isinstance(result, TeamEvaluation) else {}
-    return [f"{agent}: {'took no part' if math.isnan(mean) else f'return {mean:.1f}'}" for agent, mean in means.items()]
+    return [
+        f"{agent}: {'took no part' if math.isnan(mean) else f'return {shown_return(mean)}'}"
+        for agent, mean in means.items()
+    ]
 
 
 def _agents_as_json(result: Evaluation) -> dict[str, object]:
@@ -65,7 +68,8 @@ def _agents_as_json(result: Evaluation) -> dict[str, object]:
 def echo_scores(scores: Scores, prefix: str = "") -> None:
     for task, result in scores.items():
         click.echo(
-            f"{prefix}{'' if task is None else f'task {task}: '}return {result.mean:.1f} +- {result.std:.1f}"
+            f"{prefix}{'' if task is None else f'task {task}: '}"
+            f"return {shown_return(result.mean)} +- {shown_return(result.std)}"
             f"{_success(result.success_rate)}, length {result.lengths.mean():.1f},"
             f" over {len(result.returns)} episodes ({result.engine} engine)"
         )
@@ -79,8 +83,8 @@ def _spread(means: Sequence[float]) -> float:
 
 def across_seeds(means: Sequence[float], success_rates: Sequence[float | None]) -> str:
     return (
-        f"across {len(means)} seeds: return {np.mean(means):.1f} +- {_spread(means):.1f},"
-        f" from {min(means):.1f} to {max(means):.1f}{_success(_mean_rate(success_rates))}"
+        f"across {len(means)} seeds: return {shown_return(np.mean(means))} +- {shown_return(_spread(means))},"
+        f" from {shown_return(min(means))} to {shown_return(max(means))}{_success(_mean_rate(success_rates))}"
     )
 
 

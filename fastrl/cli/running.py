@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
+from fastrl._base.values import shown_return
 from fastrl._ext import jit
 from fastrl.cli.evaluate import echo_scores, mean_of, scores_of, success_rate_of
 from fastrl.cli.imports import typed_modules
@@ -64,9 +65,8 @@ def learn_and_score(agent: AnyAgent, out: Path, quiet: bool, episodes: int | Non
         agent.learn(out=out, progress=not quiet)
     click.echo(f"saved {shown(out / CHECKPOINT_NAME)} after {agent.steps:,} steps")
     if best := agent.run.best:
-        click.echo(
-            f"saved {shown(out / BEST_NAME)}, which scored {best['eval_return']:.1f} after {best['steps']:,} steps"
-        )
+        score = shown_return(best["eval_return"])
+        click.echo(f"saved {shown(out / BEST_NAME)}, which scored {score} after {best['steps']:,} steps")
     if not (episodes := agent.settings.eval_episodes if episodes is None else episodes):
         return Outcome()
     limit = episode_limit(agent.settings, agent.run.source)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fastrl._base import checks
 from fastrl._base.extras import how_to_install
+from fastrl._base.values import shown_return
 from fastrl.cli.options import Arguments, deterministic_option, env_kwargs_option, env_option, max_episode_steps_option
 from fastrl.cli.paths import ANY_PATH, EXISTING_PATH, shown
 from fastrl.cli.saved_policies import code_option, opponent_option, saved_policy, task_option
@@ -56,7 +57,7 @@ def _drawing(policy: Policy, env_id: str, env_kwargs: Options) -> Iterator[Any]:
 
 def _film_episode(policy: Policy, env: gymnasium.Env, stride: int, show: Show, **options: Any) -> str:
     episode = rollout(policy, Thinned(env, stride), render=show, **options)
-    return f"return {episode.rewards.sum(dtype=float):.1f} in {len(episode)} steps"
+    return f"return {shown_return(episode.rewards.sum(dtype=float))} in {len(episode)} steps"
 
 
 def _film_game(policy: Policy, env: Any, stride: int, show: Show, **options: Any) -> str:
@@ -68,7 +69,7 @@ def _film_game(policy: Policy, env: Any, stride: int, show: Show, **options: Any
 
     result = evaluate_games(policy, GameSource(env), Contest(1, first_seat=options["seed"], **options), watch=watch)
     seat = f" as {result.seats[0]}" if isinstance(result, MatchEvaluation) else ""
-    return f"return {result.mean:.1f}{seat} in {result.lengths[0]} steps"
+    return f"return {shown_return(result.mean)}{seat} in {result.lengths[0]} steps"
 
 
 def _film(policy: Policy, env: Any, out: Path, seeds: range, fps: float | None, **options: Any) -> None:

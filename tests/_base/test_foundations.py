@@ -6,6 +6,7 @@ import pytest
 
 import fastrl
 from fastrl._base.threads import run_on_threads
+from fastrl._base.values import shown_return
 from tests.training.support import small_es
 
 
@@ -67,3 +68,8 @@ def test_learning_works_off_the_main_thread():
     agents = [small_es(), small_es()]
     run_on_threads(lambda index: agents[index].learn(2000), 2)
     assert agents[0].policy.weights.tobytes() == agents[1].policy.weights.tobytes()
+
+
+@pytest.mark.parametrize(("value", "shown"), [(0.9641, "0.964"), (-0.5, "-0.5"), (0, "0.0"), (475.26, "475.3")])
+def test_a_small_return_keeps_its_digits(value, shown):
+    assert shown_return(value) == shown
