@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.dense import pack
 from fastrl._ext.env_calls import BAD_OUTPUT, RUNNING, Episodes, Slot, Task, copy
 from fastrl._ext.exploration import Explorer, collect_explored
 from fastrl._ext.heads import Head
 from fastrl._ext.intrinsics import call_address
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import pack
 from fastrl._ext.rollout import Batch, Workspace
 
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.dense import pack
 from fastrl._ext.heads import CHOICES, Head, all_finite, draw, recall, retain, to_action
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import Network, pack
+from fastrl._ext.network import Network
 from fastrl._ext.rollout import Workspace, collect_with
 from fastrl._ext.streams import gaussian, unit
 

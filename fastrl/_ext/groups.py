@@ -8,10 +8,7 @@ import numpy as np
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-from fastrl._ext.intrinsics import load, multiply_add, store
-from fastrl._ext.jit import Compiled, inlined, kernel
-from fastrl._ext.low_rank import LowRankNoise, add_noise
-from fastrl._ext.network import (
+from fastrl._ext.dense import (
     ACTIVATION,
     BLOCK,
     INPUTS,
@@ -21,19 +18,17 @@ from fastrl._ext.network import (
     NORMALISED,
     OUTPUTS,
     PACKED_START,
-    Extras,
-    Network,
-    Trace,
     activate,
     activated,
     affine,
     copy_floats,
-    dense_layers,
     finish_layer,
-    forward_with_extras,
     in_lanes,
-    scale_inputs,
 )
+from fastrl._ext.intrinsics import load, multiply_add, store
+from fastrl._ext.jit import Compiled, inlined, kernel
+from fastrl._ext.low_rank import LowRankNoise, add_noise
+from fastrl._ext.network import Extras, Network, Trace, dense_layers, forward_with_extras, scale_inputs
 
 SEATS = 4
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

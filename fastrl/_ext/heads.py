@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.dense import INPUTS, PACKED_START, copy_floats
 from fastrl._ext.intrinsics import stay_scalar
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import INPUTS, MEMORY, PACKED_START, Network, copy_floats, forward
+from fastrl._ext.network import MEMORY, Network, forward
 from fastrl._ext.streams import gaussian, unit
 
 CHOICES, POINT, GAUSSIAN, TANH, TANH_GAUSSIAN = range(5)

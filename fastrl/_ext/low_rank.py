@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.dense import FLAT_START, INPUTS, OUTPUTS
 from fastrl._ext.intrinsics import load, multiply, multiply_add, stay_scalar, store, sum_lanes
 from fastrl._ext.jit import inlined, kernel
-from fastrl._ext.network import FLAT_START, INPUTS, OUTPUTS
 
 # The factors are read where they lie, without padding, so what does not fill a vector is done one by one.
 _WIDTH = 32

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._ext.dense import pack
 from fastrl._ext.env_calls import (
     BAD_OUTPUT,
     RUNNING,
@@ -28,7 +29,7 @@ from fastrl._ext.heads import Head, draw_from_outputs, recall, shake, to_action
 from fastrl._ext.intrinsics import claim_next, prefetch, stay_scalar
 from fastrl._ext.jit import inlined, kernel
 from fastrl._ext.low_rank import LowRankNoise
-from fastrl._ext.network import Network, pack
+from fastrl._ext.network import Network
 from fastrl._ext.rollout import Batch, Outcomes, Population, fail, forget, record_result, record_start
 
 _FETCHED = 32  # numbers, which are two cache lines

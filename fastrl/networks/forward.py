@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastrl._ext.network import LEAK
+from fastrl._ext.dense import LEAK
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.loops import recur
 from fastrl.networks.encoder import Encoder, Stage

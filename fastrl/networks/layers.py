@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastrl._base import checks, user_lines
 from fastrl._base.values import as_array
-from fastrl._ext.network import NORM_EPSILON
+from fastrl._ext.dense import NORM_EPSILON
 from fastrl.graphs.library import Tensor, tf
 from fastrl.networks.torso import MAX_WEIGHT_ARRAYS, Shape, Start
 

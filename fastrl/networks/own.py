@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._base import user_lines
-from fastrl._ext.network import LEAK
+from fastrl._ext.dense import LEAK
 from fastrl.graphs import user_graphs
 from fastrl.graphs.library import Tensor, tf
 from fastrl.graphs.player.errors import NotLowered

@@ -11,7 +11,7 @@ import numpy as np
 from fastrl._base import checks
 from fastrl._base.buffers import aligned_zeros, frozen
 from fastrl._base.threads import run_on_threads, worthwhile_threads
-from fastrl._ext import groups
+from fastrl._ext import convolution, dense, groups
 from fastrl._ext import network as kernels
 from fastrl._ext.network import Trace
 from fastrl.graphs.player.rows import WEIGHTS_OVERHANG
@@ -184,7 +184,7 @@ class NetworkSpec:
 
     @property
     def _kernel_layers(self) -> list[tuple[int, int, int, bool]]:
-        function = {True: ACTIVATIONS[self.activation], False: kernels.LINEAR}
+        function = {True: ACTIVATIONS[self.activation], False: dense.LINEAR}
         own = [(math.prod(shape[:-1]), shape[-1], function[active], norm) for _, shape, active, norm in self.layers]
         return [*(self.torso.kernel_layers if self.torso else ()), *own]
 
@@ -192,8 +192,8 @@ class NetworkSpec:
     def _layers(self) -> np.ndarray:
         if self.torso and self.torso.program:
             size = self.torso.size
-            return kernels.layer_table(self._kernel_layers, size, kernels.padded(size + WEIGHTS_OVERHANG))
-        return kernels.layer_table(self._kernel_layers)
+            return dense.layer_table(self._kernel_layers, size, dense.padded(size + WEIGHTS_OVERHANG))
+        return dense.layer_table(self._kernel_layers)
 
     @property
     def _has_extras(self) -> bool:
@@ -212,7 +212,7 @@ class NetworkSpec:
             columns=self.columns if self.spans else np.zeros(0, np.int64),
             leading=self._leading,
             program=torso.program.table() if torso and torso.program else np.zeros(0, np.int64),
-            convolutions=np.array(rows, np.int64).reshape(-1, kernels.CONVOLUTION_COLUMNS),
+            convolutions=np.array(rows, np.int64).reshape(-1, convolution.CONVOLUTION_COLUMNS),
             join=len(torso.chain or ()) if torso else len(rows) + (encoder.join_after if encoder else 0),
             cell=CELLS[self.recurrent] if self.recurrent else kernels.NO_CELL,
         )
@@ -262,9 +262,9 @@ class NetworkSpec:
     @functools.cached_property
     def _work_shape(self) -> tuple[int, int]:
         if not self._has_extras:
-            return 2, kernels.padded(self._widest)
+            return 2, dense.padded(self._widest)
         # Pixels and gates start anywhere, so their vectors can reach beyond the padded end.
-        width = kernels.padded(self._widest) + kernels.LANES
+        width = dense.padded(self._widest) + dense.LANES
         arena_size = self.torso.program.arena_size if self.torso and self.torso.program else 0
         return kernels.ARENA + math.ceil(arena_size / width), width
 
@@ -276,13 +276,13 @@ class NetworkSpec:
         return aligned_zeros((groups.SEATS, *self._work_shape), np.float32)
 
     def new_packed(self, rows: int) -> np.ndarray:
-        length = kernels.padded(int(self._layers[-1, kernels.PACKED_START]) + self.log_stds)
+        length = dense.padded(int(self._layers[-1, dense.PACKED_START]) + self.log_stds)
         checks.fits_in_memory(f"{rows} copies of the network", 4 * rows * length)
         return aligned_zeros((rows, length), np.float32)
 
     def pack(self, flat: np.ndarray, into: np.ndarray, noise: np.ndarray | None = None, sigma: float = 0) -> None:
         """Lay out flat + sigma * noise for the kernel. Both are read-only float32 vectors."""
-        kernels.pack_weights(self._layers, flat, flat if noise is None else noise, np.float32(sigma), into)
+        dense.pack_weights(self._layers, flat, flat if noise is None else noise, np.float32(sigma), into)
 
     def predict(self, flat: np.ndarray, scaling: InputScaling, rows: np.ndarray, threads: int) -> np.ndarray:
         """The outputs for (n, inputs) rows, each without a past."""

@@ -11,11 +11,11 @@ import numpy as np
 
 from fastrl._base import checks
 from fastrl._base.treefile import Tree
-from fastrl._ext import network as kernels
+from fastrl._ext import dense
 from fastrl.graphs.library import Tensor
 from fastrl.graphs.player.rows import RowProgram
 
-ACTIVATIONS = {"tanh": kernels.TANH, "relu": kernels.RELU, "elu": kernels.ELU, "lrelu": kernels.LEAKY_RELU}
+ACTIVATIONS = {"tanh": dense.TANH, "relu": dense.RELU, "elu": dense.ELU, "lrelu": dense.LEAKY_RELU}
 MAX_WEIGHT_ARRAYS = 4096
 Shape = tuple[int, ...]
 
@@ -98,7 +98,7 @@ class Torso:
         chain = self.chain or ()
         inputs = [self.inputs, *(layer.size for layer in chain)]
         return [
-            (width, size, ACTIVATIONS[activation] if activation else kernels.LINEAR, normalised)
+            (width, size, ACTIVATIONS[activation] if activation else dense.LINEAR, normalised)
             for width, (size, activation, normalised) in zip(inputs, chain, strict=False)
         ]
 
@@ -134,7 +134,7 @@ class Torso:
                 for size, activation, norm in tree["chain"]
             )
             torso = cls(inputs, chain[-1].size, shapes, chain, None)
-            expected = inputs, int(kernels.layer_table(torso.kernel_layers)[-1, kernels.FLAT_START])
+            expected = inputs, int(dense.layer_table(torso.kernel_layers)[-1, dense.FLAT_START])
         else:
             program = RowProgram.from_tree(tree["program"])
             torso = cls(inputs, count(program.outputs.size), shapes, None, program)

@@ -4,7 +4,7 @@ import numpy as np
 
 from fastrl._base.buffers import frozen
 from fastrl._ext import low_rank as kernels
-from fastrl._ext.network import INPUTS, NORMALISED, OUTPUTS
+from fastrl._ext.dense import INPUTS, NORMALISED, OUTPUTS
 from fastrl.policies.actor import Actor
 
 
