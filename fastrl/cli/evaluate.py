@@ -83,7 +83,7 @@ def _spread(means: Sequence[float]) -> float:
 
 def across_seeds(means: Sequence[float], success_rates: Sequence[float | None]) -> str:
     return (
-        f"across {len(means)} seeds: return {shown_return(np.mean(means))} +- {shown_return(_spread(means))},"
+        f"across {len(means)} seeds: return {shown_return(float(np.mean(means)))} +- {shown_return(_spread(means))},"
         f" from {shown_return(min(means))} to {shown_return(max(means))}{_success(_mean_rate(success_rates))}"
     )
 
