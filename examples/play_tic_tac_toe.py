@@ -1,6 +1,6 @@
 """Play tic-tac-toe in the terminal, against a policy that has learned it by self-play.
 
-python examples/play_tic_tac_toe.py           # trains one first, which takes about a minute
+python examples/play_tic_tac_toe.py           # trains one first, which takes a minute or two
 python examples/play_tic_tac_toe.py runs/ttt  # after: fastrl train selfplay classic/tictactoe-v3 --out runs/ttt
 """
 
