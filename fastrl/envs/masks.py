@@ -40,10 +40,11 @@ def _parts(nested: object, depth: int) -> list[object]:
 
 
 class MaskCodec:
-    """Its size is 0 for spaces that take no masks."""
+    """Its size is 0 for spaces that take no masks. It is always `strict` for a Dict or a Tuple."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, strict: bool = False) -> None:
         self._space = space
+        self._is_strict = strict or has_parts(space)
         self._parts = {key: MaskCodec(part) for key, part in sorted_children(space).items()}
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             self._counts, self._firsts = choices_of(space)
@@ -189,12 +190,12 @@ class MaskCodec:
         return np.column_stack([flags.argmax(axis=1) for flags in entries]) + self._firsts
 
     def narrowed(self, rows: np.ndarray, name: str, mask: object, batch_shape: tuple[int, ...]) -> np.ndarray:
-        """What both `rows` and `mask` allow. A faulty mask is an error for a Dict or a Tuple, and else warned of."""
+        """What both `rows` and `mask` allow. A faulty mask is an error if the codec is strict, and else warned of."""
         try:
             both = rows & self.rows(name, mask, batch_shape)
             self.require_a_choice(name, both)
         except (TypeError, ValueError) as error:
-            if has_parts(self._space):
+            if self._is_strict:
                 raise
             warn_of_unused(error)
             return rows

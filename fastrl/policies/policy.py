@@ -398,6 +398,13 @@ def with_torso(policy: Policy, torso: Torso | None) -> Policy:
     return policy._changed(spec=dataclasses.replace(policy._actor.spec, torso=torso)) if torso else policy
 
 
+def with_strict_masks(policy: Policy) -> Policy:
+    """The same policy, but it refuses a faulty mask in an observation, of which others only warn."""
+    strict = policy._changed()
+    strict._masks = MaskCodec(policy.action_space, strict=True)
+    return strict
+
+
 def read_query(
     policy: Policy,
     observation: object,

@@ -16,7 +16,7 @@ from fastrl._base.treefile import Tree
 from fastrl.envs.games.agents import AgentName, checked_names, concerning
 from fastrl.networks.spec import Layer, NetworkSpec
 from fastrl.policies.coded import CodedPolicy
-from fastrl.policies.policy import Policy, actor_of, plain_policy_from_tree, tree_of
+from fastrl.policies.policy import Policy, actor_of, plain_policy_from_tree, tree_of, with_strict_masks
 
 
 @functools.lru_cache(maxsize=64)
@@ -42,7 +42,9 @@ class SharedPolicy:
     @functools.cached_property
     def members(self) -> list[Policy]:
         """An ordinary policy for each of the agents."""
-        return [self._with_bias(bias) for bias in self.biases] or [self.policy] * len(self.agents)
+        if len(self.biases):
+            return [with_strict_masks(self._with_bias(bias)) for bias in self.biases]
+        return [with_strict_masks(self.policy)] * len(self.agents)
 
     def _with_bias(self, bias: np.ndarray) -> Policy:
         spec = actor_of(self.policy).spec
@@ -117,7 +119,7 @@ class TeamPolicy(Policy):
                 f"the agents {reprlib.repr(self._agents)} have different policies; use policy_for(agent),"
                 " or give act and step a dict of observations by agent"
             )
-        return self._shared[0].policy
+        return self._shared[0].members[0]
 
     def _by_agent(self, name: str, values: Any) -> Mapping[AgentName, Any]:
         if values is not None and not self._is_by_agent(values):
