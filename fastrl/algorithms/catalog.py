@@ -44,7 +44,7 @@ from fastrl.storage.environments import describe_env, env_arguments, env_facts, 
 from fastrl.training import own_code
 from fastrl.training.agent import STORED_POLICY, Agent, AnyAgent, description_of
 from fastrl.training.arguments import StoredCount, require_changeable, require_known, warn_of_idle
-from fastrl.training.fields import Change, as_data
+from fastrl.training.fields import Change, as_data, names
 from fastrl.training.resizing import with_logged_keys, with_new_environments
 from fastrl.training.settings import GradientSettings, RunSettings
 from fastrl.updates.loss_terms import LossTerm
@@ -135,6 +135,7 @@ def load(
         facts = env_facts(stored_env) if stored_env else {}
         recorded = Changes.from_array(tree.get("changes"))
         value_torso = Torso.from_tree(tree["value_network"]) if tree.get("value_network") else None
+        tree["not_stored"] = names("not_stored", tree.get("not_stored", ()))
         preset = tree["preset"] and str(tree["preset"])
     named = {"total_steps": total_steps, "threads": threads, "runner": runner}
     changes |= {name: value for name, value in named.items() if value is not None}

@@ -91,8 +91,9 @@ def _preset_names(source: EnvSource) -> list[str | None]:
 
 
 def warn_of_dropped_preset(algorithm: str, preset: object, source: EnvSource) -> None:
-    name = next((each for each in _preset_names(source) if each in presets_of(algorithm)), None)
-    if preset and not isinstance(preset, str) and source.kwargs and name and source.engine != _ATARI:
+    if not preset or isinstance(preset, str) or not source.kwargs or source.engine == _ATARI:
+        return
+    if name := next((each for each in _preset_names(source) if each in presets_of(algorithm)), None):
         warnings.warn(
             f"env_kwargs change the task, so the preset of {source.id} is not applied; ask for it with"
             f" preset={name!r} (--preset-name {name}), or pass preset=False (--no-preset)",

@@ -109,7 +109,7 @@ def restored_code(checkpoint: Tree, stored: object, torso: Torso | None, given: 
     """The arguments for a run with those `stored` settings, whose policy has that `torso`."""
     stored_terms = getattr(stored, "loss_terms", ())
     # An algorithm's own torso is no setting.
-    torso = torso if "network" in checkpoint.get("not_stored", ()) else None
+    torso = torso if "network" in checkpoint["not_stored"] else None
     had = {"network": torso, "value_network": checkpoint.get("value_network"), "loss_terms": stored_terms}
     arguments: Tree = {}
     for name in CODE_SETTINGS:
