@@ -1,18 +1,19 @@
 """Writes settings.md and api.md from the code: python docs/make_reference.py"""
 
-import dataclasses
 import functools
 import importlib
 import inspect
 import re
 import typing
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+import fastrl
 from fastrl import parts
 from fastrl._base.overridable import overridable_property
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.training.agent import Agent
-from fastrl.training.fields import fields_of
+from fastrl.training.fields import Change, declared
 from fastrl.training.settings import RunSettings
 
 PUBLIC_MODULES = (
@@ -30,6 +31,48 @@ NOTICE = "<!-- Written by make_reference.py. Edit the docstrings and the setting
 _SPECIAL = ("__call__", "__len__")
 _HOOKS = ("build", "iterate", "tasks")  # An algorithm's own business, and no promise.
 _MADE_BY_FASTRL = (parts.Batch, parts.Network)
+
+# The topic of a name in `fastrl` itself, by the folders that define it. Other modules are topics of their own.
+_API_TOPICS = {
+    "Algorithms": ("algorithms", "training"),
+    "Environments": ("envs",),
+    "Policies": ("policies",),
+    "Evaluation": ("rollouts",),
+    "Files": ("storage", "runs"),
+    "Your own networks and losses": ("networks", "updates"),
+    "Buffers and array functions": ("arrays",),
+    "Errors": ("_base",),
+}
+# Each family shares its tables, which have a column for each member.
+_FAMILIES = {
+    "Policy gradients": ("PPO", "TRPO", "TNPG", "VPG", "NPO"),
+    "Q-learning": ("DQN", "PQN"),
+    "Off-policy actor-critics": ("SAC", "TQC", "TD3", "TD7", "DDPG"),
+    "Evolution strategies": ("ES",),
+    "Behaviour cloning": ("BC",),
+    "Adversarial imitation": ("GAIL", "InfoGAIL", "HGAIL"),
+    "Several agents": ("IPPO", "MAPPO", "SelfPlay"),
+    "Learning from whole episodes": ("REPS", "HAPG", "TENPO"),
+    "Diverse policies": ("Diverse",),
+}
+# Patterns of settings' names. The first topic that matches counts, and "Learning" has the rest.
+_SETTING_TOPICS = {
+    "Imitation critic": "critic* absorbing_states gradient_penalty_coef *_critic_* *_learned_* action_normalization",
+    "Codes and tasks": "code* level_* recognition_* task* *latent_* inference_* encoder_recurrent encoder_entropy_coef",
+    "Diversity": "policies diversity_*",
+    "Steps and episodes": "total_steps num_envs rollout_* min_steps max_episode_steps episode_cutoff eval_episodes",
+    "Replay": "buffer_size learning_starts train_every n_step priorit* hindsight*",
+    "Trust region": "cg_* line_search_steps backtrack_ratio",
+    "Exploration": "*entropy* epsilon action_noise* ou_* param_noise* initial_log_std",
+    "Networks": "*hidden activation layer_norm orthogonal_init *network baseline dueling embedding_size grow_policy",
+    "Observations and actions": "*observation_* *_observations policy_keys value_keys action_head clip_actions",
+    "Memory": "recurrent* sequence_length burn_in",
+    "Images": "conv* image_* frame_stack join_after channel_axis",
+    "Demonstrations and guidance": "demonstration* offline cloning_* expert imitation_coef rl_importance",
+    "Opponents": "pool_size snapshot_every past_share opponents",
+    "Generalisation": "adversarial_* relearn_*",
+}
+_CHANGED_BY = {Change.NEVER: "", Change.ON_LOAD: "`load`", Change.ANY_TIME: "`set`"}
 
 
 class Entry(typing.NamedTuple):
@@ -92,45 +135,105 @@ def entries():
                 yield _entry(path, thing) if first == path else Entry(path, "", f"The same as `{first}`.")
 
 
+def _link(text, title):
+    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+    return f"[{text}](#{anchor})"
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _api_topic(module, name):
+    if module != "fastrl":
+        return f"`{module}`"
+    folder = getattr(fastrl, name).__module__.split(".")[1]
+    return next((topic for topic, folders in _API_TOPICS.items() if folder in folders), "Others")
+
+
+def _api_contents(paths):
+    links = {topic: [] for topic in _API_TOPICS}
+    links["Algorithms"].append(_link("What every algorithm has", "Every algorithm"))
+    for path in paths:
+        module, _, name = path.rpartition(".")
+        links.setdefault(_api_topic(module, name), []).append(_link(f"`{name}`", path))
+    return _table(["Topic or module", "Names"], [[topic, ", ".join(each)] for topic, each in links.items()])
+
+
 def api_page():
-    lines = ["# API reference", NOTICE, "These names are public, and later releases keep them working. No others are."]
-    for entry in entries():
-        title = "Every algorithm" if entry.name == "Agent" else entry.name
+    agent, *others = entries()
+    about = (
+        "These names are public, and later releases keep them working. No others are. The algorithms' keyword\n"
+        "arguments are in the [settings reference](settings.md)."
+    )
+    lines = ["# API reference", NOTICE, about, _api_contents(entry.name for entry in others)]
+    for entry in (agent, *others):
+        title = "Every algorithm" if entry is agent else entry.name
         call = f"`{entry.name.rpartition('.')[2]}{entry.signature}`".replace("`Agent(", "`ALGORITHM(")
         rows = [f"- `{each.name}{each.signature}` {' '.join(each.about.split())}".rstrip() for each in entry.members]
         lines += [f"## {title}", call if entry.signature else "", entry.about, "\n".join(rows)]
     return "\n\n".join(filter(None, lines)) + "\n"
 
 
-def _settings_table(names):
-    """One row for each meaning of a setting, with the algorithms that have each default."""
-    meanings = {}
-    for algorithm in ALGORITHMS.values():
-        for field in fields_of(algorithm.settings_class):
-            if field.name in names:
-                defaults = meanings.setdefault((field.name, field.metadata["help"]), {})
-                defaults.setdefault(repr(field.default), []).append(algorithm.__name__)
-    rows = ["| Setting | Meaning | Default |", "|---|---|---|"]
-    for (name, about), defaults in sorted(meanings.items()):
-        usual, *others = sorted(defaults, key=lambda default: -len(defaults[default]))
-        everyone = sum(map(len, defaults.values())) == len(ALGORITHMS)
-        cells = [f"`{usual}`" + ("" if everyone else f" in {', '.join(defaults[usual])}")]
-        cells += [f"`{default}` in {', '.join(defaults[default])}" for default in others]
-        meaning = about.replace("|", r"\|")
-        rows.append(f"| `{name}` | {meaning} | {'; '.join(cells)} |")
-    return "\n".join(rows)
+def _setting_topic(name):
+    for topic, patterns in _SETTING_TOPICS.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return topic
+    return "Learning"
+
+
+def _described(field):
+    return f"`{field.name}`", field.metadata["help"], _CHANGED_BY[field.metadata["change"]]
+
+
+def _settings_table(columns, names):
+    """`columns` has each algorithm's fields by name. A setting gets a row for each meaning that it has among them."""
+    defaults = {}
+    for name in sorted(names):
+        for title, fields in columns.items():
+            if field := fields.get(name):
+                defaults.setdefault(_described(field), dict.fromkeys(columns, "-"))[title] = f"`{field.default!r}`"
+    rows = [[name, *cells.values(), about, change] for (name, about, change), cells in defaults.items()]
+    return _table(["Setting", *columns, "Meaning", "Changed by"], rows)
+
+
+def _family_section(family, columns, common):
+    names = {topic: set() for topic in ("Learning", "Steps and episodes", *_SETTING_TOPICS)}
+    for name in set().union(*columns.values()) - common:
+        names[_setting_topic(name)].add(name)
+    yield f"## {family}"
+    for topic in filter(names.get, names):
+        yield f"**{topic}**"
+        yield _settings_table(columns, names[topic])
 
 
 def settings_page():
-    shared = {field.name for field in dataclasses.fields(RunSettings)}
-    names = {field.name for each in ALGORITHMS.values() for field in fields_of(each.settings_class)}
+    fields = {algorithm.__name__: declared(algorithm.settings_class) for algorithm in ALGORITHMS.values()}
+    if unplaced := set(fields).difference(*_FAMILIES.values()):
+        raise ValueError(f"add {', '.join(sorted(unplaced))} to _FAMILIES")
+    shared = declared(RunSettings)
+    common = {
+        name for name in shared if len({(each[name].default, _described(each[name])) for each in fields.values()}) == 1
+    }
     about = (
-        "Each is a keyword argument of the agent, a flag of `fastrl train` (`--total-steps`) and a key of a config\n"
-        "file. A [preset](training.md#settings) replaces some defaults. `fastrl train ALGORITHM --help` lists one\n"
-        "algorithm's, and `vars(agent.settings)` gives those of an agent."
+        "Each setting is a keyword argument of the agent (`total_steps=`), a flag of `fastrl train` (`--total-steps`)\n"
+        "and a key of a config file. `fastrl train ALGORITHM --help` lists one algorithm's settings, and\n"
+        "`vars(agent.settings)` gives the values that an agent really has. Where an environment has a\n"
+        "[preset](glossary.md), that replaces some of the defaults below."
     )
-    parts = ["## Common settings", _settings_table(shared), "## Further settings", _settings_table(names - shared)]
-    return "\n\n".join(["# Settings reference", NOTICE, about, *parts]) + "\n"
+    reading = (
+        f"An algorithm has the {_link('common settings', 'Common settings')} and those of its family. Its column\n"
+        'gives its defaults, and a dash means that the row does not apply to it. Under "Changed by", `set` means that\n'
+        "`agent.set` can change the setting during a run. `load` means that only `fastrl.load` and `fastrl resume`\n"
+        "can. The other settings are fixed for the run."
+    )
+    families = [[", ".join(members), _link(family, family)] for family, members in _FAMILIES.items()]
+    lines = ["# Settings reference", NOTICE, about, reading, _table(["Algorithms", "Family"], families)]
+    lines += ["## Common settings", _settings_table({"Default": shared}, common)]
+    for family, members in _FAMILIES.items():
+        lines += _family_section(family, {name: fields[name] for name in members}, common)
+    return "\n\n".join(lines) + "\n"
 
 
 PAGES = {"api.md": api_page, "settings.md": settings_page}

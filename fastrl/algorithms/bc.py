@@ -59,7 +59,9 @@ class BCSettings(
     GradientSettings,
     RunSettings,
 ):
-    total_steps: int = setting(20_000, f.count, "Updates to train for; schedules follow it.", change=f.ANY_TIME)
+    total_steps: int = setting(
+        20_000, f.count, "The number of updates to train for. Schedules are spread over this length.", change=f.ANY_TIME
+    )
     num_envs: int = same_as(RunSettings, "num_envs", 1)
     hidden: tuple[int, ...] = same_as(RunSettings, "hidden", (256, 256))
     activation: str = same_as(RunSettings, "activation", "relu")
@@ -68,14 +70,15 @@ class BCSettings(
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 3e-4)
     batch_size: int = same_as(FittingSettings, "batch_size", 256)
     max_grad_norm: float | None = same_as(FittingSettings, "max_grad_norm", None)
-    gradient_steps: int = setting(500, f.repeats, "Updates in each iteration.", change=f.ANY_TIME)
+    gradient_steps: int = setting(500, f.repeats, "The number of updates in each iteration.", change=f.ANY_TIME)
     action_head: str | None = setting(
         None,
         f.optional(check_action_head),
-        "For Box actions: tanh, tanh_gaussian, scaled, continuous or uniform:K; none means tanh if they are bounded.",
+        "How outputs become Box actions: tanh, tanh_gaussian, scaled, continuous or uniform:K. None means tanh for"
+        " bounded actions, and otherwise scaled.",
     )
     validation_split: float = setting(
-        0.1, f.fraction, "Share of the episodes that are held out, to measure validation_loss on."
+        0.1, f.fraction, "The share of demonstrated episodes that is held out to measure validation_loss."
     )
 
     def check_together(self) -> None:

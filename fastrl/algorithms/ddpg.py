@@ -35,20 +35,20 @@ class DDPGSettings(ParameterNoiseSettings, expert.ExpertSettings, WindowSettings
     action_noise: str | None = setting(
         "gaussian",
         f.optional(f.one_of(("gaussian", "ou"))),
-        "gaussian, ou (Ornstein-Uhlenbeck) or none.",
+        "The exploration noise on actions: gaussian, ou (Ornstein-Uhlenbeck) or None.",
         change=f.ON_LOAD,
     )
     action_noise_std: Schedule = setting(
         0.1,
         f.schedule,
-        "The noise's sigma, with the bounds at -1 and 1.",
+        "The scale (sigma) of the exploration noise, where the action bounds count as -1 and 1.",
         needs=f.when("action_noise"),
         change=f.ANY_TIME,
     )
     ou_theta: float = setting(
         0.15,
         f.non_negative,
-        "How strongly Ornstein-Uhlenbeck noise returns to 0.",
+        "How strongly Ornstein-Uhlenbeck noise is pulled back to 0.",
         needs=f.when("action_noise", "ou"),
         change=f.ANY_TIME,
     )

@@ -32,23 +32,45 @@ from fastrl.training.trainees import SidePolicy
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiverseSettings(NPOSettings):
     policies: int = setting(
-        4, functools.partial(checks.integer, minimum=2, maximum=MAX_POLICIES), "Policies, each with its own num_envs."
+        4,
+        functools.partial(checks.integer, minimum=2, maximum=MAX_POLICIES),
+        "The number of policies to train. Each has num_envs environments of its own.",
     )
     diversity_scale: Schedule = setting(
-        1.0, f.schedule, "Weight of log q(policy | observation) - log p(policy).", change=f.ANY_TIME
+        1.0,
+        f.schedule,
+        "The weight of the diversity reward, log q(policy | observation) - log p(policy), where q is a classifier and"
+        " p is diversity_prior.",
+        change=f.ANY_TIME,
     )
     diversity_prior: str | tuple[float, ...] | None = setting(
-        None, f.optional(check_prior), "p of each policy, such as 0.75,0.25; none means equal ones."
+        None,
+        f.optional(check_prior),
+        "The prior probability of each policy, such as 0.75,0.25. None means equal probabilities.",
     )
-    diversity_last_rewarded: bool = setting(False, f.flag, "q also sees the episode's last rewarded observation.")
+    diversity_last_rewarded: bool = setting(
+        False, f.flag, "Also show the diversity classifier the observation after the episode's latest positive reward."
+    )
     diversity_hidden: tuple[int, ...] | None = setting(
-        None, f.optional(check_hidden), "q's hidden layers; none means 512,512 for large images, and else 64,64."
+        None,
+        f.optional(check_hidden),
+        "The sizes of the diversity classifier's hidden layers. None means 512,512 for images of 36x36 or more, and"
+        " otherwise 64,64.",
     )
     diversity_convolutions: str | Convolutions | None = setting(
-        None, f.optional(check_convolutions), "q's convolutions; none means nature for images of 36x36 or more."
+        None,
+        f.optional(check_convolutions),
+        "The diversity classifier's convolutions. None means nature for images of 36x36 or more.",
     )
-    diversity_learning_rate: float = setting(1e-3, f.positive, "q's step size.", change=f.ANY_TIME)
-    diversity_epochs: int = setting(1, f.repeats, "q's passes over each iteration's steps.", change=f.ANY_TIME)
+    diversity_learning_rate: float = setting(
+        1e-3, f.positive, "The learning rate of the diversity classifier.", change=f.ANY_TIME
+    )
+    diversity_epochs: int = setting(
+        1,
+        f.repeats,
+        "The number of passes that the diversity classifier makes over each iteration's steps.",
+        change=f.ANY_TIME,
+    )
     log_kl: bool = same_as(NPOSettings, "log_kl", False)
 
 

@@ -54,27 +54,34 @@ class DQNSettings(QuantileSettings, FeedbackSettings, ParameterNoiseSettings, Wi
     param_noise_target: float | None = setting(
         None,
         f.optional(f.positive),
-        "The KL divergence to aim at; none means that of epsilon-greedy.",
+        "The KL divergence that parameter noise should cause. None means as much as epsilon would cause.",
         needs=f.when("param_noise"),
         change=f.ANY_TIME,
     )
     param_noise_epsilon: Schedule = setting(
         0.0,
         f.share_schedule,
-        "Share of random actions on top of parameter noise.",
+        "The share of actions that are random while parameter noise is on.",
         needs=f.when("param_noise"),
         change=f.ANY_TIME,
     )
-    target_update_every: int = setting(256, f.count, "Steps between moves of the target network.", change=f.ANY_TIME)
-    epsilon: Schedule = setting("linear:1,0.02,0.2", f.share_schedule, "Share of random actions.", change=f.ANY_TIME)
-    double_q: bool = setting(
-        True, f.flag, "Let the online network choose the action that the target scores.", change=f.ON_LOAD
+    target_update_every: int = setting(
+        256, f.count, "The number of environment steps between updates of the target network.", change=f.ANY_TIME
     )
-    dueling: bool = setting(False, f.flag, "Split the last hidden layer into a value and an advantage stream.")
+    epsilon: Schedule = setting(
+        "linear:1,0.02,0.2", f.share_schedule, "The share of training actions that are random.", change=f.ANY_TIME
+    )
+    double_q: bool = setting(
+        True,
+        f.flag,
+        "Use double Q-learning: the online network chooses the action that the target network scores.",
+        change=f.ON_LOAD,
+    )
+    dueling: bool = setting(False, f.flag, "Split the last hidden layer into a value stream and an advantage stream.")
     huber_delta: float | None = setting(
         20.0,
         f.optional(f.positive),
-        "Where the loss turns linear; none means never.",
+        "The error at which the loss turns from quadratic to linear. None keeps it quadratic.",
         needs=f.when("quantiles", None),
         change=f.ANY_TIME,
     )

@@ -52,28 +52,44 @@ def _check_population(name: str, value: object) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    population: int = setting(128, _check_population, "Members of a generation, in mirrored pairs.", change=f.ANY_TIME)
+    population: int = setting(
+        128,
+        _check_population,
+        "The number of perturbed policies in each generation. They come in mirrored pairs.",
+        change=f.ANY_TIME,
+    )
     return_transform: str = setting(
         "centered_rank",
         f.one_of(TRANSFORMS),
-        "centered_rank, standardized, sign or centered_sign_rank.",
+        "How returns are weighted in the update: centered_rank, standardized, sign or centered_sign_rank.",
         change=f.ANY_TIME,
     )
     top_directions: int | None = setting(
-        None, f.optional(f.count), "Use only this many pairs: those whose better member is best.", change=f.ANY_TIME
+        None,
+        f.optional(f.count),
+        "Update from only this many mirrored pairs, ranked by each pair's better return. None uses every pair.",
+        change=f.ANY_TIME,
     )
-    optimizer: str = setting("adam", f.one_of(("adam", "sgd")), "adam or sgd.")
+    optimizer: str = setting(
+        "adam", f.one_of(("adam", "sgd")), "The optimiser that applies the estimated gradient: adam or sgd."
+    )
     momentum: float = setting(
         0.9,
         functools.partial(checks.real, minimum=0, maximum=0.9999),
-        "Decay of the gradients' running mean.",
+        "The decay rate of the optimiser's running mean of gradients.",
         change=f.ANY_TIME,
     )
     weight_decay: float = setting(
-        0.005, f.non_negative, "Coefficient of the L2 penalty on the weights.", change=f.ANY_TIME
+        0.005, f.non_negative, "The coefficient of the L2 penalty on the weights.", change=f.ANY_TIME
     )
-    noise_table_size: int = setting(25_000_000, f.count, "Numbers in the shared noise table.")
-    noise_table_seed: int = setting(0, checks.integer, "The table's own seed; runs that agree on it share it.")
+    noise_table_size: int = setting(
+        25_000_000, f.count, "The length of the table of random numbers from which perturbations are taken."
+    )
+    noise_table_seed: int = setting(
+        0,
+        checks.integer,
+        "The seed of the noise table. Runs with the same table seed and size share the table's memory.",
+    )
 
 
 def _check_sigma(name: str, value: object) -> Schedule:
@@ -90,34 +106,47 @@ class ESSettings(CutoffSettings, KeySettings, NetworkSettings, GrowthSettings, S
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 0.03)
     observation_clip: float = same_as(RunSettings, "observation_clip", 5.0)
     min_observation_std: float = same_as(RunSettings, "min_observation_std", 0.01)
-    sigma: Schedule = setting(0.1, _check_sigma, "Deviation of the weight perturbations.", change=f.ANY_TIME)
+    sigma: Schedule = setting(
+        0.1, _check_sigma, "The standard deviation of the perturbations of the weights.", change=f.ANY_TIME
+    )
     noise_rank: int | None = setting(
-        None, f.optional(f.count), "Perturb each matrix by noise of this rank, which is faster for wide layers."
+        None,
+        f.optional(f.count),
+        "Perturb each weight matrix by noise of this rank, which is faster for wide layers. None means full rank.",
     )
     action_head: str = same_as(SamplingSettings, "action_head")
     clip_actions: bool = same_as(SamplingSettings, "clip_actions")
     max_episode_steps: int | None = setting(
-        None, f.optional(f.count), "Cut training episodes at this length.", change=f.ON_LOAD
+        None, f.optional(f.count), "Cut training episodes at this many steps.", change=f.ON_LOAD
     )
     min_steps: int = setting(
         0,
         functools.partial(checks.integer, maximum=10**8),
-        "Add pairs to a generation until it has this many steps.",
+        "Add mirrored pairs to a generation until it has played this many steps.",
         change=f.ANY_TIME,
     )
     action_noise_std: float = setting(
-        0.0, f.non_negative, "Deviation of noise on Box actions in training.", change=f.ANY_TIME
+        0.0,
+        f.non_negative,
+        "The standard deviation of the noise that is added to Box actions in training.",
+        change=f.ANY_TIME,
     )
     survival_bonus: float = setting(
-        0.0, checks.real, "Taken off each step's reward before members are compared.", change=f.ANY_TIME
+        0.0,
+        checks.real,
+        "An amount to subtract from each step's reward before the perturbed policies are compared.",
+        change=f.ANY_TIME,
     )
     noiseless_episodes: int = setting(
-        0, f.repeats_or_0, "Episodes that each generation's center plays, for the log.", change=f.ANY_TIME
+        0,
+        f.repeats_or_0,
+        "The number of episodes that the unperturbed policy plays in each generation, only for the log.",
+        change=f.ANY_TIME,
     )
     observation_stats_rate: float = setting(
         1.0,
         f.fraction,
-        "Share of episodes that feed the statistics.",
+        "The share of episodes that update the observation statistics.",
         needs=f.when("normalize_observations"),
         change=f.ANY_TIME,
     )

@@ -57,47 +57,71 @@ class CriticSettings:
     critic: str = setting(
         "discriminator",
         f.one_of(("discriminator", "wasserstein")),
-        "discriminator (a classifier, D = sigmoid of its score) or wasserstein.",
+        "What tells the expert's steps from the policy's: discriminator (a classifier) or wasserstein.",
     )
     critic_reward: str = setting(
         "logit",
         f.one_of(("logit", "positive")),
-        "logit (the raw score) or, for the discriminator, positive: -log(1 - D).",
+        "The reward that the critic gives: logit (its raw score) or, for a discriminator, positive, which is -log(1 -"
+        " sigmoid(score)).",
     )
-    absorbing_states: bool = setting(True, f.flag, "Let the critic also judge ending an episode, as one more state.")
-    critic_scale: Schedule = setting(1.0, f.schedule, "Weight of the critic's reward.", change=f.ANY_TIME)
+    absorbing_states: bool = setting(
+        True, f.flag, "Treat a termination as one more state, which the critic scores like any other."
+    )
+    critic_scale: Schedule = setting(1.0, f.schedule, "The weight of the critic's reward.", change=f.ANY_TIME)
     critic_clip_low: float | None = setting(
-        None, f.optional(checks.real), "Floor on the critic's reward.", change=f.ANY_TIME
+        None, f.optional(checks.real), "The lower limit on the critic's reward.", change=f.ANY_TIME
     )
     critic_clip_high: float | None = setting(
-        None, f.optional(checks.real), "Ceiling on the critic's reward.", change=f.ANY_TIME
+        None, f.optional(checks.real), "The upper limit on the critic's reward.", change=f.ANY_TIME
     )
-    normalize_learned_rewards: bool = setting(False, f.flag, "Divide the learned rewards each by its moving deviation.")
-    critic_hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the critic's joint ReLU layers.")
-    critic_observation_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the observation.")
-    critic_action_hidden: tuple[int, ...] = setting((), check_hidden, "Layers that see only the action.")
+    normalize_learned_rewards: bool = setting(
+        False, f.flag, "Divide each learned reward, such as the critic's, by its moving standard deviation."
+    )
+    critic_hidden: tuple[int, ...] = setting(
+        (64, 64), check_hidden, "The sizes of the critic's ReLU layers that see both the observation and the action."
+    )
+    critic_observation_hidden: tuple[int, ...] = setting(
+        (), check_hidden, "The sizes of the critic's layers that see only the observation."
+    )
+    critic_action_hidden: tuple[int, ...] = setting(
+        (), check_hidden, "The sizes of the critic's layers that see only the action."
+    )
     critic_dropout: float = setting(
         0.0,
         functools.partial(checks.real, minimum=0, maximum=0.99),
-        "Share of its hidden units dropped in training.",
+        "The share of the critic's hidden units that are dropped while it trains.",
         change=f.ANY_TIME,
     )
     gradient_penalty_coef: float = setting(
-        1.0, f.non_negative, "Weight of the penalty on a slope other than 1.", change=f.ANY_TIME
+        1.0,
+        f.non_negative,
+        "The weight of the penalty that keeps the norm of the critic's input gradient near 1.",
+        change=f.ANY_TIME,
     )
-    critic_learning_rate: float = setting(1e-3, f.positive, "Step size of the critic's RMSProp.", change=f.ANY_TIME)
-    critic_epochs: int = setting(2, f.iterations, "The critic's passes over each iteration's steps.", change=f.ANY_TIME)
+    critic_learning_rate: float = setting(
+        1e-3, f.positive, "The learning rate of the critic, which uses RMSProp.", change=f.ANY_TIME
+    )
+    critic_epochs: int = setting(
+        2, f.iterations, "The number of passes that the critic makes over each iteration's steps.", change=f.ANY_TIME
+    )
     critic_batch_size: int = setting(
-        256, f.count, "The policy's rows in its minibatch, and as many of the expert's.", change=f.ANY_TIME
+        256,
+        f.count,
+        "The number of the policy's steps in a minibatch of the critic. As many of the expert's join them.",
+        change=f.ANY_TIME,
     )
     critic_buffer_size: int | None = setting(
-        0, f.optional(checks.integer), "Draw the policy's rows from that many latest; 0 is off, and none means all."
+        0,
+        f.optional(checks.integer),
+        "Train the critic on draws from this many of the policy's latest steps. 0 uses only the current iteration,"
+        " and None keeps every step.",
     )
-    normalize_critic_observations: bool = setting(True, f.flag, "Standardise the observations that it sees.")
+    normalize_critic_observations: bool = setting(True, f.flag, "Standardise the observations that the critic sees.")
     action_normalization: str = setting(
         "range",
         f.one_of(ACTION_NORMALIZATIONS),
-        "For the Box actions that it sees: range (bounds to -1 and 1), standardized (by statistics) or none.",
+        "How Box actions are scaled for the critic: range (the bounds become -1 and 1), standardized or none.",
     )
 
     def check_together(self) -> None:
@@ -115,9 +139,12 @@ class CriticSettings:
 class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, TargetKLSettings, OptimizationSettings):
     """What GAIL, InfoGAIL and HGAIL have."""
 
-    learner: str = setting("trpo", f.one_of(("trpo", "ppo")), "What improves the policy: trpo or ppo.")
+    learner: str = setting("trpo", f.one_of(("trpo", "ppo")), "The algorithm that improves the policy: trpo or ppo.")
     learning_rate: Schedule = setting(
-        1e-3, f.positive_schedule, "Step size of PPO, or of the value network for TRPO.", change=f.ANY_TIME
+        1e-3,
+        f.positive_schedule,
+        "The learning rate of PPO, or of the value network if the learner is TRPO.",
+        change=f.ANY_TIME,
     )
     epochs: int = same_as(OptimizationSettings, "epochs", 4)
     batch_size: int = same_as(OptimizationSettings, "batch_size", 256)
@@ -135,7 +162,9 @@ class ImitationSettings(CloningSettings, CriticSettings, DemonstrationSettings, 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAILSettings(PlainPolicySettings, GrowthSettings, ImageSettings, MemorySettings, ImitationSettings):
     critic_convolutions: str | Convolutions | None = setting(
-        None, f.optional(check_convolutions), "The critic's, for images; none means as convolutions."
+        None,
+        f.optional(check_convolutions),
+        "The critic's convolutions for images. None means the same as convolutions.",
     )
 
 

@@ -60,21 +60,32 @@ class HAPGSettings(
     RunSettings,
 ):
     optimizer: str = setting(
-        "normalized", f.one_of(("normalized", "trust_region")), "normalized (steps of one length) or trust_region."
+        "normalized",
+        f.one_of(("normalized", "trust_region")),
+        "How a gradient becomes an update: normalized (always of one length) or trust_region (as in TRPO).",
     )
     learning_rate: Schedule = setting(
         0.03,
         f.positive_schedule,
-        "The length of a normalized step.",
+        "The length of each update of the normalized optimiser.",
         needs=f.when("optimizer", "normalized"),
         change=f.ANY_TIME,
     )
-    rollout_episodes: int = setting(20, f.count, "Whole episodes for each fresh gradient.")
+    rollout_episodes: int = setting(
+        20, f.count, "The number of whole episodes from which each fresh gradient is estimated."
+    )
     inner_updates: int = setting(
-        5, f.repeats_or_0, "Steps on corrected gradients after each fresh one.", change=f.ANY_TIME
+        5,
+        f.repeats_or_0,
+        "The number of updates on a Hessian-corrected gradient that follow each fresh gradient.",
+        change=f.ANY_TIME,
     )
     inner_episodes: int = setting(
-        4, f.count, "Episodes for each correction.", needs=f.when("inner_updates"), change=f.ANY_TIME
+        4,
+        f.count,
+        "The number of episodes from which each correction of the gradient is estimated.",
+        needs=f.when("inner_updates"),
+        change=f.ANY_TIME,
     )
     baseline: str = same_as(BaselineSettings, "baseline", "linear")
     value_learning_rate: Schedule | None = same_as(ValueRateSettings, "value_learning_rate", 1e-3)

@@ -66,30 +66,32 @@ class HGAILSettings(CodedSettings):
     codes: tuple[int, ...] = setting(
         (2,),
         for_each_level(functools.partial(f.count, maximum=MAX_CODES)),
-        "For each level but the top, the number of its codes. Its length sets the number of levels.",
+        "The number of codes at each level but the top, from the lowest up. Each entry adds a level.",
     )
     code_interval: tuple[int, ...] = setting(
-        (5,), for_each_level(functools.partial(f.count, maximum=MAX_INTERVAL)), "The steps for which those codes hold."
+        (5,),
+        for_each_level(functools.partial(f.count, maximum=MAX_INTERVAL)),
+        "The number of steps for which a code holds, at each level but the top.",
     )
     level_starts: tuple[int, ...] = setting(
         (0,),
         for_each_level(checks.integer),
-        "For each level, the iterations that pass before it learns.",
+        "For each level, the number of iterations that pass before it starts to learn.",
         change=f.ANY_TIME,
     )
     level_ends: tuple[int, ...] | None = setting(
         None,
         f.optional(for_each_level(checks.integer)),
-        "And those after which it stops; none means never.",
+        "For each level, the number of iterations after which it stops learning. None means never.",
         change=f.ANY_TIME,
     )
     critic_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
-        (1.0,), _scales, "Weight of the critic's reward at each level, such as '1;0.5'.", change=f.ANY_TIME
+        (1.0,), _scales, "The weight of the critic's reward at each level, such as '1;0.5'.", change=f.ANY_TIME
     )
     recognition_scale: Schedule | tuple[Schedule, ...] = setting(  # type: ignore[assignment]
         (1.0,),
         _scales,
-        "Weight of the recognition reward at each level but the top; with 0 it has no such model.",
+        "The weight of the recognition reward at each level but the top. A level with 0 has no recognition model.",
         change=f.ANY_TIME,
     )
 

@@ -55,26 +55,43 @@ class CodedSettings(ImitationSettings):
     # Lower than GAIL's. The published scores of both were measured at this rate.
     learning_rate: Schedule = same_as(ImitationSettings, "learning_rate", 3e-4)
     recognition_scale: Schedule = setting(
-        1.0, f.schedule, "Weight of the reward q(code | observation, action).", change=f.ANY_TIME
+        1.0, f.schedule, "The weight of the recognition reward, q(code | observation, action).", change=f.ANY_TIME
     )
-    recognition_hidden: tuple[int, ...] = setting((32, 32), check_hidden, "Sizes of that model's ReLU layers.")
-    recognition_learning_rate: float = setting(1e-3, f.positive, "Step size of its Adam.", change=f.ANY_TIME)
-    recognition_epochs: int = setting(2, f.iterations, "Its passes over each iteration's steps.", change=f.ANY_TIME)
-    recognition_batch_size: int = setting(256, f.count, "The most rows in its minibatch.", change=f.ANY_TIME)
+    recognition_hidden: tuple[int, ...] = setting(
+        (32, 32),
+        check_hidden,
+        "The sizes of the ReLU layers of the recognition model, which infers the code from a step.",
+    )
+    recognition_learning_rate: float = setting(
+        1e-3, f.positive, "The learning rate of the recognition model.", change=f.ANY_TIME
+    )
+    recognition_epochs: int = setting(
+        2,
+        f.iterations,
+        "The number of passes that the recognition model makes over each iteration's steps.",
+        change=f.ANY_TIME,
+    )
+    recognition_batch_size: int = setting(
+        256, f.count, "The largest number of steps in a minibatch of the recognition model.", change=f.ANY_TIME
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InfoGAILSettings(CodedSettings):
     codes: int = setting(
-        2, functools.partial(f.count, maximum=MAX_CODES), "The number of categorical codes, or a Gaussian one's length."
+        2,
+        functools.partial(f.count, maximum=MAX_CODES),
+        "The number of categorical codes, or the length of a Gaussian code.",
     )
     code_distribution: str = setting(
-        "categorical", f.one_of(("categorical", "gaussian")), "categorical (uniform) or gaussian (standard)."
+        "categorical",
+        f.one_of(("categorical", "gaussian")),
+        "The distribution of the codes: categorical (uniform) or gaussian (standard normal).",
     )
     code_interval: int | None = setting(
         None,
         f.optional(functools.partial(f.count, maximum=MAX_INTERVAL)),
-        "Steps until the code is drawn again; none means once an episode.",
+        "The number of steps after which a new code is drawn. None means once in each episode.",
     )
 
 

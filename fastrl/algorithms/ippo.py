@@ -42,7 +42,7 @@ class TeamSettings(
     agent_index: bool = setting(
         True,
         f.flag,
-        "Tell a shared network which agent it plays.",
+        "Give a shared network the index of the agent that it acts for.",
         needs=f.when("sharing", "alike", "all"),
     )
     log_kl: bool = same_as(KLSettings, "log_kl", False)

@@ -15,7 +15,9 @@ from fastrl.training.teams import open_games, policy_for
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MAPPOSettings(IPPOSettings):
     use_state: bool = setting(
-        True, f.flag, "The critic sees the environment's state(), if it has one, and else all the observations."
+        True,
+        f.flag,
+        "Show the critic the environment's state(), if there is one. Otherwise it sees all agents' observations.",
     )
 
     def check_together(self) -> None:

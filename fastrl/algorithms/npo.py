@@ -52,11 +52,17 @@ LEARNERS: dict[str, LearnerClass] = {
 class ChoiceSettings(PenaltySettings, TargetKLSettings, KLSettings):
     """Which loss is minimised, and by what."""
 
-    loss: str = setting("surrogate_clip", f.one_of(LOSSES), "vanilla, surrogate or surrogate_clip.", change=f.ON_LOAD)
+    loss: str = setting(
+        "surrogate_clip",
+        f.one_of(LOSSES),
+        "The policy's loss: vanilla (as in VPG), surrogate (as in TRPO) or surrogate_clip (as in PPO).",
+        change=f.ON_LOAD,
+    )
     optimizer: str = setting(
         "adam",
         f.one_of(LEARNERS),
-        "adam (minibatches), batch_adam (one step), trust_region, or penalized (L-BFGS with a KL penalty).",
+        "How the policy is improved: adam (in minibatches), batch_adam (one update on the whole batch), trust_region,"
+        " or penalized (L-BFGS with a KL penalty).",
     )
 
 

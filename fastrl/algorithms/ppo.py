@@ -45,14 +45,14 @@ class PPOLossSettings:
     clip_range: Schedule = setting(
         0.2,
         f.positive_schedule,
-        "How far the probability ratio may move from 1.",
+        "How far the ratio of new to old action probability may move from 1 before it is clipped.",
         needs=f.when("loss", "surrogate_clip"),
         change=f.ANY_TIME,
     )
     value_coef: float = setting(
         0.5,
         f.non_negative,
-        "Weight of the value loss, where adam minimises both.",
+        "The weight of the value loss, where Adam minimises it together with the policy's loss.",
         needs=f.Need("optimizer='adam' and a value network", _fits_values_too),
         change=f.ANY_TIME,
     )

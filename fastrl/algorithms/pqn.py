@@ -73,9 +73,12 @@ class PQNSettings(
     gamma: float = same_as(BaselineSettings, "gamma")
     epsilon: Schedule = same_as(DQNSettings, "epsilon", "linear:1,0.05,0.2")
     q_lambda: float = setting(
-        0.65, f.fraction, "Trades the targets' bias (0) against their variance (1).", change=f.ANY_TIME
+        0.65,
+        f.fraction,
+        "The lambda of the Q(lambda) targets, which trades bias (at 0) against variance (at 1).",
+        change=f.ANY_TIME,
     )
-    reward_scale: float = setting(1.0, f.positive, "Factor on the rewards that the network learns from.")
+    reward_scale: float = setting(1.0, f.positive, "The factor by which rewards are multiplied for learning.")
 
 
 def lambda_returns(batch: Batch, rewards: np.ndarray, values: Values, gamma: float, q_lambda: float) -> np.ndarray:

@@ -67,30 +67,50 @@ class REPSSettings(
     min_steps: int = setting(
         4000,
         functools.partial(f.count, maximum=10**8),
-        "An iteration plays whole episodes until it has this many steps.",
+        "Each iteration plays whole episodes until it has this many steps.",
         change=f.ON_LOAD,
     )
     max_kl: Schedule = setting(
-        0.1, f.positive_schedule, "KL divergence of the steps' weights from uniform ones.", change=f.ANY_TIME
+        0.1,
+        f.positive_schedule,
+        "The bound on the KL divergence between the weighted steps and the unweighted steps.",
+        change=f.ANY_TIME,
     )
     gamma: float = setting(
-        0.98, f.fraction, "Discount. At 1 the features include time, and end with the episode.", change=f.ON_LOAD
+        0.98,
+        f.fraction,
+        "The discount factor. At 1, the value features include time and are 0 after an episode's end.",
+        change=f.ON_LOAD,
     )
-    fourier_features: int = setting(64, checks.integer, "Random sines of the observation among the features.")
+    fourier_features: int = setting(
+        64, checks.integer, "The number of random sines of the observation among the value features."
+    )
     fourier_scale: float = setting(
-        1.0, f.positive, "Their typical frequency, on standardised observations.", needs=f.when("fourier_features")
+        1.0,
+        f.positive,
+        "The typical frequency of the Fourier features, on standardised observations.",
+        needs=f.when("fourier_features"),
     )
     dual_iterations: int = setting(
-        50, f.iterations, "Newton steps on the dual, for each temperature that is tried.", change=f.ANY_TIME
+        50,
+        f.iterations,
+        "The largest number of Newton iterations on the dual for each temperature that is tried.",
+        change=f.ANY_TIME,
     )
     dual_l2: float = setting(
-        0.0, f.non_negative, "Penalty on the temperature's square and on its inverse square.", change=f.ANY_TIME
+        0.0,
+        f.non_negative,
+        "The weight of the dual's penalty on the temperature's square and on its inverse square.",
+        change=f.ANY_TIME,
     )
     lbfgs_iterations: int = setting(
-        15, f.iterations, "L-BFGS iterations of the policy's weighted fit.", change=f.ANY_TIME
+        15,
+        f.iterations,
+        "The number of L-BFGS iterations that fit the policy to the weighted actions.",
+        change=f.ANY_TIME,
     )
     policy_l2: float = setting(
-        0.0, f.non_negative, "Penalty on the mean square of the policy's weights.", change=f.ANY_TIME
+        0.0, f.non_negative, "The weight of the penalty on the mean square of the policy's weights.", change=f.ANY_TIME
     )
 
 

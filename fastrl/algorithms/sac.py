@@ -37,15 +37,22 @@ from fastrl.updates.transitions import Minibatches, Transitions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACSettings(expert.ExpertSettings, WindowSettings, ActorCriticSettings):
     entropy_coef: float = setting(
-        0.2, f.positive, "Weight of the entropy bonus; with tune_entropy, its first value.", change=f.ANY_TIME
+        0.2,
+        f.positive,
+        "The weight of the entropy bonus. With tune_entropy, this is only its first value.",
+        change=f.ANY_TIME,
     )
     tune_entropy: bool = setting(
-        True, f.flag, "Adjust entropy_coef until the policy has target_entropy.", change=f.ANY_TIME
+        True,
+        f.flag,
+        "Adjust entropy_coef during training, so that the policy's entropy approaches target_entropy.",
+        change=f.ANY_TIME,
     )
     target_entropy: float | None = setting(
         None,
         f.optional(checks.real),
-        "Entropy to aim at; none means -1 per entry of a Box (with bounds at -1 and 1), or 0.89 log n for Discrete(n).",
+        "The entropy that tune_entropy aims at. None means -1 for each entry of a Box action (scaled to the range -1"
+        " to 1), or 0.89 log n for Discrete(n).",
         needs=f.when("tune_entropy"),
         change=f.ANY_TIME,
     )

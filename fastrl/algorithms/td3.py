@@ -29,13 +29,23 @@ class DelaySettings:
     """For a delayed actor and a smoothed target."""
 
     policy_delay: int = setting(
-        2, f.count, "Critic updates for each update of the actor and the targets.", change=f.ANY_TIME
+        2,
+        f.count,
+        "The number of critic updates for each update of the actor and, in TD3, of the target networks.",
+        change=f.ANY_TIME,
     )
     target_noise_std: float = setting(
-        0.2, f.non_negative, "Deviation of the noise on the target's action.", change=f.ANY_TIME
+        0.2,
+        f.non_negative,
+        "The standard deviation of the noise that is added to the target policy's action.",
+        change=f.ANY_TIME,
     )
     target_noise_clip: float = setting(
-        0.5, f.non_negative, "Limit on that noise.", needs=f.when("target_noise_std"), change=f.ANY_TIME
+        0.5,
+        f.non_negative,
+        "The limit on the size of the noise that is added to the target policy's action.",
+        needs=f.when("target_noise_std"),
+        change=f.ANY_TIME,
     )
 
 

@@ -55,7 +55,7 @@ def _no_network(name: str, value: object) -> None:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD7Settings(OfflineSettings, PolicyCheckpointSettings, DelaySettings, OffPolicySettings):
     hidden: tuple[int, ...] = same_as(OffPolicySettings, "hidden", (256, 256))
-    network: None = setting(None, _no_network, "TD7 takes no network of your own.")
+    network: None = setting(None, _no_network, "This must be None, since TD7 cannot use a network of your own.")
     normalize_observations: bool = same_as(OffPolicySettings, "normalize_observations", False)
     learning_rate: Schedule = same_as(OffPolicySettings, "learning_rate", 3e-4)
     learning_starts: int = same_as(OffPolicySettings, "learning_starts", 25_000)
@@ -70,12 +70,17 @@ class TD7Settings(OfflineSettings, PolicyCheckpointSettings, DelaySettings, OffP
     value_hidden: tuple[int, ...] | None = same_as(ActorCriticSettings, "value_hidden")
     value_learning_rate: Schedule | None = same_as(ActorCriticSettings, "value_learning_rate")
     cloning_coef: Schedule = same_as(OfflineSettings, "cloning_coef", 0.1)
-    embedding_size: int = setting(256, f.count, "Length of the embeddings of a state, and of a state and an action.")
+    embedding_size: int = setting(
+        256, f.count, "The length of the learned embeddings of states and of state-action pairs."
+    )
     encoder_hidden: tuple[int, ...] | None = setting(
-        None, f.optional(check_hidden), "Sizes of each encoder's hidden layers; none means as hidden."
+        None, f.optional(check_hidden), "The sizes of each encoder's hidden layers. None means the same as hidden."
     )
     target_update_every: int = setting(
-        250, f.count, "Updates between moves of the targets and the fixed encoders.", change=f.ANY_TIME
+        250,
+        f.count,
+        "The number of updates between renewals of the target networks and the fixed encoders.",
+        change=f.ANY_TIME,
     )
 
     def check_together(self) -> None:

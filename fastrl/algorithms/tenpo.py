@@ -90,39 +90,56 @@ class TENPOSettings(
     EpisodeSettings,
     PolicyGradientSettings,
 ):
-    tasks: str | tuple[dict[str, Any], ...] = setting((), _check_tasks, "Each task's env_kwargs, as a JSON list.")
-    rollout_episodes: int = setting(16, f.count, "Whole episodes of each task in an iteration's batch.")
-    latent_size: int = setting(2, f.count, "Length of the latent vector.")
+    tasks: str | tuple[dict[str, Any], ...] = setting(
+        (), _check_tasks, "The tasks to learn, as a list with the env_kwargs of each. The flag takes JSON."
+    )
+    rollout_episodes: int = setting(16, f.count, "The number of whole episodes that each task plays in an iteration.")
+    latent_size: int = setting(2, f.count, "The length of the latent vector that stands for a task.")
     initial_latent_log_std: float = setting(
         -1.5,
         lambda name, value: checks.real(name, value, MIN_LOG_STD, MAX_LOG_STD),
-        "Log of a latent's first deviation.",
+        "The logarithm of the latent vector's standard deviation at the start.",
     )
-    encoder_hidden: tuple[int, ...] = setting((), check_hidden, "Sizes of the task encoder's hidden layers.")
+    encoder_hidden: tuple[int, ...] = setting((), check_hidden, "The sizes of the task encoder's hidden layers.")
     encoder_recurrent: str | None = setting(
-        None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell with which the encoder reads a task's description."
+        None,
+        f.optional(f.one_of(CELLS)),
+        "The recurrent cell, gru or lstm, with which the task encoder reads task_descriptions.",
     )
     task_descriptions: tuple[str, ...] = setting(
-        (), _check_descriptions, "For that cell, a few words on each task; by default its number."
+        (),
+        _check_descriptions,
+        "A few words on each task, for encoder_recurrent to read. By default it reads the task's number.",
     )
     encoder_entropy_coef: Schedule = setting(
-        1e-3, f.schedule, "Weight of the encoder's entropy in the objective.", change=f.ANY_TIME
+        1e-3, f.schedule, "The weight of the task encoder's entropy in the objective.", change=f.ANY_TIME
     )
-    inference_hidden: tuple[int, ...] = setting((32, 32), check_hidden, "Sizes of the inference network's layers.")
-    inference_recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm, for that network.")
-    inference_window: int = setting(6, f.count, "Consecutive observations from which it infers the latent.")
+    inference_hidden: tuple[int, ...] = setting(
+        (32, 32),
+        check_hidden,
+        "The sizes of the hidden layers of the inference network, which infers the latent vector.",
+    )
+    inference_recurrent: str | None = setting(
+        None, f.optional(f.one_of(CELLS)), "The recurrent cell of the inference network: gru, lstm or None."
+    )
+    inference_window: int = setting(
+        6, f.count, "The number of consecutive observations that the inference network reads."
+    )
     inference_coef: Schedule = setting(
-        0.01, f.schedule, "Weight of its log-likelihood in the reward.", change=f.ANY_TIME
+        0.01,
+        f.schedule,
+        "The weight in the reward of the inference network's log-likelihood of the latent vector.",
+        change=f.ANY_TIME,
     )
     learning_rate: Schedule = same_as(PolicyGradientSettings, "learning_rate", 1e-3)
     value_learning_rate: Schedule | None = setting(
         None,
         f.optional(f.positive_schedule),
-        "For the value and inference networks; none means learning_rate.",
+        "The learning rate of the value and inference networks. None means the same as learning_rate.",
         change=f.ANY_TIME,
     )
     entropy_coef: Schedule = setting(
-        1e-3, f.schedule, "Weight of the action's -log p in the reward.", change=f.ANY_TIME
+        1e-3, f.schedule, "The weight in the reward of the action's negative log-probability.", change=f.ANY_TIME
     )
     softplus_entropy: bool = same_as(EntropySettings, "softplus_entropy")
     clip_range: Schedule = same_as(PPOSettings, "clip_range")

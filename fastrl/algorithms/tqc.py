@@ -21,10 +21,17 @@ from fastrl.updates.transitions import Transitions
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TQCSettings(SACSettings):
-    num_critics: int = setting(2, functools.partial(f.count, maximum=MAX_CRITICS), "Critics whose outputs are pooled.")
-    quantiles: int = setting(25, f.count, "Quantiles of the return that each critic estimates.")
+    num_critics: int = setting(
+        2,
+        functools.partial(f.count, maximum=MAX_CRITICS),
+        "The number of critics, whose quantiles are pooled in the targets.",
+    )
+    quantiles: int = setting(25, f.count, "The number of quantiles of the return that each critic estimates.")
     dropped_quantiles: int = setting(
-        2, checks.integer, "The highest quantiles that targets leave out, for each critic.", change=f.ON_LOAD
+        2,
+        checks.integer,
+        "The number of highest quantiles that the targets leave out, for each critic.",
+        change=f.ON_LOAD,
     )
 
     def check_together(self) -> None:

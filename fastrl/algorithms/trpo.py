@@ -47,29 +47,41 @@ _NATURAL_GRADIENT = f.when("optimizer", "trust_region")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrustRegionSettings:
     max_kl: Schedule = setting(
-        0.01, f.positive_schedule, "Bound on the mean KL divergence of a step.", needs=_BOUND, change=f.ANY_TIME
+        0.01,
+        f.positive_schedule,
+        "The bound on the mean KL divergence between the policies before and after an update.",
+        needs=_BOUND,
+        change=f.ANY_TIME,
     )
     cg_iterations: int = setting(
         10,
         f.iterations,
-        "Conjugate-gradient iterations for the natural gradient.",
+        "The number of conjugate-gradient iterations that find the natural gradient.",
         needs=_NATURAL_GRADIENT,
         change=f.ANY_TIME,
     )
     cg_damping: float = setting(
-        0.01, f.non_negative, "Added to the diagonal of the Fisher matrix.", needs=_NATURAL_GRADIENT, change=f.ANY_TIME
+        0.01,
+        f.non_negative,
+        "The amount that is added to the diagonal of the Fisher matrix.",
+        needs=_NATURAL_GRADIENT,
+        change=f.ANY_TIME,
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LineSearchSettings:
     line_search_steps: int = setting(
-        15, f.iterations, "Step lengths to try before the step is skipped.", needs=_NATURAL_GRADIENT, change=f.ANY_TIME
+        15,
+        f.iterations,
+        "The number of lengths that the line search tries before it skips the update.",
+        needs=_NATURAL_GRADIENT,
+        change=f.ANY_TIME,
     )
     backtrack_ratio: float = setting(
         0.8,
         functools.partial(checks.real, maximum=1, positive=True),
-        "Shrinks a step that was refused.",
+        "The factor by which the line search shortens an update that it has refused.",
         needs=_NATURAL_GRADIENT,
         change=f.ANY_TIME,
     )
@@ -80,7 +92,7 @@ class PenaltySettings:
     lbfgs_iterations: int = setting(
         20,
         f.iterations,
-        "L-BFGS iterations for each penalty that is tried.",
+        "The number of L-BFGS iterations for each KL penalty that is tried.",
         needs=f.when("optimizer", "penalized"),
         change=f.ANY_TIME,
     )
@@ -104,12 +116,12 @@ class TRPOSettings(
     optimizer: str = setting(
         "trust_region",
         f.one_of(("trust_region", "penalized")),
-        "trust_region, or penalized (L-BFGS with a KL penalty).",
+        "How the KL bound is kept: trust_region (a line search) or penalized (L-BFGS with a KL penalty).",
     )
     learning_rate: Schedule = setting(
         1e-3,
         f.positive_schedule,
-        "Step size of the value network's fit.",
+        "The learning rate of the value network.",
         needs=f.when("baseline", "network"),
         change=f.ANY_TIME,
     )

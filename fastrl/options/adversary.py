@@ -28,48 +28,48 @@ class AdversarySettings:
     adversarial_iterations: int = setting(
         0,
         functools.partial(checks.integer, maximum=10_000),
-        "The most gradient steps that make each observation adversarial; 0 turns that off.",
+        "The largest number of gradient steps that make each observation adversarial. 0 turns this off.",
         change=f.ON_LOAD,
     )
     adversarial_step_size: float = setting(
         0.01,
         f.positive,
-        "Their size, on standardised observations.",
+        "The size of each adversarial gradient step, on standardised observations.",
         needs=f.when("adversarial_iterations"),
         change=f.ANY_TIME,
     )
     adversarial_penalty: float = setting(
         20.0,
         f.non_negative,
-        "Weight of the squared distance from the original.",
+        "The weight of the penalty on an adversarial observation's squared distance from the original.",
         needs=f.when("adversarial_iterations"),
         change=f.ANY_TIME,
     )
     adversarial_tolerance: float = setting(
         1e-4,
         f.non_negative,
-        "An observation stops below this mean |gradient|.",
+        "Stop moving an adversarial observation once its mean absolute gradient is below this.",
         needs=f.when("adversarial_iterations"),
         change=f.ANY_TIME,
     )
     adversarial_share: float = setting(
         0.5,
         f.fraction,
-        "Weight of the adversarial observation in the blend.",
+        "The weight of the adversarial observation where it is blended with the original.",
         needs=f.Need("adversarial_iterations, and no adversarial_beta", _has_fixed_share),
         change=f.ANY_TIME,
     )
     adversarial_beta: float | None = setting(
         None,
         f.optional(f.positive),
-        "Draw that weight for each step from Beta(this, this) instead.",
+        "In place of adversarial_share, draw each step's share from a Beta distribution with this as both parameters.",
         needs=f.when("adversarial_iterations"),
         change=f.ANY_TIME,
     )
     adversarial_values: bool = setting(
         True,
         f.flag,
-        "Blend the values too, from which the advantages are measured.",
+        "Measure advantages from a blend of the adversarial and the original observation's values.",
         needs=f.when("adversarial_iterations"),
         change=f.ANY_TIME,
     )

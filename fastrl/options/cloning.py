@@ -26,9 +26,13 @@ from fastrl.updates.tables import Minibatch, Table
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CloningSettings:
-    cloning_epochs: int = setting(0, f.repeats_or_0, "Passes of behaviour cloning before the first iteration.")
+    cloning_epochs: int = setting(
+        0,
+        f.repeats_or_0,
+        "The number of passes of behaviour cloning over the demonstrations before the first iteration.",
+    )
     cloning_learning_rate: float = setting(
-        1e-3, f.positive, "Step size of behaviour cloning.", needs=f.when("cloning_epochs")
+        1e-3, f.positive, "The learning rate of behaviour cloning.", needs=f.when("cloning_epochs")
     )
 
 

@@ -50,7 +50,8 @@ class CutoffSettings:
     episode_cutoff: str | None = setting(
         None,
         f.optional(check_cutoff),
-        "adaptive:L,P,K cuts training episodes at L steps, and multiplies L by K when a share P reach it.",
+        "A growing limit on training episodes: adaptive:L,P,K cuts them at L steps, and multiplies L by K when a"
+        " share P of them reach it.",
     )
 
 

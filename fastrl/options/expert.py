@@ -28,12 +28,14 @@ def _check_expert(name: str, value: object) -> object:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertSettings:
     expert: str | Agent | Policy | Advisor | Callable[..., object] | None = setting(
-        None, f.optional(_check_expert), "A saved agent whose action and value are further inputs."
+        None,
+        f.optional(_check_expert),
+        "A saved agent or policy whose action and value are further inputs of the actor and the critics.",
     )
     imitation_coef: Schedule = setting(
         "linear:1,0,0.5",
         f.schedule,
-        "With an expert, the weight of the actor's distance from its action.",
+        "The weight of the loss on the distance between the actor's action and the expert's.",
         needs=f.when("expert"),
         change=f.ANY_TIME,
     )

@@ -43,7 +43,10 @@ Rate = Callable[..., float | None]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeedbackSettings:
     rl_importance: Schedule = setting(
-        "linear:0,1,0.5", f.share_schedule, "With feedback, the share of Q's actions.", change=f.ANY_TIME
+        "linear:0,1,0.5",
+        f.share_schedule,
+        "With a feedback function, the share of actions that Q chooses. The predicted feedback chooses the rest.",
+        change=f.ANY_TIME,
     )
 
 

@@ -44,16 +44,27 @@ def _check_opponents(name: str, value: object) -> tuple[str, ...]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpponentSettings:
     pool_size: int = setting(
-        10, functools.partial(checks.integer, maximum=MAX_POOL_SIZE), "Past versions that are kept as opponents."
+        10,
+        functools.partial(checks.integer, maximum=MAX_POOL_SIZE),
+        "The number of past versions of the policy that are kept as opponents.",
     )
     snapshot_every: int = setting(
-        20_000, f.count, "Steps between new past versions.", needs=_POOL, change=f.ANY_TIME, is_step=True
+        20_000,
+        f.count,
+        "The number of steps after which the current policy joins the pool of opponents.",
+        needs=_POOL,
+        change=f.ANY_TIME,
+        is_step=True,
     )
     past_share: float = setting(
-        0.5, f.fraction, "Share of the games that are played against past versions.", needs=_POOL, change=f.ANY_TIME
+        0.5,
+        f.fraction,
+        "The share of games that are played against past versions of the policy.",
+        needs=_POOL,
+        change=f.ANY_TIME,
     )
     opponents: tuple[str, ...] = setting(
-        (RANDOM,), _check_opponents, "Whom evaluations play: random, self, or the paths of saved policies."
+        (RANDOM,), _check_opponents, "The opponents in evaluations: random, self, or the paths of saved policies."
     )
 
 

@@ -25,25 +25,35 @@ Distance = Callable[[np.ndarray, np.ndarray, np.ndarray | None], float]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterNoiseSettings:
-    param_noise: bool = setting(False, f.flag, "Explore with weights that are perturbed anew in each episode.")
+    param_noise: bool = setting(
+        False, f.flag, "Explore with parameter noise: act with weights that are perturbed anew for each episode."
+    )
     param_noise_std: float = setting(
-        0.2, f.positive, "The perturbation's first deviation, which then adapts.", needs=f.when("param_noise")
+        0.2,
+        f.positive,
+        "The standard deviation of the parameter noise at the start. It adapts during training.",
+        needs=f.when("param_noise"),
     )
     param_noise_target: float | None = setting(
         0.2,
         f.positive,
-        "The RMS change of actions (from -1 to 1) to aim at.",
+        "The RMS change of actions that parameter noise should cause, where the bounds count as -1 and 1.",
         needs=f.when("param_noise"),
         change=f.ANY_TIME,
     )
     param_noise_layers: tuple[str, ...] | None = setting(
         None,
         f.optional(f.names),
-        "Layers to perturb, such as l1,out; none means all but convolutions. Never layer norms.",
+        "The layers that parameter noise perturbs, such as l1,out. None means all but convolutions. Layer norms are"
+        " never perturbed.",
         needs=f.when("param_noise"),
     )
     param_noise_adapt_every: int = setting(
-        10, f.count, "Updates between adaptations of the deviation.", needs=f.when("param_noise"), change=f.ANY_TIME
+        10,
+        f.count,
+        "The number of updates between adaptations of the parameter noise's standard deviation.",
+        needs=f.when("param_noise"),
+        change=f.ANY_TIME,
     )
 
 

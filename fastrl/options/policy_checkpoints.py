@@ -23,26 +23,28 @@ PATIENCE = 10_000
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyCheckpointSettings:
     policy_checkpoints: bool = setting(
-        True, f.flag, "Update only between episodes, and let the policy be the one whose worst episode was best."
+        True,
+        f.flag,
+        "Update only between episodes, and keep as agent.policy the actor whose worst assessed episode was best.",
     )
     assessment_episodes: int = setting(
         20,
         f.count,
-        "The most episodes that assess one policy, from assessment_after on; until then it is 1.",
+        "The largest number of episodes that assess one actor. Before assessment_after, one episode does.",
         needs=f.when("policy_checkpoints"),
         change=f.ANY_TIME,
     )
     assessment_after: int = setting(
         750_000,
         checks.integer,
-        "Updates after which assessments take assessment_episodes.",
+        "The number of updates after which an actor is assessed on assessment_episodes episodes.",
         needs=f.when("policy_checkpoints"),
         change=f.ANY_TIME,
     )
     assessment_reset: float = setting(
         0.9,
         f.fraction,
-        "What the return to beat is then multiplied by, once.",
+        "The factor by which the return to beat is multiplied, once, at assessment_after.",
         needs=f.when("policy_checkpoints"),
         change=f.ANY_TIME,
     )

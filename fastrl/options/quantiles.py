@@ -26,7 +26,9 @@ from fastrl.updates.transitions import ADAM_EPSILON, Transitions, polyak
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantileSettings:
     quantiles: int | None = setting(
-        None, f.optional(f.count), "Quantiles of the return to learn for each action; none means only its mean."
+        None,
+        f.optional(f.count),
+        "The number of quantiles of the return to learn for each action (QR-DQN). None learns only the mean.",
     )
 
     def check_together(self) -> None:

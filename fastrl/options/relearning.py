@@ -43,17 +43,25 @@ Mask = ArrayLike | None
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RelearningSettings:
-    relearn_phases: int = setting(0, checks.integer, "Times that a fresh student is taught and takes over.")
+    relearn_phases: int = setting(
+        0,
+        checks.integer,
+        "The number of relearning phases. In each, a fresh student learns from the policy and then replaces it.",
+    )
     relearn_start: int | None = setting(
-        None, f.optional(checks.integer), "Steps before the first phase; none means 5/7 of a phase's default length."
+        None,
+        f.optional(checks.integer),
+        "The number of steps before the first relearning phase. None means 5/7 of a phase's default length.",
     )
     relearn_steps: int | None = setting(
-        None, f.optional(f.count), "Steps in each phase; none divides the rest of total_steps among them."
+        None,
+        f.optional(f.count),
+        "The number of steps in each relearning phase. None divides the rest of total_steps among the phases.",
     )
     relearn_distillation_coef: float = setting(
         1.0,
         f.non_negative,
-        "Weight of the student's distance from the teacher at a phase's start; it falls to 0.",
+        "The weight of the student's distance from its teacher at the start of a phase. It then falls to 0.",
         needs=f.when("relearn_phases"),
         change=f.ANY_TIME,
     )

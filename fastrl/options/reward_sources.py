@@ -26,11 +26,15 @@ class RewardSettings:
     reward_sources: str | tuple[catalog.Entry, ...] = setting(
         (),
         catalog.check_sources,
-        f"""Further rewards: any of {",".join(catalog.KINDS)}, or JSON such as '[{{"kind": "rnd", "scale": 0.5}}]'.""",
+        "Further rewards to add:"
+        f""" any of {",".join(catalog.KINDS)}, or JSON such as '[{{"kind": "rnd", "scale": 0.5}}]'.""",
         store=catalog.as_stored,
     )
     use_env_rewards: bool = setting(
-        True, f.flag, "Whether the environment's reward counts beside the reward sources.", change=f.ON_LOAD
+        True,
+        f.flag,
+        "Count the environment's reward as well as the learned rewards and reward_sources.",
+        change=f.ON_LOAD,
     )
 
 

@@ -37,15 +37,23 @@ from fastrl.updates.transitions import Minibatches
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticSettings(ValueKeySettings, ValueNetworkSettings, OffPolicySettings):
     value_hidden: tuple[int, ...] | None = setting(
-        None, f.optional(check_hidden), "Sizes of a critic's hidden layers; none means as hidden."
+        None, f.optional(check_hidden), "The sizes of each critic's hidden layers. None means the same as hidden."
     )
     value_learning_rate: Schedule | None = setting(
-        None, f.optional(f.positive_schedule), "The critics' step size; none means as learning_rate.", change=f.ANY_TIME
+        None,
+        f.optional(f.positive_schedule),
+        "The learning rate of the critics. None means the same as learning_rate.",
+        change=f.ANY_TIME,
     )
     value_l2: float = setting(
-        0.0, f.non_negative, "L2 penalty on the weights of the critics' hidden layers.", change=f.ANY_TIME
+        0.0,
+        f.non_negative,
+        "The coefficient of the L2 penalty on the weights of the critics' hidden layers.",
+        change=f.ANY_TIME,
     )
-    players: int = setting(1, f.count, "Players who each act on their own observation, under one joint critic.")
+    players: int = setting(
+        1, f.count, "The number of players. Each acts on its own observation, and the critics see all players together."
+    )
 
 
 def squashed_policy(run: Run[OffPolicySettings], algorithm: str, action_head: str, guided: bool) -> Policy:

@@ -30,32 +30,40 @@ from fastrl.updates.tables import Table
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdvantageSettings:
     gae_lambda: float = setting(
-        0.95, f.fraction, "Trades the advantages' bias (0) against their variance (1).", change=f.ANY_TIME
+        0.95,
+        f.fraction,
+        "The lambda of generalised advantage estimation, which trades bias (at 0) against variance (at 1).",
+        change=f.ANY_TIME,
     )
     normalize_advantages: bool = setting(True, f.flag, "Standardise each iteration's advantages.", change=f.ANY_TIME)
-    positive_advantages: bool = setting(False, f.flag, "Then shift them so that all are above 0.", change=f.ANY_TIME)
+    positive_advantages: bool = setting(
+        False,
+        f.flag,
+        "Shift each iteration's advantages so that all are above 0, after any standardising.",
+        change=f.ANY_TIME,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EntropySettings:
-    entropy_coef: Schedule = setting(0.0, f.schedule, "Weight of the entropy bonus.", change=f.ANY_TIME)
+    entropy_coef: Schedule = setting(0.0, f.schedule, "The weight of the entropy bonus.", change=f.ANY_TIME)
     entropy_method: str = setting(
         "regularized",
         f.one_of(("regularized", "max", "no_entropy")),
-        "The bonus joins the loss (regularized), the reward (max), or no_entropy.",
+        "Where the entropy bonus is added: regularized (to the objective), max (to the reward) or no_entropy.",
         change=f.ANY_TIME,
     )
     sampled_entropy: bool = setting(
         False,
         f.flag,
-        "Take -log p of the action drawn for the entropy.",
+        "Estimate the entropy as the negative log-probability of the action that was drawn.",
         needs=f.when("entropy_coef"),
         change=f.ON_LOAD,
     )
     softplus_entropy: bool = setting(
         False,
         f.flag,
-        "Pass the entropy through softplus, which keeps it positive.",
+        "Pass the entropy through softplus, which keeps the bonus positive.",
         needs=f.when("entropy_coef"),
         change=f.ON_LOAD,
     )

@@ -41,10 +41,14 @@ STORED_POLICY = "_stored_policy"
 
 
 class Agent(abc.ABC, Generic[SettingsT]):
-    """Trains on `env`: an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
+    """An agent that trains on `env`, which is an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
 
-    Settings come from the defaults, then the id's preset, then the keyword arguments. `preset` may also name
-    another id's. `cluster` is "local", "auto" or the address of a Ray cluster that runs the environments.
+    Each setting takes its value from the keyword arguments, or else from the id's preset, or else from its default.
+    `preset=False` skips the preset, and `preset=ID` uses the preset of another id.
+
+    `env_kwargs` are the environment's own arguments. `engine="gymnasium"` steps the original environment even where
+    fastrl has a compiled one. `workers` is the number of processes that step an environment that is not compiled.
+    `cluster` is "local", "auto" or the address of a Ray cluster that runs the environments.
     """
 
     name: ClassVar[str]
@@ -122,12 +126,13 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @property
     def settings(self) -> SettingsT:
+        """The settings in force, as read-only attributes."""
         return self.run.settings
 
     def set(self, **changes: object) -> Self:
         """Change settings from the next iteration on. Checkpoints store the new values, and `changes` lists them.
 
-        `fastrl.load` can change more, such as `num_envs`. On an error nothing changes.
+        Some settings, such as `num_envs`, can be changed only by `fastrl.load`. After an error, nothing has changed.
         """
         arguments.require_known(type(self).__name__, self.settings_class, changes)
         arguments.require_changeable(self.settings, changes, fields.ANY_TIME)
@@ -184,10 +189,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         rng: np.random.Generator | None = None,
         mask: ArrayLike | None = None,
     ) -> Tree:
-        """As `Policy.query`, with the "value" of the agent's own value function: the discounted return it expects.
+        """Like `Policy.query`, except that the output "value" comes from the agent's own value function.
 
-        That is in the units of the rewards. For a critic it is Q of the policy's action without noise. The observation
-        needs the parts that the value function sees, and the state also holds that one's memory.
+        The value is the expected discounted return, in the units of the rewards. For a critic, it is Q of the policy's
+        action without noise. The observation must have the parts that the value function sees. `state` holds the
+        memories of both the policy and the value function.
         """
         if self.run.valuer is None:
             raise ValueError(
@@ -198,27 +204,29 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @property
     def policies(self) -> list[Policy]:
-        """One for each task of TENPO, categorical code of InfoGAIL or member of Diverse. Otherwise only `policy`."""
+        """A policy for each task of TENPO, categorical code of InfoGAIL or member of Diverse, or else `[policy]`."""
         return [policy for policy, _, _ in self._playable()]
 
     @property
     def best_policies(self) -> list[Policy]:
-        """`policies` as they were at the highest `eval_return`, which is their mean. Empty before any evaluation."""
+        """The `policies` from the evaluation in which their mean return was highest. Empty before any evaluation."""
         best = self.run.best
         stored = (best["tasks"] or [best]) if best else []
         return [policy_from_tree(each["policy"]) for each in stored]
 
     @property
     def best_policy(self) -> Policy | None:
-        """The one with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
+        """The policy with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
         return policy_from_tree(self.run.best["policy"]) if self.run.best else None
 
     @property
     def steps(self) -> int:
+        """The number of steps trained so far, summed over all environments. In BC and offline, updates count."""
         return self.run.steps
 
     @property
     def updates(self) -> int:
+        """The number of updates so far, which for ES is the number of generations."""
         return self.run.updates
 
     @property
@@ -233,12 +241,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @overridable_property
     def changes(self) -> list[Tree]:
-        """What `set` and `load` have changed: each time the `steps`, the `name`, and the `old` and `new` value."""
+        """A dict for each change that `set` or `load` has made, with the keys "steps", "name", "old" and "new"."""
         return self.run.changes.entries()
 
     @property
     def engine(self) -> str:
-        """One of "compiled", "gymnasium" and "atari"."""
+        """What steps the environments: "compiled", "gymnasium" or "atari"."""
         return self.run.source.engine
 
     @property
@@ -248,7 +256,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @property
     def preset(self) -> str | None:
-        """The id whose preset was applied."""
+        """The name of the preset that was applied, or None."""
         return self.run.preset
 
     def __repr__(self) -> str:
@@ -269,12 +277,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
         progress: bool = False,
         eval_env: EnvLike | Sequence[EnvLike] | None = None,
     ) -> Self:
-        """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations.
+        """Train up to `total_steps`, or for `steps` more, rounded up to whole iterations. Returns the agent.
 
         `callback(agent, metrics)` runs after each iteration and stops the run by returning False. Numbers that it
-        adds to `metrics` are logged. `out` is a run folder, with a checkpoint at intervals, at the end, and on Ctrl-C
-        or SIGTERM. `eval_env` is what the setting `eval_every` evaluates on, in place of new copies of the agent's
-        environment.
+        adds to `metrics` are logged. `out` names a run folder, which gets the logs and a checkpoint. The checkpoint is
+        written at intervals, at the end, and on Ctrl-C or SIGTERM. `progress=True` shows the run's progress. The
+        evaluations that `eval_every` asks for use `eval_env`, or else new copies of the agent's environment.
         """
         run = self.run
         out = None if out is None else full_path(out, "out")
@@ -449,11 +457,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return {name: column[-1].item() for name, column in columns.items()}
 
     def state_dict(self) -> Tree:
-        """All that training changes, as a tree of arrays and plain values."""
+        """Everything that training changes, as nested dicts of arrays and plain values."""
         return self.run.state_dict()
 
     def load_state_dict(self, state: Tree) -> None:
-        """Take over the state of an agent with the same settings. On an error nothing changes."""
+        """Take over the `state_dict()` of an agent with the same settings. After an error, nothing has changed."""
         self.run.load_state_dict(state)
 
     def save(self, path: FilePath) -> None:

@@ -48,13 +48,14 @@ class BaselineSettings:
     baseline: str = setting(
         "network",
         f.one_of(("network", "shared", "linear")),
-        "network (of its own), shared (an output of the policy's) or linear (ridge regression on fixed features).",
+        "What predicts the returns: network (a separate one), shared (an output of the policy's network) or linear"
+        " (ridge regression on fixed features).",
     )
     value_hidden: tuple[int, ...] | None = setting(
-        None, f.optional(check_hidden), "Sizes of the value network's hidden layers; none means as hidden."
+        None, f.optional(check_hidden), "The sizes of the value network's hidden layers. None means the same as hidden."
     )
-    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ANY_TIME)
-    normalize_rewards: bool = setting(True, f.flag, "Scale rewards by the deviation of their running return.")
+    gamma: float = setting(0.99, f.fraction, "The discount factor.", change=f.ANY_TIME)
+    normalize_rewards: bool = setting(True, f.flag, "Divide rewards by the standard deviation of their running return.")
 
     def check_together(self) -> None:
         if self.baseline != "network" and self.value_hidden is not None:
@@ -66,14 +67,26 @@ class FittingSettings:
     """Adam over minibatches."""
 
     learning_rate: Schedule = setting(
-        3e-4, f.positive_schedule, "Step size: a number, or a schedule such as linear:START,END.", change=f.ANY_TIME
+        3e-4,
+        f.positive_schedule,
+        "The learning rate: a number, or a schedule such as linear:START,END.",
+        change=f.ANY_TIME,
     )
-    batch_size: int = setting(128, f.count, "The most rows in a minibatch.", needs=_MINIBATCHES, change=f.ANY_TIME)
+    batch_size: int = setting(
+        128, f.count, "The largest number of steps in a minibatch.", needs=_MINIBATCHES, change=f.ANY_TIME
+    )
     epochs: int = setting(
-        10, f.repeats, "Passes of minibatches over each iteration's steps.", needs=_MINIBATCHES, change=f.ANY_TIME
+        10,
+        f.repeats,
+        "The number of passes, in minibatches, over each iteration's steps.",
+        needs=_MINIBATCHES,
+        change=f.ANY_TIME,
     )
     max_grad_norm: float | None = setting(
-        0.5, f.optional(f.positive), "Limit on the norm of Adam's gradient.", change=f.ANY_TIME
+        0.5,
+        f.optional(f.positive),
+        "The norm at which Adam's gradient is clipped. None turns clipping off.",
+        change=f.ANY_TIME,
     )
 
 
@@ -82,7 +95,7 @@ class ValueRateSettings:
     value_learning_rate: Schedule | None = setting(
         None,
         f.optional(f.positive_schedule),
-        "For a value network that is fitted apart; none means learning_rate.",
+        "The learning rate of a value network that is fitted separately. None means the same as learning_rate.",
         needs=_FITTED_NETWORK,
         change=f.ANY_TIME,
     )

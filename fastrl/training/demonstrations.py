@@ -42,10 +42,15 @@ def _demonstrations_or_path(name: str, value: object) -> object:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DemonstrationSettings:
     demonstrations: Demonstrations | str | None = setting(
-        None, f.optional(_demonstrations_or_path), "Recorded steps to learn from: a file, or a Minari folder or id."
+        None,
+        f.optional(_demonstrations_or_path),
+        "The recorded steps to learn from: a file, or the folder or id of a Minari dataset.",
     )
     demonstration_episodes: int | None = setting(
-        None, f.optional(f.count), "Read only that many episodes of the file.", needs=f.when("demonstrations")
+        None,
+        f.optional(f.count),
+        "Read only this many episodes of the demonstrations. None reads all.",
+        needs=f.when("demonstrations"),
     )
 
 

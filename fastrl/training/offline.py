@@ -17,11 +17,14 @@ _ONLINE = ("num_envs", "log_info", "learning_starts", "train_every", "action_noi
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OfflineSettings:
-    offline: bool = setting(False, f.flag, "Learn from demonstrations alone; steps then count updates.")
+    offline: bool = setting(
+        False, f.flag, "Learn from the demonstrations alone, without playing. Steps then count updates."
+    )
     cloning_coef: Schedule = setting(
         0.4,
         f.positive_schedule,
-        "Offline, the weight of the actor's distance from the demonstrated actions, relative to the size of Q.",
+        "In offline learning, the weight of the actor's distance from the demonstrated actions, relative to the size"
+        " of Q.",
         needs=f.when("offline"),
         change=f.ANY_TIME,
     )

@@ -41,14 +41,18 @@ def _stored_terms(terms: tuple[LossTerm | StoredTerm, ...]) -> tuple[StoredTerm,
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NetworkSettings:
     network: NetworkFunction | Torso | None = setting(
-        None, f.optional(check_network), "Your own network in place of the hidden layers; as a flag, MODULE:FUNCTION."
+        None,
+        f.optional(check_network),
+        "Your own network function, in place of the hidden layers. The flag takes MODULE:FUNCTION.",
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValueNetworkSettings:
     value_network: NetworkFunction | None = setting(
-        None, f.optional(check_network), "Your own value network or critic; none means one like the policy's."
+        None,
+        f.optional(check_network),
+        "Your own network function for the value network or the critics. None means one like the policy's.",
     )
 
     def check_together(self) -> None:
@@ -63,7 +67,7 @@ class LossTermSettings:
     loss_terms: tuple[LossTerm, ...] = setting(
         (),
         _check_terms,
-        "Your own terms in the policy's loss; as a flag, MODULE:NAME of a LossTerm or a list of them.",
+        "Your own terms to add to the policy's loss. The flag takes MODULE:NAME of a LossTerm or of a list of them.",
         change=f.ANY_TIME,
         store=_stored_terms,
     )

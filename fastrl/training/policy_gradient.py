@@ -52,7 +52,7 @@ class KLSettings:
     log_kl: bool = setting(
         True,
         f.flag,
-        "Measure mean_kl and largest_kl after Adam's steps, at the cost of a pass.",
+        "Log mean_kl and largest_kl after Adam's updates, which costs one more pass over the batch.",
         needs=f.when("optimizer", "adam", "batch_adam"),
         change=f.ANY_TIME,
     )
@@ -63,7 +63,7 @@ class TargetKLSettings:
     target_kl: float | None = setting(
         None,
         f.optional(f.positive),
-        "End an iteration's epochs at the first minibatch whose approx_kl is above this.",
+        "End an iteration's epochs at the first minibatch whose approx_kl is above this value.",
         needs=f.when("optimizer", "adam"),
         change=f.ANY_TIME,
     )

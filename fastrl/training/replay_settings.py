@@ -47,32 +47,52 @@ class OffPolicySettings(
     learning_rate: Schedule = same_as(FittingSettings, "learning_rate", 1e-3)
     layer_norm: bool = same_as(SamplingSettings, "layer_norm")
     buffer_size: int | None = setting(
-        1_000_000, f.optional(f.count), "Steps that the replay buffer keeps; none means all."
+        1_000_000, f.optional(f.count), "The number of steps that the replay buffer keeps. None keeps all."
     )
     learning_starts: int = setting(
-        1000, checks.integer, "Steps of random actions before the first update.", change=f.ANY_TIME, is_step=True
+        1000,
+        checks.integer,
+        "The number of steps, with random actions, before the first update.",
+        change=f.ANY_TIME,
+        is_step=True,
     )
     train_every: int = setting(
-        64, f.count, "Steps, summed over environments, between runs of updates.", change=f.ANY_TIME
+        64, f.count, "The number of steps, summed over all environments, between rounds of updates.", change=f.ANY_TIME
     )
-    gradient_steps: int = setting(64, f.repeats, "Updates in each run.", change=f.ANY_TIME)
-    batch_size: int = setting(128, f.count, "Transitions in each update.", change=f.ANY_TIME)
-    gamma: float = setting(0.99, f.fraction, "Discount.", change=f.ANY_TIME)
-    n_step: int = setting(1, f.repeats, "Rewards summed before the target network takes over.", change=f.ANY_TIME)
+    gradient_steps: int = setting(
+        64, f.repeats, "The number of updates in each round, which comes every train_every steps.", change=f.ANY_TIME
+    )
+    batch_size: int = setting(128, f.count, "The number of transitions in each update.", change=f.ANY_TIME)
+    gamma: float = setting(0.99, f.fraction, "The discount factor.", change=f.ANY_TIME)
+    n_step: int = setting(
+        1,
+        f.repeats,
+        "The number of rewards that a target sums before it bootstraps from the target network.",
+        change=f.ANY_TIME,
+    )
     tau: float = setting(
-        0.01, functools.partial(f.positive, maximum=1), "How far a target network moves at a time.", change=f.ANY_TIME
+        0.01,
+        functools.partial(f.positive, maximum=1),
+        "The share of the way that a target network moves towards its online network at a time. 1 copies it.",
+        change=f.ANY_TIME,
     )
     max_grad_norm: float | None = setting(
-        None, f.optional(f.positive), "Limit on each network's gradient norm.", change=f.ANY_TIME
+        None,
+        f.optional(f.positive),
+        "The norm at which each network's gradient is clipped. None turns clipping off.",
+        change=f.ANY_TIME,
     )
     prioritized_replay: bool = setting(False, f.flag, "Replay transitions with large errors more often.")
     priority_alpha: float = setting(
-        0.6, f.fraction, "Exponent of the errors in the replay probabilities.", needs=f.when("prioritized_replay")
+        0.6,
+        f.fraction,
+        "The exponent that turns errors into the priorities of prioritised replay.",
+        needs=f.when("prioritized_replay"),
     )
     priority_beta: Schedule = setting(
         "linear:0.4,1",
         f.share_schedule,
-        "How fully weights undo the replay's bias.",
+        "How fully importance weights correct the bias of prioritised replay, from 0 to 1.",
         needs=f.when("prioritized_replay"),
         change=f.ANY_TIME,
     )
@@ -85,7 +105,8 @@ class WindowSettings(MemorySettings):
     burn_in: int | None = setting(
         None,
         f.optional(functools.partial(checks.integer, maximum=MAX_UNROLLED)),
-        "Steps that refresh a stored memory before each sequence; none means half of sequence_length.",
+        "The number of steps that refresh a stored memory before each replayed sequence. None means half of"
+        " sequence_length.",
         needs=f.when("recurrent"),
         change=f.ON_LOAD,
     )

@@ -29,7 +29,8 @@ class RolloutSettings:
     rollout_steps: int = setting(
         256,
         f.count,
-        "Steps per environment and iteration. For an Env or VectorEnv object, the default keeps an iteration's size.",
+        "The number of steps that each environment takes in an iteration. If an Env or VectorEnv object fixes"
+        " num_envs, the default changes to keep the iteration's total.",
         change=f.ANY_TIME,
     )
 
@@ -41,7 +42,7 @@ class EpisodeSettings:
     max_episode_steps: int | None = setting(
         None,
         f.optional(f.count),
-        "Cut training episodes at this length; none: the environment's limit, or else 1000.",
+        "Cut training episodes at this many steps. None means the environment's limit, or 1000 without one.",
         change=f.ON_LOAD,
     )
 

@@ -66,64 +66,90 @@ BUILT_IN = f.Need("the built-in layers, which network replaces", _has_built_in_l
 class RunSettings:
     """What every algorithm has."""
 
-    seed: int = setting(0, checks.integer, "Source of all randomness in the run.")
+    seed: int = setting(0, checks.integer, "The seed of all randomness in the run.")
     total_steps: int = setting(
-        1_000_000, f.count, "Environment steps to train for; schedules follow it.", change=f.ANY_TIME
+        1_000_000,
+        f.count,
+        "The number of environment steps to train for. Schedules are spread over this length.",
+        change=f.ANY_TIME,
     )
     num_envs: int = setting(
-        8, functools.partial(f.count, maximum=MAX_ENVS), "Environments that are stepped side by side.", change=f.ON_LOAD
+        8,
+        functools.partial(f.count, maximum=MAX_ENVS),
+        "The number of environments that are stepped side by side.",
+        change=f.ON_LOAD,
     )
     threads: int | None = setting(
         None,
         f.optional(functools.partial(f.count, maximum=MAX_THREADS)),
-        "Threads to use; none means every core.",
+        "The number of threads to use. None means one for each core.",
         change=f.ON_LOAD,
     )
-    hidden: tuple[int, ...] = setting((64, 64), check_hidden, "Sizes of the policy's hidden layers.", needs=BUILT_IN)
-    activation: str = setting("tanh", f.one_of(ACTIVATIONS), "tanh, relu, elu or lrelu.", needs=BUILT_IN)
-    normalize_observations: bool = setting(True, f.flag, "Standardise observations by running statistics.")
+    hidden: tuple[int, ...] = setting(
+        (64, 64), check_hidden, "The sizes of the policy's hidden layers.", needs=BUILT_IN
+    )
+    activation: str = setting(
+        "tanh",
+        f.one_of(ACTIVATIONS),
+        "The activation function of the hidden layers: tanh, relu, elu or lrelu.",
+        needs=BUILT_IN,
+    )
+    normalize_observations: bool = setting(
+        True, f.flag, "Standardise observations by their running mean and standard deviation."
+    )
     observation_clip: float = setting(
         10.0,
         f.positive,
-        "Limit on standardised observations.",
+        "The limit, on both sides of 0, at which standardised observations are clipped.",
         needs=f.when("normalize_observations"),
         change=f.ANY_TIME,
     )
     min_observation_std: float = setting(
         1e-4,
         f.positive,
-        "Floor on the deviation that standardises them.",
+        "The smallest standard deviation by which observations are divided.",
         needs=f.when("normalize_observations"),
         change=f.ANY_TIME,
     )
-    initial_policy: Policy | str | None = setting(None, f.optional(policy_or_path), "A saved policy to start from.")
+    initial_policy: Policy | str | None = setting(
+        None, f.optional(policy_or_path), "A saved policy from which training starts."
+    )
     log_info: tuple[str, ...] = setting(
-        (), f.names, "Keys of the info at an episode's end to log, as info/KEY.", change=f.ON_LOAD
+        (),
+        f.names,
+        "The keys of the environment's info to log at the end of each episode, as info/KEY.",
+        change=f.ON_LOAD,
     )
     checkpoint_seconds: float = setting(
-        60.0, f.non_negative, "Time between checkpoints in a run folder.", change=f.ANY_TIME
+        60.0, f.non_negative, "The number of seconds between checkpoints in a run folder.", change=f.ANY_TIME
     )
     checkpoint_every: int | None = setting(
         None,
         f.optional(f.count),
-        "Steps between numbered checkpoints, which are kept.",
+        "The number of steps between numbered checkpoints, which later ones do not overwrite.",
         change=f.ANY_TIME,
         is_step=True,
     )
     keep_checkpoints: int | None = setting(
-        None, f.optional(f.count), "Keep only this many numbered ones, the latest.", change=f.ANY_TIME
+        None,
+        f.optional(f.count),
+        "Keep only this many of the latest numbered checkpoints. None keeps all.",
+        change=f.ANY_TIME,
     )
     eval_every: int | None = setting(
         None,
         f.optional(f.count),
-        "Steps between evaluations, which keep the best policy.",
+        "The number of steps between evaluations during training. The best policy is kept.",
         change=f.ANY_TIME,
         is_step=True,
     )
     eval_episodes: int = setting(
-        20, f.repeats_or_0, "Episodes in each evaluation, and in the one that ends a command.", change=f.ANY_TIME
+        20,
+        f.repeats_or_0,
+        "The number of episodes in each evaluation, including the one that ends a command.",
+        change=f.ANY_TIME,
     )
-    tensorboard: bool = setting(False, f.flag, "Also log to TensorBoard, in the run folder.", change=f.ANY_TIME)
+    tensorboard: bool = setting(False, f.flag, "Also write TensorBoard logs into the run folder.", change=f.ANY_TIME)
 
     def __post_init__(self) -> None:
         f.validate(self)
@@ -138,7 +164,7 @@ class GradientSettings:
     runner: str = setting(
         "auto",
         f.one_of(RUNNERS),
-        "What runs the updates: kernel, tensorflow, or auto (the kernel wherever it can).",
+        "What runs the updates: kernel (fastrl's player), tensorflow, or auto (the kernel wherever it can).",
         change=f.ON_LOAD,
     )
 
@@ -148,7 +174,7 @@ class GrowthSettings:
     grow_policy: bool = setting(
         False,
         f.flag,
-        "Let initial_policy be smaller; the larger one starts out acting the same.",
+        "Allow initial_policy to be smaller than the new policy, which starts out acting the same.",
         needs=f.when("initial_policy"),
     )
 
@@ -156,14 +182,16 @@ class GrowthSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KeySettings:
     policy_keys: tuple[str, ...] | None = setting(
-        None, f.optional(check_keys), "The parts of a Dict observation that the policy sees; none means all."
+        None, f.optional(check_keys), "The keys of a Dict observation that the policy sees. None means all."
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValueKeySettings:
     value_keys: tuple[str, ...] | None = setting(
-        None, f.optional(check_keys), "The parts that the value function sees; none means as policy_keys."
+        None,
+        f.optional(check_keys),
+        "The keys of a Dict observation that the value function sees. None means the same as policy_keys.",
     )
 
     def check_together(self) -> None:
@@ -174,13 +202,22 @@ class ValueKeySettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HindsightSettings:
     hindsight: str | None = setting(
-        None, f.optional(f.one_of(STRATEGIES)), "future or final: also replay steps for goals that were reached then."
+        None,
+        f.optional(f.one_of(STRATEGIES)),
+        "Also replay steps as if the goal had been one that the episode reached later (future) or last (final).",
     )
     hindsight_goals: int = setting(
-        4, f.repeats, "Steps drawn with such a goal for each with its own.", needs=f.when("hindsight"), change=f.ON_LOAD
+        4,
+        f.repeats,
+        "The number of replayed steps with a hindsight goal for each step with its real goal.",
+        needs=f.when("hindsight"),
+        change=f.ON_LOAD,
     )
     hindsight_info: tuple[str, ...] = setting(
-        (), f.names, "The numbers in a step's info that compute_reward reads.", needs=f.when("hindsight")
+        (),
+        f.names,
+        "The keys of a step's info that the environment's compute_reward reads. Their values must be numbers.",
+        needs=f.when("hindsight"),
     )
 
     def check_together(self) -> None:
@@ -195,9 +232,17 @@ class HindsightSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemorySettings:
-    recurrent: str | None = setting(None, f.optional(f.one_of(CELLS)), "gru or lstm: a cell after the hidden layers.")
-    recurrent_size: int = setting(DEFAULT_RECURRENT_SIZE, f.count, "Units of the recurrent cell.", needs=_MEMORY)
-    sequence_length: int = setting(32, f.count, "Steps through which a recurrent cell's gradient flows.", needs=_MEMORY)
+    recurrent: str | None = setting(
+        None,
+        f.optional(f.one_of(CELLS)),
+        "The recurrent cell that follows the hidden layers and gives the policy a memory: gru, lstm or None.",
+    )
+    recurrent_size: int = setting(
+        DEFAULT_RECURRENT_SIZE, f.count, "The number of units in the recurrent cell.", needs=_MEMORY
+    )
+    sequence_length: int = setting(
+        32, f.count, "The number of steps through which a recurrent cell's gradient flows back.", needs=_MEMORY
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -205,24 +250,35 @@ class ImageSettings:
     convolutions: str | Convolutions | None = setting(
         None,
         f.optional(check_convolutions),
-        "For images: FILTERS:SIZE:STRIDE[:PADDING],... such as 16:4:2,32:3:1:same, or nature.",
+        "The convolutions for images, each as FILTERS:SIZE:STRIDE[:PADDING], such as 16:4:2,32:3:1:same. The name"
+        " nature stands for 32:8:4,64:4:2,64:3:1.",
     )
-    image_size: tuple[int, int] | None = setting(None, f.optional(check_image_size), "Resize images to HEIGHT,WIDTH.")
-    frame_stack: int = setting(1, f.count, "The latest images that the network sees together.")
-    join_after: int = setting(0, checks.integer, "Hidden layers that see only the images, before the rest joins them.")
+    image_size: tuple[int, int] | None = setting(
+        None, f.optional(check_image_size), "Resize images to this HEIGHT,WIDTH."
+    )
+    frame_stack: int = setting(1, f.count, "The number of latest images that the network sees together.")
+    join_after: int = setting(
+        0,
+        checks.integer,
+        "The number of hidden layers that see only the images, before the rest of the observation joins them.",
+    )
     conv_layer_norm: bool = setting(
-        False, f.flag, "Normalise each convolution over its channels.", needs=f.when("convolutions")
+        False, f.flag, "Normalise the outputs of each convolution over their channels.", needs=f.when("convolutions")
     )
     image_keys: tuple[str, ...] | None = setting(
-        None, f.optional(check_keys), "The parts of the observation that are images; none goes by types and shapes."
+        None,
+        f.optional(check_keys),
+        "The keys of the observation that are images. None chooses them by their types and shapes.",
     )
     channel_axis: str | tuple[str, ...] | None = setting(
-        None, f.optional(check_channel_axis), "first or last, for all images or for each; none goes by their shapes."
+        None,
+        f.optional(check_channel_axis),
+        "Where the channels of an image lie: first or last, for all images or for each. None goes by the shapes.",
     )
     image_scale: float | str | tuple[float | str, ...] | None = setting(
         None,
         f.optional(check_image_scale),
-        "What divides the pixels, of all images or of each: a number, bounds or statistics; none means bounds.",
+        "What pixels are divided by, for all images or for each: a number, bounds or statistics. None means bounds.",
     )
 
 
@@ -230,12 +286,17 @@ class ImageSettings:
 class SamplingSettings:
     """A policy that draws its actions."""
 
-    initial_log_std: float = setting(0.0, checks.real, "Log of the first deviation of continuous actions.")
+    initial_log_std: float = setting(
+        0.0, checks.real, "The logarithm of the standard deviation of continuous actions at the start."
+    )
     action_head: str = setting(
-        "scaled", check_action_head, "For Box actions: scaled, continuous, uniform:K or custom:-1,...,1."
+        "scaled",
+        check_action_head,
+        "How outputs become Box actions: scaled (-1 and 1 are the bounds), continuous (unchanged), uniform:K (a"
+        " choice among K values) or custom:-1,...,1 (a choice among these).",
     )
     clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
-    layer_norm: bool = setting(False, f.flag, "Normalise each hidden layer.", needs=BUILT_IN)
+    layer_norm: bool = setting(False, f.flag, "Apply layer normalisation to each hidden layer.", needs=BUILT_IN)
     orthogonal_init: bool = setting(
         False,
         f.flag,

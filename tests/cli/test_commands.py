@@ -58,7 +58,7 @@ def test_an_env_in_a_module_beside_the_user(cli, monkeypatch):
 
 def test_list_and_help(cli):
     assert re.search(r"(?s)ppo .*Acrobot-v1.*Compiled.*MountainCarContinuous-v0", cli("list")[1])
-    assert re.search(r"--clip-range.*\s+.*0\.2", cli("train ppo --help")[1])
+    assert re.search(r"--clip-range[^[]*\[default:\s+0\.2\]", cli("train ppo --help")[1])
     assert fastrl.__version__ in cli("--version")[1]
     assert cli("")[0] == 2
 
