@@ -20,7 +20,8 @@ class NoiseTable:
     """`size` standard normal float32 numbers, of which each slice is a perturbation.
 
     Tables of one size and seed share their memory, across processes too, and pickle as those two numbers.
-    Where nothing is writable, each process holds its own copy of the same numbers.
+    The memory is a mapped file in /dev/shm, or else in the temporary folder, which the user's last process removes.
+    On Windows, or where neither place is writable, each process holds its own copy of the same numbers.
     """
 
     def __init__(self, size: int, *, seed: int = 0) -> None:

@@ -18,7 +18,8 @@ from fastrl.arrays._state import State, require_keys
 class RewardStream:
     """How one stream is clipped, and how its scale moves from the first merge to merge `max_epochs`.
 
-    `normalize` replaces the handler's `normalize_rewards` for this stream.
+    The scale at merge n is initial + min(n / max_epochs, 1) * (final - initial). The clipping applies to the raw
+    rewards. `normalize` replaces the handler's `normalize_rewards` for this stream.
     """
 
     initial_scale: float = 1.0
@@ -42,7 +43,8 @@ class RewardHandler:
     """Adds named reward streams to the environment's rewards, after clipping, normalising and scaling them.
 
     With `normalize_rewards`, each path moves a stream's mean and variance by a share `alpha`, and is then
-    divided by the deviation, without centring.
+    divided by the deviation, without centring. The mean and the variance start at 0 and 1. With
+    `use_env_rewards=False`, the sum starts from zeros.
     """
 
     def __init__(

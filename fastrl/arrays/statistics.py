@@ -141,7 +141,10 @@ class RunningStats:
 
 
 class RewardScaler:
-    """Divides rewards by the deviation of each environment's running discounted return, without centring."""
+    """Divides rewards by the deviation of each environment's running discounted return, without centring.
+
+    That return starts again from 0 after a termination and after a truncation.
+    """
 
     def __init__(self, num_envs: int, *, gamma: float = 0.99, clip: float | None = 10.0) -> None:
         self._returns = _inputs.zeros("num_envs", (checks.integer("num_envs", num_envs, 1),), np.float64)

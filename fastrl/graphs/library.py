@@ -1,4 +1,8 @@
-"""TensorFlow, imported when a graph first needs it."""
+"""TensorFlow, imported when a graph first needs it.
+
+If this module is the first to import it, any GPU is hidden from it, and on x86-64 oneDNN is switched on for the
+convolutions. No environment variable is left behind.
+"""
 
 import contextlib
 import functools

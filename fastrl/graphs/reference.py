@@ -1,4 +1,7 @@
-"""Runs a scan in TensorFlow's own runtime, as one call."""
+"""Runs a scan in TensorFlow's own runtime, as one call.
+
+XLA compiles it where that is faster. Dropout then differs from the player's, since XLA draws other random numbers.
+"""
 
 import contextlib
 import importlib

@@ -11,9 +11,17 @@ from fastrl.arrays.replay.stacks import Frames
 
 
 class ReplayBuffer(Ring):
-    """The newest `capacity` rows (None: all) of `fields`, a dict of name: (shape, dtype). Threads may share it.
+    """Keeps the newest `capacity` rows of `fields`, which is a dict of name: (shape, dtype). Threads may share it.
 
-    `frames` names fields that are stacks of frames, each with the axis of those. Equal frames are then stored once.
+    With a capacity of None it keeps every row, and doubles its room as it fills. A capacity beyond the machine's
+    memory is an error, and so is a value that an integer or boolean field cannot hold exactly. Samples are new,
+    contiguous, writable arrays.
+
+    `frames` maps uint8 or float32 fields that are stacks of frames to their axis of frames. Equal frames are then
+    stored once. If only parts of a field are images, give a list with the `(start, shape, axis)` of each, where
+    `start` counts the field's flattened values. A float32 frame of whole numbers from 0 to 255 takes a byte for each.
+    Memory for frames grows as they come, and the check of the capacity assumes one new frame in each row. If rows
+    bring more, and a full buffer would not fit in memory, a warning says so after about a thousand rows.
     """
 
     _KIND = "ReplayBuffer"
@@ -47,7 +55,10 @@ class ReplayBuffer(Ring):
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """Draws a row in proportion to its priority ** alpha. A new row gets the largest priority so far."""
+    """A `ReplayBuffer` that draws a row in proportion to its priority ** alpha, with alpha from 0 to 1.
+
+    A new row gets the largest priority so far. Priorities take 11 bytes for each row.
+    """
 
     _KIND = "PrioritizedReplayBuffer"
 
@@ -57,7 +68,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         Ring.__init__(self, capacity, parse_fields(fields, SAMPLE_NAMES), seed, checks.real("alpha", alpha), frames)
 
     def sample(self, n: int, *, beta: float = 0.4, batches: int | None = None) -> Batch:
-        """Also holds "indices", and "weights": (the least probability in the buffer / the row's) ** beta."""
+        """As `ReplayBuffer.sample`, with the further arrays "indices" and "weights".
+
+        A row's weight is (the least probability in the buffer / the row's) ** beta, with beta from 0 to 1. A minibatch
+        takes one draw from each of `n` equal parts of the total priority, so its rows come in index order.
+        """
         return self._sample(n, batches, checks.real("beta", beta, 0, 1))
 
     def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:

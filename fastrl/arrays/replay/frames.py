@@ -1,4 +1,9 @@
-"""Fields with images. A buffer holds their values packed: the numbers of their planes, and then what is no image."""
+"""Fields with images. A buffer holds their values packed: the numbers of their planes, and then what is no image.
+
+A hash table gives equal planes equal numbers, so nothing here knows of padding, resets or who stacked the frames.
+Links, priorities, windows and hindsight work on the short rows as on any others. Each time the planes have grown by a
+64th, those that no row names are freed.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -47,7 +47,7 @@ class Memory(ABC):
             vars(self).update(self._empty())
 
     def state_dict(self) -> State:
-        """A copy of the settings, the content and the generator."""
+        """A copy of the settings, the content, any priorities and the random generator."""
         with self._lock:
             return {
                 "settings": self._settings(),
@@ -70,7 +70,10 @@ class Memory(ABC):
             vars(self).update(parts, _rng=rng)
 
     def save(self, path: "FilePath") -> None:
-        """Write an HDF5 file, which replaces any earlier one only once it is complete."""
+        """Write the `state_dict` to an HDF5 file, without a pickle. This needs memory for a copy of the content.
+
+        The file replaces any earlier one only once it is complete.
+        """
         from fastrl._base.treefile import write_tree
 
         write_tree(path, self._KIND, self.state_dict())

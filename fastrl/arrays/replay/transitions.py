@@ -27,6 +27,9 @@ class TransitionBuffer(Ring):
     `fields` is a dict of name: (shape, dtype). Those named in `with_next` describe the state: each also has
     a `next_<name>`, which takes no memory while the environment's following step starts from it. A buffer
     with `alpha` samples by priority, as `PrioritizedReplayBuffer` does. `frames` is as for `ReplayBuffer`.
+
+    The rewards of up to `n_step` steps are summed. A sum stops at an episode's end, at the environment's newest step,
+    and where the following step does not start from `next_<name>`, bit for bit.
     """
 
     _KIND = "TransitionBuffer"

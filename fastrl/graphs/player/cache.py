@@ -1,4 +1,8 @@
-"""Programs on disk. Whatever is wrong with the folder or with a file only costs the time to lower again."""
+"""Programs on disk. Whatever is wrong with the folder or with a file only costs the time to lower again.
+
+A program's name is a digest of the step, its shapes, the thread count, fastrl's sources and TensorFlow's version. So a
+changed loss never meets an old program. Beyond MAX_BYTES, the programs that were used longest ago are dropped.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,13 @@
-"""From a step to bytecode, pass by pass."""
+"""From a step to bytecode, pass by pass.
+
+1. `tracing` traces the step at fixed shapes. `translation` folds constants and shape arithmetic, and turns slices,
+   reshapes and transposes into views. Loops of a fixed length are written out, and each branch of a condition gets a
+   guard.
+2. `epilogues` moves biases and ReLUs into products, and `fusion` joins chains of element-wise operations into single
+   passes. `aliasing` updates the weights in place.
+3. `scheduling` draws up a few plans for the threads, and keeps the one with the shortest estimate.
+4. `allocation` reuses memory that is no longer read, and `encoding` writes the kernel's tables.
+"""
 
 import numpy as np
 
