@@ -25,6 +25,7 @@ PUBLIC_MODULES = (
     "fastrl.envs.wrappers",
     "fastrl.parts",
     "fastrl.rewards",
+    "fastrl.statistics",
     "fastrl.integrations.sb3",
 )
 NOTICE = "<!-- Written by make_reference.py. Edit the docstrings and the settings' help instead. -->"

@@ -4,6 +4,7 @@ from . import envs as envs
 from . import integrations as integrations
 from . import parts as parts
 from . import rewards as rewards
+from . import statistics as statistics
 from ._base.errors import EnvError as EnvError
 from ._base.errors import FileFormatError as FileFormatError
 from ._base.errors import NonFiniteError as NonFiniteError
