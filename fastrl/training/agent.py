@@ -48,6 +48,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     `env_kwargs` are the environment's own arguments. `engine="gymnasium"` steps the original environment even where
     fastrl has a compiled one. `workers` is the number of processes that step an environment that is not compiled.
+    Workers cannot start inside a `multiprocessing.Pool`, but they can inside a `ProcessPoolExecutor`.
     `cluster` is "local", "auto" or the address of a Ray cluster that runs the environments.
     """
 
@@ -133,6 +134,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
         """Change settings from the next iteration on. Checkpoints store the new values, and `changes` lists them.
 
         Some settings, such as `num_envs`, can be changed only by `fastrl.load`. After an error, nothing has changed.
+        Assigning to an attribute, as in `agent.learning_rate = 1e-4`, also calls `set`. A new `gamma` or `n_step` also
+        applies to the steps already in a replay buffer. In SAC, a new `entropy_coef` replaces the tuned one.
         """
         arguments.require_known(type(self).__name__, self.settings_class, changes)
         arguments.require_changeable(self.settings, changes, fields.ANY_TIME)
@@ -144,7 +147,11 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return self
 
     def log(self, metrics: Mapping[str, float]) -> Self:
-        """Add numbers of your own to the latest iteration's metrics, and so to `history` and a run folder's logs."""
+        """Add numbers of your own to the latest iteration's metrics, and so to `history` and a run folder's logs.
+
+        A name is printable text that the run does not log itself and that does not begin with =, +, - or @. A value is
+        one number. Anything else raises an error here, and gets a warning in a callback's dict.
+        """
         self._user_metrics.add(self.run.history, metrics)
         return self
 
@@ -216,7 +223,7 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @property
     def best_policy(self) -> Policy | None:
-        """The policy with the highest `eval_return` so far. None until `eval_every` has led to an evaluation."""
+        """The policy with the highest `eval_return` so far, or the latest of equals. None before any evaluation."""
         return policy_from_tree(self.run.best["policy"]) if self.run.best else None
 
     @property
@@ -241,7 +248,10 @@ class Agent(abc.ABC, Generic[SettingsT]):
 
     @overridable_property
     def changes(self) -> list[Tree]:
-        """A dict for each change that `set` or `load` has made, with the keys "steps", "name", "old" and "new"."""
+        """A dict for each change that `set` or `load` has made, with the keys "steps", "name", "old" and "new".
+
+        It also lists another `env`, `env_kwargs`, `engine` or `workers` that was given to `load`.
+        """
         return self.run.changes.entries()
 
     @property
@@ -283,6 +293,10 @@ class Agent(abc.ABC, Generic[SettingsT]):
         adds to `metrics` are logged. `out` names a run folder, which gets the logs and a checkpoint. The checkpoint is
         written at intervals, at the end, and on Ctrl-C or SIGTERM. `progress=True` shows the run's progress. The
         evaluations that `eval_every` asks for use `eval_env`, or else new copies of the agent's environment.
+
+        With several tasks, `eval_env` may list an environment for each. Once a best policy was scored on an `eval_env`,
+        later calls need it again. Evaluations run on this machine and start any `workers` anew. The setting
+        `max_episode_steps` cuts them only if the environment has no time limit.
         """
         run = self.run
         out = None if out is None else full_path(out, "out")

@@ -48,8 +48,8 @@ class BaselineSettings:
     baseline: str = setting(
         "network",
         f.one_of(("network", "shared", "linear")),
-        "What predicts the returns: network (a separate one), shared (an output of the policy's network) or linear"
-        " (ridge regression on fixed features).",
+        "What predicts the returns: network (a separate one), shared (an output of the policy's network, in the units"
+        " of any scaled rewards) or linear (ridge regression on fixed features).",
     )
     value_hidden: tuple[int, ...] | None = setting(
         None, f.optional(check_hidden), "The sizes of the value network's hidden layers. None means the same as hidden."
@@ -73,7 +73,12 @@ class FittingSettings:
         change=f.ANY_TIME,
     )
     batch_size: int = setting(
-        128, f.count, "The largest number of steps in a minibatch.", needs=_MINIBATCHES, change=f.ANY_TIME
+        128,
+        f.count,
+        "The largest number of steps in a minibatch. Steps are divided evenly: 65 with a batch_size of 64 give 33 and"
+        " 32.",
+        needs=_MINIBATCHES,
+        change=f.ANY_TIME,
     )
     epochs: int = setting(
         10,

@@ -63,7 +63,8 @@ class TargetKLSettings:
     target_kl: float | None = setting(
         None,
         f.optional(f.positive),
-        "End an iteration's epochs at the first minibatch whose approx_kl is above this value.",
+        "End an iteration's epochs at the first minibatch whose approx_kl is above this value. That minibatch gets no"
+        " update.",
         needs=f.when("optimizer", "adam"),
         change=f.ANY_TIME,
     )

@@ -82,7 +82,8 @@ class RunSettings:
     threads: int | None = setting(
         None,
         f.optional(functools.partial(f.count, maximum=MAX_THREADS)),
-        "The number of threads to use. None means one for each core.",
+        "The number of threads to use. None means one for each core that the process's affinity and any container's"
+        " CPU quota allow.",
         change=f.ON_LOAD,
     )
     hidden: tuple[int, ...] = setting(
@@ -117,7 +118,8 @@ class RunSettings:
     log_info: tuple[str, ...] = setting(
         (),
         f.names,
-        "The keys of the environment's info to log at the end of each episode, as info/KEY.",
+        "The keys of the environment's info to log at the end of each episode, as info/KEY. A key that no episode"
+        " gives gets a warning.",
         change=f.ON_LOAD,
     )
     checkpoint_seconds: float = setting(
@@ -133,7 +135,8 @@ class RunSettings:
     keep_checkpoints: int | None = setting(
         None,
         f.optional(f.count),
-        "Keep only this many of the latest numbered checkpoints. None keeps all.",
+        "Keep only this many of the latest numbered checkpoints. Without checkpoint_every, keep this many of the"
+        " timed ones.",
         change=f.ANY_TIME,
     )
     eval_every: int | None = setting(
@@ -182,7 +185,10 @@ class GrowthSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KeySettings:
     policy_keys: tuple[str, ...] | None = setting(
-        None, f.optional(check_keys), "The keys of a Dict observation that the policy sees. None means all."
+        None,
+        f.optional(check_keys),
+        "The keys of a Dict observation that the policy sees. None means all. Parts that no network sees may be of"
+        " any kind.",
     )
 
 
@@ -191,7 +197,8 @@ class ValueKeySettings:
     value_keys: tuple[str, ...] | None = setting(
         None,
         f.optional(check_keys),
-        "The keys of a Dict observation that the value function sees. None means the same as policy_keys.",
+        "The keys of a Dict observation that the value function sees. None means the same as policy_keys. It may name"
+        " an image that the policy does not see, if the policy has an image too.",
     )
 
     def check_together(self) -> None:
@@ -235,13 +242,18 @@ class MemorySettings:
     recurrent: str | None = setting(
         None,
         f.optional(f.one_of(CELLS)),
-        "The recurrent cell that follows the hidden layers and gives the policy a memory: gru, lstm or None.",
+        "The recurrent cell that follows the hidden layers and gives the policy a memory: gru, lstm or None. A"
+        " separate value network or critic gets a cell of its own.",
     )
     recurrent_size: int = setting(
         DEFAULT_RECURRENT_SIZE, f.count, "The number of units in the recurrent cell.", needs=_MEMORY
     )
     sequence_length: int = setting(
-        32, f.count, "The number of steps through which a recurrent cell's gradient flows back.", needs=_MEMORY
+        32,
+        f.count,
+        "The number of steps through which a recurrent cell's gradient flows back. An on-policy minibatch holds"
+        " batch_size // sequence_length sequences. With a trust region, longer ones take longer to compile.",
+        needs=_MEMORY,
     )
 
 
@@ -250,8 +262,9 @@ class ImageSettings:
     convolutions: str | Convolutions | None = setting(
         None,
         f.optional(check_convolutions),
-        "The convolutions for images, each as FILTERS:SIZE:STRIDE[:PADDING], such as 16:4:2,32:3:1:same. The name"
-        " nature stands for 32:8:4,64:4:2,64:3:1.",
+        "The convolutions for images, each as FILTERS:SIZE:STRIDE[:PADDING], such as 16:4:2,32:3:1:same. PADDING is"
+        " the number of zeros on each side, or same. The name nature stands for 32:8:4,64:4:2,64:3:1, and an empty"
+        " text for images without convolutions. In Python, a list of tuples also works.",
     )
     image_size: tuple[int, int] | None = setting(
         None, f.optional(check_image_size), "Resize images to this HEIGHT,WIDTH."
@@ -268,17 +281,20 @@ class ImageSettings:
     image_keys: tuple[str, ...] | None = setting(
         None,
         f.optional(check_keys),
-        "The keys of the observation that are images. None chooses them by their types and shapes.",
+        "The keys of the observation that are images. None chooses them by their types and shapes. Nested keys are"
+        " joined by /, and the parts of a Tuple are 0, 1 and so on.",
     )
     channel_axis: str | tuple[str, ...] | None = setting(
         None,
         f.optional(check_channel_axis),
-        "Where the channels of an image lie: first or last, for all images or for each. None goes by the shapes.",
+        "Where the channels of an image lie: first or last. None goes by the shapes. A list has an entry for each"
+        " image, in the order of image_keys or else of the observation.",
     )
     image_scale: float | str | tuple[float | str, ...] | None = setting(
         None,
         f.optional(check_image_scale),
-        "What pixels are divided by, for all images or for each: a number, bounds or statistics. None means bounds.",
+        "What pixels are divided by: a number, bounds or statistics. None means bounds. A list has an entry for each"
+        " image, in the order of image_keys or else of the observation.",
     )
 
 
@@ -295,12 +311,15 @@ class SamplingSettings:
         "How outputs become Box actions: scaled (-1 and 1 are the bounds), continuous (unchanged), uniform:K (a"
         " choice among K values) or custom:-1,...,1 (a choice among these).",
     )
-    clip_actions: bool = setting(True, f.flag, "Clip continuous actions to their bounds.")
+    clip_actions: bool = setting(
+        True, f.flag, "Clip continuous actions to their bounds. Likelihoods use the unclipped sample."
+    )
     layer_norm: bool = setting(False, f.flag, "Apply layer normalisation to each hidden layer.", needs=BUILT_IN)
     orthogonal_init: bool = setting(
         False,
         f.flag,
-        "Start from orthogonal weight matrices.",
+        "Start from orthogonal weight matrices, with a gain of sqrt(2) in hidden layers, 0.01 for the actions and 1"
+        " for the value.",
         needs=f.Need("new weights, in place of initial_policy", _starts_afresh),
     )
 
