@@ -14,6 +14,7 @@ from fastrl.cli.options import deterministic_option, env_option, env_options, ma
 from fastrl.cli.paths import EXISTING_PATH
 from fastrl.cli.saved_policies import CHOICES, code_option, opponent_option, saved_policies, seeds_in, task_option
 from fastrl.rollouts.evaluation import evaluate
+from fastrl.rollouts.intervals import Interval, mean_interval
 from fastrl.rollouts.scores import Evaluation, MatchEvaluation, TeamEvaluation, pooled
 
 # By task, or under None for a policy without tasks.
@@ -42,10 +43,24 @@ def _mean_rate(rates: Sequence[float | None]) -> float | None:
     return None if all(rate is None for rate in rates) else float(np.mean([rate or 0.0 for rate in rates]))
 
 
+def _interval(bounds: Interval | None, unit: str) -> str:
+    """It comes last in a line, so that programs find the other figures where they always were."""
+    if bounds is None:
+        return f"; one {unit} gives no interval"
+    if bounds[0] == bounds[1]:
+        return f"; every {unit} scored the same"
+    return f"; 95% interval of the mean return {shown_return(bounds[0])} to {shown_return(bounds[1])}"
+
+
+def _rate_interval(bounds: Interval | None, what: str) -> str:
+    return "" if bounds is None else f"; 95% interval of {what} {percent(bounds[0])} to {percent(bounds[1])}"
+
+
 def _agents_as_text(result: Evaluation) -> list[str]:
     if isinstance(result, MatchEvaluation):
         seats = [f"as {agent}: {own.record}" for agent, own in result.by_seat.items()]
-        return [f"against {result.opponent}: {result.record}, {result.rating:+.0f} Elo", *seats]
+        wins = _rate_interval(result.win_interval, "wins")
+        return [f"against {result.opponent}: {result.record}, {result.rating:+.0f} Elo{wins}", *seats]
     means = result.agent_means if isinstance(result, TeamEvaluation) else {}
     return [
         f"{agent}: {'took no part' if math.isnan(mean) else f'return {shown_return(mean)}'}"
@@ -55,7 +70,7 @@ def _agents_as_text(result: Evaluation) -> list[str]:
 
 def _agents_as_json(result: Evaluation) -> dict[str, object]:
     def record(own: MatchEvaluation) -> dict[str, object]:
-        return {name: getattr(own, name) for name in ("win_rate", "draw_rate", "loss_rate", "rating")}
+        return {name: getattr(own, name) for name in ("win_rate", "draw_rate", "loss_rate", "rating", "win_interval")}
 
     if isinstance(result, MatchEvaluation):
         seats = {agent: record(own) for agent, own in result.by_seat.items()}
@@ -72,6 +87,7 @@ def echo_scores(scores: Scores, prefix: str = "") -> None:
             f"return {shown_return(result.mean)} +- {shown_return(result.std)}"
             f"{_success(result.success_rate)}, length {result.lengths.mean():.1f},"
             f" over {len(result.returns)} episodes ({result.engine} engine)"
+            f"{_interval(result.interval, 'episode')}{_rate_interval(result.success_interval, 'success')}"
         )
         for line in _agents_as_text(result):
             click.echo(f"  {line}")
@@ -85,6 +101,7 @@ def across_seeds(means: Sequence[float], success_rates: Sequence[float | None]) 
     return (
         f"across {len(means)} seeds: return {shown_return(float(np.mean(means)))} +- {shown_return(_spread(means))},"
         f" from {shown_return(min(means))} to {shown_return(max(means))}{_success(_mean_rate(success_rates))}"
+        f"{_interval(mean_interval(means), 'seed')}"
     )
 
 
@@ -95,10 +112,13 @@ def _as_json(scores: Scores) -> dict[str, object]:
     each = {"returns": whole.returns.tolist(), "lengths": whole.lengths.tolist()}
     successes = {} if whole.successes is None else {"successes": whole.successes.tolist()}
     if None in scores:
+        intervals = {"interval": whole.interval, "success_interval": whole.success_interval}
         parts = _agents_as_json(scores[None])
     else:
+        # The tasks share their seeds, so only the means over all tasks are independent of each other.
+        intervals = {"interval": mean_interval(np.mean([result.returns for result in scores.values()], axis=0))}
         parts = {"tasks": {task: _as_json({None: result}) for task, result in scores.items()}}
-    return {**figures, **episodes, **each, **successes, **parts}
+    return {**figures, **episodes, **each, **successes, **parts, **intervals}
 
 
 @click.command("eval")
@@ -122,7 +142,7 @@ def evaluate_command(path: Path, as_json: bool, **options: Any) -> None:
     if by_seed and as_json:
         seeds = {seed: _as_json(scores) for seed, scores in by_seed.items()}
         figures = {"mean": float(np.mean(means)), "std_across_seeds": _spread(means), "success_rate": _mean_rate(rates)}
-        click.echo(json.dumps({**figures, "seeds": seeds}))
+        click.echo(json.dumps({**figures, "seeds": seeds, "interval": mean_interval(means)}))
     elif by_seed:
         for seed, scores in by_seed.items():
             echo_scores(scores, f"seed {seed}: ")

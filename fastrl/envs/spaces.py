@@ -171,7 +171,7 @@ class ObservationCodec:
         self._add(space, ())
         if self.size == 0:
             raise ValueError(f"the observation space {space} is empty")
-        self.dtype = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self.leaves) else np.float32
+        self.dtype: type = np.uint8 if all(leaf.space.dtype == np.uint8 for leaf in self.leaves) else np.float32
 
     def _add(self, space: Space, keys: tuple[Hashable, ...]) -> None:
         if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -196,7 +196,7 @@ class ObservationCodec:
 
     def encode(self, observation: Observation, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
         """A new (rows, size) array."""
-        rows = np.zeros((math.prod(batch_shape), self.size), self.dtype)
+        rows: np.ndarray = np.zeros((math.prod(batch_shape), self.size), self.dtype)
         self.write(observation, rows, batch_shape)
         return rows
 

@@ -58,6 +58,11 @@ class Stepper(abc.ABC):
         self._observations = ObservationCodec(space)
         self.observation_space = space
 
+    def keep_precision(self) -> None:
+        """Flatten observations to float64 rather than to a network's float32, so that they decode to what they were."""
+        if self._observations.dtype == np.float32:
+            self._observations.dtype = np.float64
+
     def follow_goals(self, info_keys: Sequence[str]) -> None:
         """Get ready to `judge`, and read those entries of every step's info."""
         self._judge = goals.judge_of(self._goal_function, self.observation_space, info_keys)
@@ -222,6 +227,9 @@ class WorkerStepper(Stepper):
         """Each worker has made its own space, perhaps from a set, so this is needed even if nothing is left out."""
         super().observe(space)
         self._workers.call("observe", dict.fromkeys(self._shares, (space,)))
+
+    def keep_precision(self) -> None:
+        self._workers.call("keep_precision", dict.fromkeys(self._shares, ()))
 
     def follow_goals(self, info_keys: Sequence[str]) -> None:
         self._workers.call("follow_goals", dict.fromkeys(self._shares, (info_keys,)))

@@ -1,6 +1,8 @@
 """Scores a policy on whole episodes."""
 
 import contextlib
+import reprlib
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,23 +11,24 @@ from numpy.typing import ArrayLike
 from fastrl._base import checks
 from fastrl._base.threads import thread_count
 from fastrl._ext.rollout import Outcomes, Population
-from fastrl.envs.results import SUCCESS_KEY, succeeded
+from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.several_agents import SeveralAgentsError
 from fastrl.envs.source import EnvLike, EnvSource
 from fastrl.envs.spaces import numeric
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, single_policy
 from fastrl.policies.team import TeamPolicy
 from fastrl.rollouts.engines import open_engine
+from fastrl.rollouts.functions import PolicyFunction, evaluate_function
 from fastrl.rollouts.games.evaluation import Contest, evaluate_games, source_class_for
 from fastrl.rollouts.games.players import Opponent
 from fastrl.rollouts.populations import from_vectors, unperturbed
-from fastrl.rollouts.scores import Evaluation, episode_streams
+from fastrl.rollouts.scores import Evaluation, episode_streams, successes_of
 
 _DEFAULT_NUM_ENVS = 10
 
 
 def evaluate(
-    policy: Policy,
+    policy: Policy | PolicyFunction,
     env: EnvLike,
     *,
     episodes: int = 100,
@@ -43,11 +46,19 @@ def evaluate(
 
     `max_episode_steps` cuts episodes short. Results do not depend on `num_envs`, `workers` or `threads`.
 
+    `policy` may also be a function from one observation to one action, which meets the episodes that a `Policy` would.
+    If it has a parameter named `mask`, that is true for each allowed action; to choose a forbidden one is an error.
+    It runs in this process, on one episode after another unless `num_envs`, `workers` or a vector asks for more.
+
     In a game with several agents, the policy takes each seat in turn against an `opponent`, which gives a
     `MatchEvaluation`. That is "random", a policy, the path of one, or a function of (observation, mask). With "self" it
     plays all the agents, which gives a `TeamEvaluation`. The default is "random" where agents take turns, else "self".
     """
-    policy = policy if isinstance(policy, TeamPolicy) else checked_policy(policy)
+    explore = not checks.boolean("deterministic", deterministic)
+    if not isinstance(policy, Policy):
+        _check_function(policy, explore)
+    elif not isinstance(policy, TeamPolicy):
+        policy = single_policy(policy)
     source = None
     if opponent is None and not isinstance(policy, TeamPolicy):
         with contextlib.suppress(SeveralAgentsError):
@@ -57,13 +68,24 @@ def evaluate(
         contest = Contest(episodes, seed, deterministic, max_episode_steps, opponent)
         games = source_class_for(policy, opponent)(env, env_kwargs, engine, workers)
         return evaluate_games(policy, games, contest, num_envs)
-    explore = not checks.boolean("deterministic", deterministic)
-    population = unperturbed(actor_of(policy), episode_streams(seed, episodes))
+    streams = episode_streams(seed, episodes)
+    if not isinstance(policy, Policy):
+        return evaluate_function(policy, source, streams[:, 0], max_episode_steps, num_envs, thread_count(threads))
+    population = unperturbed(actor_of(policy), streams)
     outcomes, info = play_episodes(
         policy, source, population, explore, max_episode_steps, num_envs, threads, [SUCCESS_KEY]
     )
-    successes = None if np.isnan(info).all() else succeeded(info[:, 0])
-    return Evaluation(outcomes.returns, outcomes.lengths, source.engine, successes)
+    return Evaluation(outcomes.returns, outcomes.lengths, source.engine, successes_of(info[:, 0]))
+
+
+def _check_function(function: object, explore: bool) -> None:
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(
+            "policy must be a fastrl.Policy, such as agent.policy, or a function from an observation to an action;"
+            f" got {reprlib.repr(function)}"
+        )
+    if explore:
+        warnings.warn("deterministic=False does nothing for a function, which makes its own choices", stacklevel=3)
 
 
 def score_weights(

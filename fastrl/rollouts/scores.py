@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastrl._base import checks, seeds
-from fastrl._base.values import percent
+from fastrl._base.values import percent, shown_return
 from fastrl.envs.games.agents import AgentName
+from fastrl.envs.results import succeeded
+from fastrl.rollouts.intervals import Interval, mean_interval, rate_interval
 
 # A lead of this many Elo points makes the odds ten to one.
 ELO_SCALE = 400.0
@@ -35,13 +37,27 @@ class Evaluation:
         return float(self.returns.std())
 
     @property
+    def interval(self) -> Interval | None:
+        """The (low, high) 95% confidence interval of `mean`, by Student's t. It is None for a single episode.
+
+        It covers the luck of the episodes, but not that of training: `fastrl.statistics` is for several runs.
+        """
+        return mean_interval(self.returns)
+
+    @property
     def success_rate(self) -> float | None:
         """The share of the episodes that succeeded, or None if the environment does not say."""
         return None if self.successes is None else float(self.successes.mean())
 
+    @property
+    def success_interval(self) -> Interval | None:
+        """Wilson's 95% confidence interval of `success_rate`, or None where that is None."""
+        return None if self.successes is None else rate_interval(self.successes)
+
     def __repr__(self) -> str:
         success = "" if self.success_rate is None else f", success {percent(self.success_rate)}"
-        return f"Evaluation(return {self.mean:.6g} +- {self.std:.3g}{success} over {len(self.returns)} episodes)"
+        figures = f"return {self.mean:.6g} +- {self.std:.3g}{success} over {len(self.returns)} episodes"
+        return f"Evaluation({figures}{_shown_interval(self.interval)})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -74,6 +90,11 @@ class MatchEvaluation(Evaluation):
         return float(np.mean(self.outcomes == 1))
 
     @property
+    def win_interval(self) -> Interval:
+        """Wilson's 95% confidence interval of `win_rate`."""
+        return rate_interval(self.outcomes == 1)
+
+    @property
     def draw_rate(self) -> float:
         return float(np.mean(self.outcomes == 0))
 
@@ -104,7 +125,19 @@ class MatchEvaluation(Evaluation):
         return f"won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, lost {self.loss_rate:.1%}"
 
     def __repr__(self) -> str:
-        return f"Evaluation({self.record} of {len(self.returns)} games against {self.opponent}, return {self.mean:.3g})"
+        figures = f"{self.record} of {len(self.returns)} games against {self.opponent}, return {self.mean:.3g}"
+        return f"Evaluation({figures}{_shown_interval(self.interval)})"
+
+
+def _shown_interval(bounds: Interval | None) -> str:
+    if bounds is None or bounds[0] == bounds[1]:
+        return ""
+    return f"; 95% interval of the mean return {shown_return(bounds[0])} to {shown_return(bounds[1])}"
+
+
+def successes_of(logged: np.ndarray) -> np.ndarray | None:
+    """From each episode's logged "is_success", which is NaN where it had none."""
+    return None if np.isnan(logged).all() else succeeded(logged)
 
 
 def known_mean(values: np.ndarray) -> float:

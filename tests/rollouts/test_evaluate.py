@@ -62,7 +62,7 @@ def test_an_endless_episode_is_cut_with_a_warning(monkeypatch):
     [
         ({"env": "Acrobot-v1"}, "observation space"),
         ({"env": "Acrobot-v1", "engine": "gymnasium"}, "observation space"),
-        ({"policy": print}, "fastrl.Policy"),
+        ({"policy": fastrl.PPO}, "fastrl.Policy"),
         ({"episodes": 0}, "episodes"),
         ({"episodes": 10**15}, "memory"),
         ({"seed": None}, "seed"),
@@ -85,3 +85,14 @@ def test_a_policy_cannot_be_changed_from_outside():
             policy.with_weights(wrong)
     with pytest.raises(ValueError, match="std"):
         policy.with_observation_stats(np.zeros(4), np.zeros(4))
+
+
+def test_intervals_are_those_of_student_and_wilson():
+    result = fastrl.Evaluation(np.array([1.0, 2, 3, 4, 5]), np.ones(5), "compiled", np.arange(5) < 1)
+    assert result.interval == pytest.approx((3 - 2.776445 * 0.5**0.5, 3 + 2.776445 * 0.5**0.5))
+    assert result.success_interval == pytest.approx((0.036224, 0.624465), abs=1e-6)
+    assert repr(result).endswith("over 5 episodes; 95% interval of the mean return 1.0 to 5.0)")
+    once = fastrl.Evaluation(np.ones(1), np.ones(1), "compiled")
+    assert (once.interval, once.success_interval) == (None, None)
+    games = fastrl.MatchEvaluation(np.ones(20), np.ones(20), "", opponent="", seats=(0,) * 20, outcomes=np.ones(20))
+    assert (games.interval, games.win_interval) == ((1, 1), (pytest.approx(0.838875), 1))

@@ -155,7 +155,7 @@ def test_the_commands_show_it(cli, monkeypatch):  # noqa: F811
     assert f"success_rate {last['success_rate']:.6g}" in cli("plot a --out a.svg")[1]
     assert "100%" in Path("a.svg").read_text()
     out = cli(f"train es Coin-v0 {TINY} --total-steps 9 --eval-episodes 20 --seeds 0,1 --jobs 1 --out b")[1]
-    assert out.endswith(f", success {rate:.0%}\n")
+    assert f", success {rate:.0%};" in out.splitlines()[-1]
     assert json.loads(cli("eval b --episodes 20 --json")[1])["success_rate"] == rate
 
 

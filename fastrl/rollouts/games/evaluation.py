@@ -11,21 +11,22 @@ from fastrl._base import checks, seeds
 from fastrl.envs.games.agents import Roster, concerning
 from fastrl.envs.games.source import GameSource, TurnBasedSource
 from fastrl.envs.games.steppers import GameStepper
-from fastrl.envs.results import SUCCESS_KEY, succeeded
+from fastrl.envs.results import SUCCESS_KEY
 from fastrl.envs.spaces import ActionCodec
 from fastrl.policies.policy import Policy
 from fastrl.policies.team import TeamPolicy
+from fastrl.rollouts.functions import PolicyFunction, envs_for_function
 from fastrl.rollouts.games.players import (
     RANDOM,
     SELF,
     Opponent,
     Player,
-    PolicyPlayer,
     checked_opponent,
     opponent_name,
     opponent_player,
+    own_player,
 )
-from fastrl.rollouts.scores import MatchEvaluation, TeamEvaluation, episode_streams, outcomes_of
+from fastrl.rollouts.scores import MatchEvaluation, TeamEvaluation, episode_streams, outcomes_of, successes_of
 from fastrl.rollouts.stepped_engine import ENDLESS_EPISODE_STEPS, reset_seeds
 
 _DEFAULT_NUM_ENVS = 10
@@ -54,18 +55,18 @@ class _Games(NamedTuple):
     info: np.ndarray
 
 
-def source_class_for(policy: Policy, opponent: object) -> type[GameSource]:
+def source_class_for(policy: Policy | PolicyFunction, opponent: object) -> type[GameSource]:
     """Some ids have both interfaces."""
     takes_turns = policy.turn_based if isinstance(policy, TeamPolicy) else opponent is not None
     return TurnBasedSource if takes_turns else GameSource
 
 
-def own_players(policy: Policy, roster: Roster, explores: bool = False) -> list[Player]:
+def own_players(policy: Policy | PolicyFunction, roster: Roster, explores: bool = False) -> list[Player]:
     """The policy in every seat, provided that it fits."""
     players: list[Player] = []
     for agent, *spaces in zip(*roster[:3], strict=True):
         with concerning(agent):
-            players.append(PolicyPlayer(policy, agent, (spaces[0], spaces[1]), explores))
+            players.append(own_player(policy, agent, (spaces[0], spaces[1]), explores))
     return players
 
 
@@ -131,13 +132,15 @@ def _new_games(contest: Contest, agents: int) -> _Games:
     )
 
 
-def _default_num_envs(source: GameSource, episodes: int) -> int:
+def _default_num_envs(policy: Policy | PolicyFunction, source: GameSource, episodes: int) -> int:
+    if not isinstance(policy, Policy):
+        return envs_for_function(source)
     most = _DEFAULT_COMPILED_GAMES if source.compiled else max(_DEFAULT_NUM_ENVS, source.workers)
     return source.fixed_num_envs or min(checks.integer("episodes", episodes, 1), most)
 
 
 def evaluate_games(
-    policy: Policy,
+    policy: Policy | PolicyFunction,
     source: GameSource,
     contest: Contest,
     num_envs: int | None = None,
@@ -147,7 +150,7 @@ def evaluate_games(
     explores = not checks.boolean("deterministic", contest.deterministic)
     limit = contest.max_episode_steps
     limit = None if limit is None else checks.integer("max_episode_steps", limit, 1)
-    count = source.check_num_envs(_default_num_envs(source, contest.episodes) if num_envs is None else num_envs)
+    count = source.check_num_envs(_default_num_envs(policy, source, contest.episodes) if num_envs is None else num_envs)
     with contextlib.closing(source.open_games(count, [SUCCESS_KEY])) as stepper:
         roster = stepper.roster
         agents = len(roster.agents)
@@ -168,7 +171,7 @@ def evaluate_games(
             for first in range(0, len(chosen), count):
                 _play_wave(stepper, count, players, games, chosen[first : first + count], limit, watch)
 
-    common = games.lengths, source.engine, None if np.isnan(games.info).all() else succeeded(games.info[:, 0])
+    common = games.lengths, source.engine, successes_of(games.info[:, 0])
     if is_match:
         names = tuple(roster.agents[seat] for seat in seats)
         outcomes = outcomes_of(games.returns, seats)

@@ -10,12 +10,11 @@ from gymnasium import Space
 
 from fastrl._base.paths import FilePath, full_path
 from fastrl.envs.games.agents import AgentName
-from fastrl.envs.layout import decoded, row_of
-from fastrl.envs.masks import MaskCodec
-from fastrl.envs.spaces import Action, ActionCodec, Observation, boxes_of, is_bounded, only_parts, ordered_like
-from fastrl.envs.text_parts import without_text
+from fastrl.envs.spaces import Action, Observation, boxes_of, is_bounded, only_parts, ordered_like
+from fastrl.envs.text_parts import warn_of_text, without_text
 from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits
 from fastrl.policies.team import policy_in_seat
+from fastrl.rollouts.functions import Chooser, PolicyFunction, chooser_for
 from fastrl.rollouts.games.seats import Seat
 from fastrl.storage.checkpoints import load_policy
 
@@ -59,11 +58,9 @@ class PolicyPlayer:
 
 
 class FunctionPlayer:
-    def __init__(self, function: OpponentFunction, spaces: tuple[Space, Space]) -> None:
-        self.observation_space = without_text(spaces[0])
-        self._function = function
-        self._actions = ActionCodec(spaces[1])
-        self._masks = MaskCodec(spaces[1])
+    def __init__(self, chooser: Chooser) -> None:
+        self.observation_space = chooser.observation_space
+        self._chooser = chooser
 
     def begin(self, count: int) -> None:
         """It has no memory of ours."""
@@ -72,18 +69,16 @@ class FunctionPlayer:
         """Nor any to clear."""
 
     def act(self, games: np.ndarray, observations: np.ndarray, masks: np.ndarray, streams: np.ndarray) -> np.ndarray:
-        seen = decoded(self.observation_space, observations[games])
-        return np.concatenate([self._choice(row_of(seen, row), masks[game, None]) for row, game in enumerate(games)])
+        return self._chooser.act(observations[games], masks[games])
 
-    def _choice(self, observation: Observation, allowed: np.ndarray) -> np.ndarray:
-        action = self._function(observation, self._masks.by_part(allowed.copy(), ()) if allowed.size else None)
-        try:
-            row = self._actions.encode(action, ())
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the opponent chose {reprlib.repr(action)}, but {error}") from None
-        if allowed.size and not self._masks.allows(allowed, row):
-            raise ValueError(f"the opponent chose {reprlib.repr(action)}, which the mask forbids")
-        return row
+
+def own_player(
+    policy: Policy | PolicyFunction, agent: AgentName, spaces: tuple[Space, Space], explores: bool
+) -> Player:
+    if isinstance(policy, Policy):
+        return PolicyPlayer(policy, agent, spaces, explores)
+    warn_of_text(spaces[0])
+    return FunctionPlayer(chooser_for(policy, without_text(spaces[0]), spaces[1]))
 
 
 def _uniform_policy(observation_space: Space, action_space: Space) -> Policy:
@@ -121,5 +116,5 @@ def opponent_player(
     if isinstance(opponent, Policy):
         return PolicyPlayer(opponent, agent, spaces, True)
     if callable(opponent):
-        return FunctionPlayer(opponent, spaces)
+        return FunctionPlayer(Chooser(opponent, without_text(spaces[0]), spaces[1], "the opponent"))
     return PolicyPlayer(_uniform_policy(readable, spaces[1]), agent, (readable, spaces[1]), True)
