@@ -42,7 +42,9 @@ def interval(
 ) -> tuple[float, float]:
     """The (low, high) confidence interval of `iqm(scores)`, from a bootstrap that resamples runs within each task.
 
-    Every task needs at least two runs. With fewer than about ten runs, a bootstrap interval tends to be too narrow.
+    Every task needs at least two runs. With fewer than about ten runs, a bootstrap interval tends to be too narrow:
+    for normal scores on one task, a 95% interval holds the true value about half the time with two runs, and about
+    three times in four with three.
     """
     tasks = _tallies("scores", scores, least=2)
     return _bootstrap(_iqms, list(tasks.values()), confidence, resamples, seed)

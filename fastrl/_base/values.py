@@ -92,6 +92,11 @@ def shown_return(value: float) -> str:
     return f"{value:.{3 if is_small else 1}f}"
 
 
+def printable(text: str) -> str:
+    """With escapes for whatever a terminal or a font would not show as it is."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def percent(rate: float) -> str:
     """With the digits that it takes to tell a rate from 0% and 100%."""
     digits = next((digits for digits in range(6) if 0 < round(100 * rate, digits) < 100), 0)

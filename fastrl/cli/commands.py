@@ -7,6 +7,7 @@ import click
 import fastrl
 from fastrl._base.extras import how_to_install
 from fastrl.algorithms.catalog import KNOWN
+from fastrl.cli.compare import compare
 from fastrl.cli.episodes import episodes
 from fastrl.cli.evaluate import evaluate_command
 from fastrl.cli.imports import import_modules, import_option
@@ -23,7 +24,7 @@ from fastrl.training.settings import presets_of
 
 @click.group(
     cls=NamedCommands,
-    commands=[train, resume, evaluate_command, plot, episodes, video, record],
+    commands=[train, resume, evaluate_command, compare, plot, episodes, video, record],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)

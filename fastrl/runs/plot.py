@@ -2,12 +2,13 @@
 
 import textwrap
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastrl._base.atomic import replacing
 from fastrl._base.extras import import_extra
+from fastrl._base.values import printable
 from fastrl.runs.curves import BANDS, Curve
 
 if TYPE_CHECKING:
@@ -31,9 +32,8 @@ def check_plot_path(path: Path) -> None:
     import_extra("matplotlib", "plot", "a plot")
 
 
-def _shown(text: str, width: int) -> str:
-    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-    return textwrap.fill(printable, width, max_lines=3, placeholder=" ...")
+def wrapped(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...")
 
 
 def _draw(axes: "Axes", curve: Curve, number: int) -> "Line2D":
@@ -53,7 +53,7 @@ def _figure(
     from matplotlib.ticker import EngFormatter, PercentFormatter
 
     seeds = {number: curve.runs for curves in panels.values() for number, curve in curves.items()}
-    texts = {n: _shown(labels[n], 80) + (f" ({seeds[n]} seeds)" if seeds[n] > 1 else "") for n in sorted(seeds)}
+    texts = {n: wrapped(labels[n], 80) + (f" ({seeds[n]} seeds)" if seeds[n] > 1 else "") for n in sorted(seeds)}
     columns = min(len(texts), 3, max(1, 90 // (8 + max(map(len, texts.values())))))
     rows = sum(text.count("\n") + 1 for text in texts.values()) / columns
     figure = Figure(figsize=(8, 1.6 + 2.8 * len(panels) + 0.22 * rows), dpi=130, layout="constrained")
@@ -63,18 +63,18 @@ def _figure(
         placed["episode_return"].sharey(placed["latest_return"])
     for metric, axes in placed.items():
         lines |= {number: _draw(axes, curve, number) for number, curve in panels[metric].items()}
-        axes.set_ylabel(_shown(metric, 35))
+        axes.set_ylabel(wrapped(metric, 35))
         if metric in _RETURNS and placed.keys() >= _RETURNS.keys():
             axes.set_title(_RETURNS[metric], loc="left", fontsize="medium")
         axes.grid(alpha=0.25)
         if metric in ("success_rate", "eval_success_rate"):
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_xlabel(_shown(x, 80))
+    axes.set_xlabel(wrapped(x, 80))
     if x in ("steps", "updates", "episodes"):
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if title:
-        figure.suptitle(_shown(title, 80))
+        figure.suptitle(wrapped(title, 80))
     heading = f"Across seeds: {BANDS[band]}" if max(seeds.values()) > 1 else None
     handles = [lines[number] for number in texts]
     blanks = [" "] * len(texts)
@@ -88,12 +88,17 @@ def write_plot(
     path: Path, panels: Mapping[str, Mapping[int, Curve]], labels: Sequence[str], x: str, band: str, title: str
 ) -> None:
     """A panel for each metric, whose curves are numbered by their place in `labels`."""
+    save_figure(path, lambda: _figure(panels, labels, x, band, title))
+
+
+def save_figure(path: Path, draw: Callable[[], "Figure"]) -> None:
+    """`draw` runs in a style that keeps all text as it is."""
     import matplotlib.style
 
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with replacing(path) as stream:
-            _figure(panels, labels, x, band, title).savefig(stream, format=path.suffix[1:].lower())
+            draw().savefig(stream, format=path.suffix[1:].lower())
     messages = {str(each.message) for each in caught if issubclass(each.category, UserWarning)}
     missing = {message for message in messages if message.startswith("Glyph ")}
     if missing and path.suffix.lower() != ".svg":
