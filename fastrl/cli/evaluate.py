@@ -49,7 +49,7 @@ def _interval(bounds: Interval | None, unit: str) -> str:
         return f"; one {unit} gives no interval"
     if bounds[0] == bounds[1]:
         return f"; every {unit} scored the same"
-    return f"; 95% interval of the mean return {shown_return(bounds[0])} to {shown_return(bounds[1])}"
+    return f"; 95% interval of the mean {shown_return(bounds[0])} to {shown_return(bounds[1])}"
 
 
 def _rate_interval(bounds: Interval | None, what: str) -> str:

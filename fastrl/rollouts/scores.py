@@ -132,7 +132,7 @@ class MatchEvaluation(Evaluation):
 def _shown_interval(bounds: Interval | None) -> str:
     if bounds is None or bounds[0] == bounds[1]:
         return ""
-    return f"; 95% interval of the mean return {shown_return(bounds[0])} to {shown_return(bounds[1])}"
+    return f"; 95% interval of the mean {shown_return(bounds[0])} to {shown_return(bounds[1])}"
 
 
 def successes_of(logged: np.ndarray) -> np.ndarray | None:

@@ -84,8 +84,8 @@ def test_trained_runs_score_what_eval_gives_them(cli):
     shutil.rmtree("runs/a/seed-2")
     assert warns(result_of(cli, f"runs {LOGGED}"), "runs/a lacks the seeds [2]")
 
-    assert closing.count("(compiled engine); 95% interval of the mean return -") == 3
-    assert "; 95% interval of the mean return -" in closing.splitlines()[-1]
+    assert closing.count("(compiled engine); 95% interval of the mean -") == 3
+    assert "; 95% interval of the mean -" in closing.splitlines()[-1]
     assert b["interval"] == pytest.approx([b["mean"] + sign * 12.7062047 * abs(y[0] - y[1]) / 2 for sign in (-1, 1)])
     assert json.loads(cli("eval runs/a/seed-1/best.h5 --episodes 2 --json")[1])["interval"] == list(best.interval)
     assert cli("eval runs/b/seed-0 --episodes 1")[1].endswith("engine); one episode gives no interval\n")
