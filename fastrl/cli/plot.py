@@ -86,9 +86,21 @@ def plot(
     labels: Sequence[str],
     title: str,
 ) -> None:
-    """Draw learning curves, with a band across seeds.
+    """Draw learning curves, with a band across seeds, and print where each ends.
 
-    RUNS are run folders, or folders that hold several.
+    RUNS are run folders, or folders that hold runs up to four levels down. A plot has at most 40 curves and 12 metrics.
+    Runs of self-play show their rating and any eval_return by default.
+
+    The folders seed-N of one parent make one curve. So do neighbouring runs whose configs differ only in the seed.
+    Seeds are interpolated to common steps, over the range that all of them reached. With another --x, the curve uses
+    their mean of that column at those steps. The band is one sample standard deviation around the mean (std), or the
+    lowest and the highest seed (range).
+
+    Without --smooth, more than 200 points of latest_return are pooled into 200 stretches, which adds no lag. The font
+    of a PNG or PDF lacks some scripts, such as Chinese, but an SVG keeps them.
+
+    A metrics.csv may have up to 1 GiB. A spreadsheet may have saved it in any common encoding, with commas, tabs, or
+    semicolons and decimal commas. It must keep the column "steps", and have no thousands separators.
     """
     check_plot_path(out)
     groups = find_groups(runs, separate)

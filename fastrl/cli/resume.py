@@ -124,6 +124,12 @@ def resume(
     """Continue a run, or all its seeds, from the last checkpoint.
 
     Any setting that can change is also a flag, as for `fastrl train`: `fastrl resume RUN --learning-rate 1e-5`.
+
+    --env-kwargs are added to the stored ones. If that changes them, the task is a new one, so the run needs a new --out
+    and starts without a best policy.
+
+    For a folder of several seeds, this also starts the seeds that had not begun. Such a folder takes no --out, so copy
+    it to make a branch.
     """
     changes = typed_values(context, options)
     typed = {name: changes.pop(name) for name in _further_settings if name in changes}

@@ -67,7 +67,28 @@ class _Algorithm(click.Command):
 def train() -> None:
     """Train an agent, save it in a run folder, and evaluate it.
 
-    `fastrl train --config FILE [OPTIONS]` takes the algorithm, the environment and the settings from a config.toml.
+    `fastrl train --config FILE [OPTIONS]` takes the algorithm, the environment and the settings from a TOML file or a
+    run folder. The file may hold up to 256 KiB, and these keys:
+
+    \b
+    algorithm, env    As on the command line, which may give them instead.
+    engine, workers,  As their flags. A run writes preset = false, because
+    preset, seeds     its settings already include the preset.
+    [env_kwargs]      A table. For values that TOML lacks, such as None or a
+                      tuple, write env_kwargs as text, as for the flag.
+    [settings]        TOML values, or text as for the flags. "none" is None.
+                      Paths start from the working folder. Put a Windows
+                      path in single quotes.
+    subclass          The name of your own class, if that trained the run.
+                      It is never imported.
+    not_stored        Arguments that were Python objects. Give each again as
+                      a flag, or remove it from this list.
+    format_version    1, which is also the default.
+
+    With --seeds, each seed gets one core, or N cores with --threads N or --workers N. Fewer seeds than cores share all
+    of them. With --jobs 1, the seeds train in turn in the command's own process. Ctrl-C and SIGTERM let every running
+    seed finish its iteration and save. If the command is killed, its seeds have 30 seconds to do the same, except on a
+    cluster, where they end at once.
     """
 
 

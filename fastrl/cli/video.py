@@ -111,7 +111,15 @@ def video(
     opponent: str | None,
     **choices: object,
 ) -> None:
-    """Film the policy of a run folder or file. Needs no display."""
+    """Film the policy of a run folder or file. Needs no display.
+
+    Episode k is the one that fastrl.rollout plays with the seed SEED + k. If the environment has no time limit,
+    episodes end after 1,000 steps by default. Above 50 steps a second, some steps are skipped. Memory use does not grow
+    with the length of the video.
+
+    MuJoCo draws with coarser shadows and no multisampling, for speed. Without a display it uses OSMesa or EGL, or
+    whatever MUJOCO_GL names. Choose the size with --env-kwargs '{"width": 320, "height": 240}'.
+    """
     out = out or (path / "video.gif" if path.is_dir() else path.with_suffix(".gif"))
     check_video_path(out)
     with without_display():

@@ -1,4 +1,9 @@
-"""Atari games with the standard preprocessing, which ale-py's vector environment does on threads of its own."""
+"""Atari games with the standard preprocessing, which ale-py's vector environment does on threads of its own.
+
+An observation is (4, 84, 84) bytes by default, and an episode's first stack is padded with zeros. The rewards of the
+frames in a step are summed. FIRE replaces the first action after a lost life, because a policy that has not learned to
+serve would stand still until the time limit.
+"""
 
 import dataclasses
 import functools

@@ -101,21 +101,50 @@ def program_of(env: EnvDefinition) -> Program:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompiledEnv(EnvDefinition):
-    """An environment as a state array and two functions, which fastrl compiles with Numba.
+    """An environment made of a state array and two functions, which fastrl compiles with Numba.
 
-    `reset(state, obs, rng)` starts an episode. `step(state, action, obs, rng)` advances it and returns
-    `(reward, terminated)`. Both change `state` (float64) in place and fill `obs` (float32, flat).
-    `action` is a flat float64 array. `rng` has `uniform(low, high)`, `normal(mean, std)` and
-    `integers(low, high)`. Before each reset the state is set to `initial_state`, so the entries that the
-    functions only read are the task's parameters.
+    `reset(state, obs, rng)` starts an episode. `step(state, action, obs, rng)` advances it and returns `(reward,
+    terminated)`. Their arguments are:
 
-    With a Dict space, `obs` has its parts by name, as in `obs["goal"][0] = x`. So has `action`, where a Discrete part
-    is an integer. With `info_keys`, both functions take a last argument `info`, which has a number for each key, as in
-    `info["is_success"] = True`. The key "action_mask", in `info` or in `obs`, has a flag for each choice of a discrete
-    action.
+    - `state` is a float64 array, which is set to `initial_state` before each reset. Entries that the functions only
+      read can serve as the task's parameters.
+    - `obs` is a flat float32 array for the observation. It is zero before a reset, and keeps its values between steps.
+    - `action` is a flat float64 array, in which discrete actions are whole numbers.
+    - `rng` has `uniform(low, high)`, `normal(mean, std)` and `integers(low, high)`. Each call draws one number from
+      this environment's own stream. Using `np.random` or `random` gets a warning, because no seed reaches them.
 
-    For hindsight replay, `compute_reward(achieved_goal, desired_goal)` gives the reward for those two parts of an
-    observation, and any `compute_terminated` says likewise whether they end an episode.
+    Change `state` and `obs` in place. An assignment such as `state = state + 1` only makes a new variable, and gets a
+    warning. Indices are checked. An exception raises `fastrl.EnvError`, whose cause has the traceback through your
+    code.
+
+    **Parts.** With a Dict or Tuple space, `obs` and `action` have the same parts, which may be nested, as in
+    `obs["goal"][0] = x`. The names must be constants. A part of `obs` that neither function mentions gets a warning.
+
+    - A Box or MultiBinary part of `obs` is a float32 array of the space's shape, and starts at 0. Write its entries, or
+      assign a number, an array, or a flat tuple or list to the whole part.
+    - A Discrete part of `obs` is one whole number, and a MultiDiscrete part is a flat array of them. They start at the
+      first values of their space.
+    - A Discrete part of `action` is an integer. Any other is a float64 array of the space's shape.
+
+    **Info.** With `info_keys`, both functions take a last argument `info`, as in `info["is_success"] = True`. Each key
+    holds one number, which is 0 before a reset and keeps its value between steps. NaN means that this episode has no
+    value. `make_vec` and `gymnasium.make` return the values as floats at every step.
+
+    **Masks.** The key "action_mask" has a flag for each choice of a discrete action. With several entries or parts,
+    their flags follow each other in the order of the space. As one of the `info_keys`, the mask allows everything until
+    you change it. As a part of `obs`, it starts at 0, and may also be a Dict or a Tuple with the flags of each discrete
+    part. An action must be allowed by both masks. A mask that forbids every action raises a ValueError, unless the
+    episode ends at that step.
+
+    **Goals.** For hindsight replay, `compute_reward(achieved_goal, desired_goal)` gives the reward for those two parts
+    of an observation. The optional `compute_terminated` takes the same arguments, and says whether they end the
+    episode.
+
+    **Compilation.** Your functions compile once in each process. Only the built-in environments are cached on disk.
+    Global and closure variables are constants, which are read when an agent, an evaluation or a vector is made. A
+    helper keeps its `@overload`, and the signatures, `locals`, `fastmath` and `error_model` of its `@njit`, but
+    `parallel` and `cache` have no effect. If a helper's signature does not fit its call, all signatures are dropped
+    with a warning. `NUMBA_DISABLE_JIT` affects neither these functions nor fastrl's own kernels.
     """
 
     reset: Callable[..., None]

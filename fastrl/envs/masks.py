@@ -1,6 +1,14 @@
 """Action masks: a flag for each choice of each entry of a discrete action, entry after entry.
 
-Rows have the parts of a Dict sorted by name, as flat actions do. A user's flat mask has them in the space's order.
+Rows have the parts of a Dict sorted by name, as flat actions do. A user's flat mask has them in the space's order. A
+mask that is a dict may leave parts out, and a tuple may leave out all the parts that have no choices.
+
+The method `action_masks()` may be on any wrapper or on a vector. It is called after each reset, and after each step
+that does not terminate. A vector of subprocesses is asked after every step.
+
+A mask cannot be followed if it has an unknown form, if the actions are a Box, or if it leaves an entry no choice while
+the episode goes on. That is an error in the argument `mask`, in the info for Discrete and MultiDiscrete actions, and
+anywhere for a Dict, a Tuple or several agents. Elsewhere the mask is left out with a warning.
 """
 
 import math

@@ -81,7 +81,9 @@ class _CompiledEntry:
 def register(env_id: str, env: EnvDefinition | Callable[..., EnvDefinition]) -> None:
     """Give an id to a CompiledEnv or a MujocoEnv, or to a function that makes one from keyword arguments.
 
-    The id then works in fastrl, in its saved files and in `gymnasium.make`.
+    The id then works in fastrl, in its saved files and in `gymnasium.make`. As for any id, the argument
+    `max_episode_steps` replaces the time limit, and -1 removes it. Without a time limit, the environment runs on the
+    gymnasium engine. A CompiledEnv cannot render, so giving it a `render_mode` raises TypeError.
     """
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be text such as 'Maze-v0', got {env_id!r}")
@@ -140,7 +142,11 @@ def is_registered_compiled(spec: EnvSpec) -> bool:
 
 
 def compiled_twin(spec: EnvSpec, env_kwargs: Options) -> EnvDefinition | None:
-    """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one. May raise NoTwinError."""
+    """The compiled form of `gymnasium.make(spec, **env_kwargs)`, if there is one. May raise NoTwinError.
+
+    It must be the same task: the same entry point, no extra wrappers, no `render_mode`, and no arguments but
+    `max_episode_steps` and those that the compiled form takes.
+    """
     kwargs = {**spec.kwargs, **env_kwargs}
     kwargs.pop("disable_env_checker", None)
     limit = kwargs.pop("max_episode_steps", None)

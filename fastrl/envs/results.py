@@ -1,4 +1,12 @@
-"""The one reader of what a Gymnasium environment's `reset` and `step` return."""
+"""The one reader of what a Gymnasium environment's `reset` and `step` return.
+
+Observations and rewards may be numbers from NumPy, a tensor library or the standard library, and a reward may come in
+an array of one element. The end flags may be truth values or numbers of those kinds, and None counts as false. Text is
+an error in any of these. So is a flag that is NaN, a method or several values.
+
+The info may be a mapping or None, and a vector's may be a dict of columns or a list of dicts. Any other info is left
+out with a warning.
+"""
 
 import contextlib
 import math

@@ -357,11 +357,26 @@ def make_vec(
     threads: int | None = None,
     autoreset_mode: str | AutoresetMode = "next_step",
 ) -> VectorEnv:
-    """A Gymnasium VectorEnv of `num_envs` copies, compiled where the task has a compiled form.
+    """Make a Gymnasium VectorEnv of `num_envs` copies, which is compiled if the task has a compiled form.
 
-    `autoreset_mode` is "next_step", "same_step", "disabled" or Gymnasium's AutoresetMode. `workers` spreads
-    uncompiled environments over that many processes, and compiled ones use up to `threads` (None for every core).
-    Every call returns fresh arrays.
+    `env` may have any form that an agent takes, except a VectorEnv. Every call returns fresh arrays. For an id, the
+    result's `spec` makes the same task in `gymnasium.make_vec`.
+
+    `autoreset_mode` says what happens after an episode ends. It is Gymnasium's AutoresetMode or one of these:
+
+    - "next_step": the next call ignores that environment's action, and returns a new first observation with reward 0.
+    - "same_step": the call returns the new first observation, and puts the last one in `info["final_obs"]`.
+    - "disabled": you must call `reset(options={"reset_mask": mask})` before the next step.
+
+    `workers` spreads environments that are not compiled over that many processes. Compiled ones use up to `threads`
+    threads, or every core if that is None. After a step on several threads, those spin for a few tenths of a
+    millisecond in case another step follows.
+
+    A compiled environment cannot render, and takes no reset option but "reset_mask". Its `info` has only its
+    `info_keys`. Action masks are passed on, and it is up to you to follow them.
+
+    An Atari game gives Gymnasium's raw frames. With `engine="atari"` it gives preprocessed ones, with raw rewards and
+    whole games.
     """
     if autoreset_mode in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
         mode = AutoresetMode(autoreset_mode)

@@ -1,4 +1,8 @@
-"""Objects that live in spawned processes, with their methods called from this one."""
+"""Objects that live in spawned processes, with their methods called from this one.
+
+An exception in a worker, or its death, stops all the workers. A worker's warnings are repeated in the parent. Workers
+end within about three seconds of their parent, even if they are stuck in a call.
+"""
 
 import contextlib
 import multiprocessing

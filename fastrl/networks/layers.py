@@ -79,9 +79,28 @@ def _floats(x: object, least_rank: int, expected: str) -> Tensor:
 
 
 class Layers:
-    """The first argument of a function that is given as `network` or `value_network`. It makes that one's weights.
+    """The first argument of a function that is given as `network` or `value_network`. It makes the function's weights.
 
-    Each name is used once, unless a later call says `reuse=True` to share its weights. No layer has an activation.
+    Each name is used once, unless a later call says `reuse=True` to share its weights. A name that fastrl uses itself,
+    such as "out", is stored as "network/out". No layer has an activation.
+
+    **Operations.** The function may use arithmetic, comparisons, `tf.where`, the usual activations, `exp`, `log`,
+    `sin`, `cos`, reductions, softmax, matrix products, slices, reshapes, concatenation, convolutions and pooling. NumPy
+    arrays serve as constants, and `tf.Variable` is not allowed. A plain chain of dense layers runs in the same code as
+    the built-in networks, and any other function acts on one row at a time. A network with convolutions trains in
+    TensorFlow, as the built-in ones do.
+
+    **Images** come as (rows, height, width, channels), after scaling and any `image_size` and `frame_stack`. If the
+    observation has several parts, `part` gives each image in that form. fastrl looks for images once a part is uint8
+    with two to four axes, or has whole numbers on three or four. An array of floats might be a table, so to have it
+    read as an image, name it in `image_keys` or set `convolutions=""`.
+
+    **Further inputs.** A critic's observation has the action as its last columns. If the function does not read those,
+    as with an image, the action joins the function's features in one further hidden layer. The codes of InfoGAIL and
+    HGAIL, TENPO's latent and an expert's advice always join in that way. `recurrent` adds its cell after the features.
+
+    **Limits.** `grow_policy` and `players` need the built-in layers, and the `noise_rank` of ES needs a plain chain of
+    dense layers. `fastrl.load` needs the function again, except for ES, and checks that it still computes the same.
     """
 
     def __init__(self, ledger: Ledger, parts: Mapping[str, Tensor]) -> None:

@@ -91,10 +91,25 @@ class _Learner:
 
 
 class OffPolicyAgent(Agent[Any]):
-    """The base of an algorithm of your own that learns from a replay buffer.
+    """The base class for an algorithm of your own that learns from a replay buffer.
 
-    A subclass sets `name`, `settings_class` and `metrics` (the names of the numbers that its step returns), and
-    implements `define`.
+    A subclass sets `name`, `settings_class` and `metrics`, and implements `define`. `metrics` has the names of the
+    numbers that its step returns. The algorithm then also takes `network` and `loss_terms`.
+
+    The step's third argument, `settings`, has the current values of your float settings, and of `learning_rate`,
+    `max_grad_norm`, `tau` and `gamma`. Anything else that the step needs must be one of its fields: its networks, and
+    any int, bool or str from `self.settings`.
+
+    To support `prioritized_replay`, average the loss with `batch.mean`, and add each row's error to the step's metrics
+    as "errors".
+
+    fastrl tries the step at the first update. If it uses an operation that the player lacks, you get a warning and the
+    step runs in TensorFlow. You also get a warning if you set `tau`, or the environment gives masks, and the step never
+    reads them. On a compiled environment without masks, many iterations run in one call, as they do for DQN.
+
+    The step is traced again in each process, which imports TensorFlow, because fastrl cannot tell whether your code has
+    changed. To cache it on disk, give the classes of the step and the state an attribute such as `cache_version = "1"`.
+    Change that value whenever you change the step or anything that it calls.
     """
 
     uses_clusters = False
@@ -120,7 +135,11 @@ class OffPolicyAgent(Agent[Any]):
         """
 
     def new_critic(self, outputs: int = 1) -> tuple[Network, np.ndarray]:
-        """For `define`: a further network and its first weights. It also takes actions if those are continuous."""
+        """Make a further network inside `define`, and return it with its first weights.
+
+        With continuous actions, it is called as `critic(weights, observations, actions)`, and follows the settings
+        `value_hidden`, `value_network` and `value_keys`.
+        """
         run = self.run
         outputs = checks.integer("outputs", outputs, 1)
         action_size = 0 if isinstance(run.settings, DiscreteSettings) else run.actor.action_size

@@ -14,7 +14,9 @@ AgentT = TypeVar("AgentT", bound=Agent)
 def register(algorithm: type[AgentT]) -> type[AgentT]:
     """A class decorator that lets `fastrl.load` and the command line find an algorithm by its `name`.
 
-    It also takes a subclass of one of fastrl's algorithms, if that has a name of its own.
+    It also takes a subclass of one of fastrl's algorithms, if that has a name of its own. The run of a subclass that is
+    not registered needs `fastrl.load(path, algorithm=MyClass)`. Without that argument, it continues as the parent
+    class, with a warning.
     """
     where = user_lines.place_of_caller()
     if not (isinstance(algorithm, type) and issubclass(algorithm, Agent)):

@@ -49,9 +49,10 @@ class _Declared(NamedTuple):
 
 
 def setting(default: float | str, about: str, *, minimum: float = -math.inf, maximum: float = math.inf) -> Any:
-    """Declares a setting, which is then also a flag and a config key. Annotate it as float, int, bool or str.
+    """Declare a setting, which is then also a flag and a config key. Annotate it as float, int, bool or str.
 
-    A float may be given as a schedule, may change during a run, and reaches the step. The others are fixed.
+    A float may be given as a schedule, can be changed by `agent.set`, and reaches the step in its argument `settings`.
+    The other types are fixed for the run.
     """
     place = user_lines.place_of_caller()
     if not isinstance(about, str):
@@ -125,9 +126,10 @@ class OwnSettings(OffPolicySettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiscreteSettings(OwnSettings):
-    """The base of the settings of an algorithm for Discrete actions. Its policy takes the action of the highest output.
+    """The base class for the settings of an algorithm with Discrete actions, which may have masks.
 
-    It has what all algorithms with a replay have, and `epsilon`. A subclass may assign other defaults to those.
+    The policy takes the action with the highest output, and explores by `epsilon`. The other settings are those that
+    all algorithms with a replay buffer have. A subclass may assign other defaults to them.
     """
 
     epsilon: Schedule = same_as(DQNSettings, "epsilon")
@@ -135,9 +137,10 @@ class DiscreteSettings(OwnSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ContinuousSettings(ValueKeySettings, ValueNetworkSettings, OwnSettings):
-    """The same for Box actions with finite bounds, whose policy takes the tanh of its outputs.
+    """The base class for the settings of an algorithm with Box actions that have finite bounds.
 
-    In place of `epsilon` it has `action_noise_std`, and for critics `value_hidden`, `value_network` and `value_keys`.
+    The policy takes the tanh of its outputs, and explores by `action_noise_std`. Beside the settings that all
+    algorithms with a replay buffer have, there are `value_hidden`, `value_network` and `value_keys` for critics.
     """
 
     action_noise_std: Schedule = same_as(DDPGSettings, "action_noise_std")

@@ -70,7 +70,7 @@ class Batch(Attributes):
     They are `observations` and `next_observations`, prepared for the networks, `actions`, `rewards` and `discounts`,
     which are 0 after a termination. Discrete actions are one-hot, and come with `masks` and `next_masks`, which are
     true for what is allowed. Box actions run from -1 to 1, and come with standard normal `noise` of their shape.
-    `number` has no rows, and counts the run's updates from 1.
+    `rewards` are summed over `n_step` steps. `number` has no rows, and counts the run's updates from 1.
     """
 
     def mean(self, values: Tensor) -> Tensor:

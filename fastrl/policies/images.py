@@ -1,4 +1,11 @@
-"""From flat observations to a network's inputs: moving, resizing and stacking their images."""
+"""From flat observations to a network's inputs: moving, resizing and stacking their images.
+
+Resizing averages areas. Resized uint8 images are rounded to whole numbers. So that a lone 1 among zeros survives that,
+an image with a small upper bound is first multiplied by as much as fits in a byte, and so is its scale.
+
+Stacked frames become further channels, oldest first, and an episode's first frame fills the stack. A batch holds the
+resized, stacked frames as uint8 if the whole observation is uint8, and otherwise as float32.
+"""
 
 import math
 import reprlib

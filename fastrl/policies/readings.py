@@ -1,4 +1,18 @@
-"""Which parts of an observation are images, where their channels lie, and what their values are divided by."""
+"""Which parts of an observation are images, where their channels lie, and what their values are divided by.
+
+An image is a Box or a MultiBinary with two to four axes. Without `image_keys`, the images are all the uint8 ones, or
+else all those with three or four axes, or else all those with two. A further part is an image too if it has the same
+height and width as one of those, such as a depth map beside a camera. So is one with three or four axes that the
+convolutions fit. An action mask is passed over unless there is nothing else.
+
+Two axes are the height and the width. Three have the channels at one end. With four, the first axis holds frames, which
+become further channels. Without `channel_axis`, two equal neighbours are the height and the width, and failing that the
+channels are the shorter end. A warning says how the shape was read unless the channels are clearly the shortest axis.
+
+Each channel is divided by the largest magnitude that its bounds allow, and `normalize_observations` leaves it alone. A
+channel without bounds, or with one beyond 65,536, is standardised by one running mean and deviation for all its pixels.
+Without `normalize_observations`, such a channel stays as it is.
+"""
 
 import contextlib
 import dataclasses

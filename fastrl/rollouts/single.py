@@ -19,7 +19,10 @@ from fastrl.rollouts.populations import require_float_actions, unperturbed
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Episode:
-    """A row for each step. `observations` are those that the actions answered, and `frames` has one more."""
+    """One episode, with a row of `observations`, `actions` and float32 `rewards` for each step.
+
+    Each observation is the one before its action. `frames` has any pictures, of which there is one more than steps.
+    """
 
     observations: Any
     actions: Any

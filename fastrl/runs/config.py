@@ -1,4 +1,8 @@
-"""config.toml: what a run is, in a form that people edit and `fastrl train --config` repeats."""
+"""config.toml: what a run is, in a form that people edit and `fastrl train --config` repeats.
+
+Keys may be spelled like flags, and settings may stand above [settings]. A file may be UTF-8 or UTF-16, with a
+byte-order mark and Windows line ends.
+"""
 
 import ast
 import contextlib

@@ -1,4 +1,11 @@
-"""A run's folder: who may write to it, and what is written when."""
+"""A run's folder: who may write to it, and what is written when.
+
+A checkpoint includes what a callback changed or logged in that iteration. Once a run has had such a change or metric,
+the checkpoint is therefore written after the callback instead of before it.
+
+A file that another program holds, as a spreadsheet does on Windows, gets a warning and catches up later. If
+checkpoint.h5 is still held at the end, the run is saved in checkpoints/, and the error names that file.
+"""
 
 import contextlib
 import dataclasses

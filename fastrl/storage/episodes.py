@@ -191,10 +191,24 @@ def stored_episodes(path: FilePath) -> StoredEpisodes:
 
 
 def load_episodes(path: FilePath) -> np.ndarray:
-    """Every training episode of a run folder, in the order of their endings, as a structured array.
+    """Read every training episode of a run folder as a structured array, in the order in which they ended.
 
-    Its fields are `episode`, `steps`, `env`, `length`, `return`, and `info/KEY` for each key of `log_info`.
-    If the environment gives it, `is_success` is 1 or 0, or NaN for an episode that did not say.
+    Its fields are:
+
+    - `episode`: the episode's number, from 1.
+    - `steps`: the run's steps when it ended. Environments side by side count in turn, and the members of ES count one
+      after another.
+    - `env`: the environment that played it. For ES this is the member, for HAPG and TENPO it is the episode's place in
+      its iteration, and for REPS it is 0.
+    - `length` and `return`: its steps, and the sum of its unscaled rewards.
+    - `info/KEY`: the last value of each key in `log_info`, or NaN if the episode gave none.
+    - `is_success`, if the environment gives it: 1 or 0, or NaN for an episode that did not say.
+
+    `numpy.load` also opens episodes.npy, even during training. A row takes 40 bytes, and 8 more for each logged key.
+
+    A run that is killed and resumed has the same log as an uninterrupted one. A run that continues in a new folder
+    takes its earlier episodes along. Checkpoints do not hold episodes, so those that ended while the run had no folder
+    may be missing. The numbers then have a gap, and this function warns.
     """
     stored = stored_episodes(path)
     checks.fits_in_memory(f"{stored.count:,} episodes", stored.count * stored.dtype.itemsize)

@@ -1,4 +1,12 @@
-"""Policies saved by OpenAI's evolution-strategies-starter and Uber's deep-neuroevolution."""
+"""Policies saved by OpenAI's evolution-strategies-starter and Uber's deep-neuroevolution.
+
+Every action head and nonlinearity of their MujocoPolicy is read. Observation statistics that are still NaN become a
+mean of 0 and a deviation of 1.
+
+Their settings are a pickle, which is interpreted as data and never unpickled. It may hold numbers, text, lists, dicts,
+numeric arrays and gym's Box, whose random generator is ignored. A pickle that names anything else, is over 1 MiB, or
+uses protocol 0 or 1 is refused.
+"""
 
 import h5py
 import numpy as np

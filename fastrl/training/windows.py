@@ -1,4 +1,13 @@
-"""Replay for recurrent networks: windows at any offset, with stored states and a burn-in (Kapturowski et al. 2019)."""
+"""Replay for recurrent networks: windows at any offset, with stored states and a burn-in (Kapturowski et al. 2019).
+
+Each critic has a recurrent network of its own, and the replay stores every network's memory at every step, in 16 bits.
+A window starts from those memories, refreshes them over `burn_in` steps without a gradient, and then learns from
+`sequence_length` steps. It may run on into the next episode, where the memories start empty. The memory sees every
+observation, even where DQN then takes a random action.
+
+An episode's first observation counts towards `batch_size`. In episodes shorter than `sequence_length`, it also counts
+towards `buffer_size`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -97,7 +97,8 @@ class TermBatch:
 class TermPolicy:
     """The first argument of a loss term's function: the policy that is being trained.
 
-    Its methods take observations like those of the batch, and scale them as acting does.
+    Its methods take observations like those of the batch, and scale them as acting does. For Dict and Tuple actions,
+    calling it gives a dict or a tuple of tensors. Only the on-policy algorithms have `log_prob` and `entropy`.
     """
 
     def __init__(self, view: View, weights: Weights, scaling: InputScaling, past: Past | None) -> None:
@@ -175,10 +176,17 @@ TermFunction = Callable[[TermPolicy, TermBatch], Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class LossTerm:
-    """An entry of the setting `loss_terms`. The mean of `function(policy, batch)`, times `weight`, joins the loss.
+    """An entry of the setting `loss_terms`, which adds a term of your own to the policy's loss, or in DQN to that of Q.
 
-    The function returns one number, or one for each row. `weight` is a number or a schedule. The mean is logged as
-    "loss/NAME", and the weight as "loss_weight/NAME".
+    `function(policy, batch)` gets a `TermPolicy` and a `TermBatch`, and returns one number or one for each row. Their
+    mean is multiplied by `weight`, which is a number or a schedule. The mean is logged as "loss/NAME", and the weight
+    as "loss_weight/NAME".
+
+    `agent.set(loss_terms=...)` changes the weights during a run. `fastrl.load` needs the terms again, and keeps the
+    stored weights. On the command line, the flag is `--loss-terms MODULE:NAME`.
+
+    ES, HAPG, TENPO, InfoGAIL and HGAIL take no loss terms, and neither does an agent with an `expert`. With
+    `recurrent`, only the on-policy algorithms take them, and the batch has no `next_observations`.
     """
 
     name: str

@@ -78,7 +78,11 @@ def arrays_of(struct: object) -> dict[str, np.ndarray]:
 
 
 def digest_of(model: "MjModel", extra: str = "") -> str:
-    """Of all that bears on the physics, wherever the files are. It covers included files and meshes."""
+    """Of all that bears on the physics, wherever the files are. It covers included files and meshes.
+
+    Colours, cameras, lights and comments do not change it. Another version of MuJoCo may, if it builds the model
+    differently.
+    """
     digest = hashlib.sha256(f"{model.opt!r}{extra}".encode())
     for name, array in arrays_of(model).items():
         if not _COSMETIC.match(name):

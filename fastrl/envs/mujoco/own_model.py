@@ -33,21 +33,64 @@ MAX_PICTURE_SIDE = 8192
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MujocoEnv(EnvDefinition):
-    """Your own MuJoCo model, with short functions of `sim` that fastrl compiles with Numba.
+    """An environment made of your own MuJoCo model and short functions of `sim`, which fastrl compiles with Numba.
 
-    `model` is the path of an MJCF file, MJCF text, an MjModel or an MjSpec. `sim` has MuJoCo's arrays under their own
-    names, as in `sim.qpos`, `sim.body("foot").xpos` and `sim.sensor("gyro")`, and also `time`, `dt`, `action`,
-    `previous_action`, `rng` and `state`, which starts each episode as the `state` given here.
+    It works wherever a `CompiledEnv` does. `model` is the path of an MJCF file, MJCF text, an MjModel or an MjSpec. A
+    model with sleeping enabled is refused, because MuJoCo cannot store which bodies sleep.
 
-    An episode starts from the model's pose or its `keyframe`. Each body's mass is multiplied by a factor from
-    `mass_scale` and all friction by one from `friction_scale`, and then `reset(sim)` may change anything. A step runs
-    `control(sim)`, which by default copies the action to `sim.ctrl`, and `frame_skip` steps of physics. Then
-    `reward(sim)` gives a number and `terminated(sim)` True or False.
+    **An episode** starts from the model's own pose, or from the `keyframe` of that name. Each body's mass and inertia
+    are multiplied by a factor drawn from the range `mass_scale`, and all friction by one factor from `friction_scale`.
+    Then `reset(sim)` may change the start.
 
-    `observe(sim)` gives a number, an array or a tuple of these, which are joined. A dict of such functions makes a
-    Dict observation. `info` is a dict of functions whose numbers are logged, such as "is_success". By default the
-    spaces follow from the observations and the actuators' ranges. Pictures come from the model's `camera` of that name,
-    or else from one that follows the robot.
+    **A step** runs `control(sim)`, which by default copies the action to `sim.ctrl`, and then `frame_skip` steps of
+    physics. After that, `reward(sim)` returns a number and `terminated(sim)` returns True or False. An unstable
+    simulation ends the episode with a warning. Contacts that MuJoCo drops for lack of memory also get a warning.
+
+    **Observations** are made after every reset and step. `observe(sim)` returns a number, an array or a tuple of these,
+    which are joined. A dict of such functions makes a Dict observation. `info` is a dict of functions whose numbers are
+    logged, such as "is_success". One named "action_mask" returns a flag for each choice. `compute_reward` and
+    `compute_terminated` are as in `CompiledEnv`.
+
+    **The spaces** are by default an unbounded Box of the size that `observe` returns, and the actuators' `ctrlrange`.
+    With a `control` function, the action space may also be discrete, a Dict or a Tuple.
+
+    **Pictures** have `width` by `height` pixels. They come from the model's `camera` of that name, or else from one
+    that follows the robot.
+
+    **`sim`** has these arrays, under MuJoCo's names wherever it has one:
+
+    - Any function can write `qpos`, `qvel`, `act`, `ctrl`, `qfrc_applied`, `xfrc_applied`, `mocap_pos` and
+      `mocap_quat`. It can also write `state`, which holds numbers of your own and starts each episode as the `state`
+      given here.
+    - `reset` can also write `body_mass`, `body_inertia`, `geom_friction`, `pair_friction`, `dof_damping`,
+      `dof_armature`, `dof_frictionloss`, `actuator_gainprm`, `actuator_biasprm` and `gravity`. Such a change lasts for
+      one episode, and makes each thread keep its own copy of the model. MuJoCo's derived constants follow the change,
+      but setting a mass does not change the inertia.
+    - The poses are `xpos`, `xquat`, `xmat`, `xipos`, `subtree_com`, `site_xpos`, `site_xmat`, `geom_xpos` and
+      `geom_xmat`. The velocities of bodies, in the world's axes, are `linvel` and `angvel`.
+    - The forces and accelerations are `contact_force`, `cfrc_ext`, `qacc`, `qfrc_actuator` and `actuator_force`.
+      `contact_force` sums the forces on a body from contacts and from connect or weld constraints. To measure the
+      contact between two given things, add a `<contact>` sensor to the model.
+    - `sensordata` has the sensors' readings. The constants are `qpos0`, `jnt_range`, `actuator_ctrlrange` and `dt`.
+    - `time` is the episode's time, and `rng` is as in `CompiledEnv`. `action` is the action that is being taken or was
+      just taken, and `previous_action` is the one before it. Both start at 0, and have parts if the space does.
+
+    An element is found by its name or its number, as in `sim.body("foot").xpos`, and has its number as `id`:
+
+    - `body` has `xpos`, `xquat`, `xmat`, `xipos`, `subtree_com`, `linvel`, `angvel`, `contact_force`, `cfrc_ext`,
+      `xfrc_applied`, `mocap_pos`, `mocap_quat`, `mass` and `inertia`.
+    - `joint` has `qpos`, `qvel`, `qacc`, `qfrc_applied`, `qfrc_actuator`, `qpos0`, `range`, `damping`, `armature` and
+      `frictionloss`.
+    - `actuator` has `ctrl`, `act`, `force`, `ctrlrange`, `gainprm` and `biasprm`.
+    - `geom` has `xpos`, `xmat` and `friction`, and `site` has `xpos` and `xmat`.
+    - `sensor` returns the array of readings itself.
+
+    Poses, velocities and their sensors are up to date after a step, whereas `mj_step` leaves them one physics step
+    behind. Forces, accelerations and their sensors are those of the last physics step. If a function changes `qpos` and
+    then reads poses, it must call `sim.forward()` in between.
+
+    fastrl computes and stores only the fields that your functions mention. If you edit the model, or edit the functions
+    so that an episode stores other fields, `fastrl.load` warns and starts new episodes.
     """
 
     model: "FilePath | MjModel | MjSpec"

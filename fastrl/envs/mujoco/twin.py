@@ -1,4 +1,12 @@
-"""A MuJoCo task of Gymnasium's, on its own model or another, as a compiled environment."""
+"""A MuJoCo task of Gymnasium's, on its own model or another, as a compiled environment.
+
+Another model may have other sizes, such as a further joint, or be another quadruped in Ant-v5 with `main_body`. One on
+which Gymnasium's task cannot run is refused. Observations pass through float32, but `make_vec` returns them as float64,
+as the space says. An unstable step ends the episode with its last good observation.
+
+A checkpoint finds its model at the path as it was given, or where the file was when the run began. Periodic evaluations
+keep the model that the run loaded.
+"""
 
 import dataclasses
 import inspect

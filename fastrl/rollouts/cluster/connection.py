@@ -1,4 +1,8 @@
-"""Starting or joining Ray, without the contacts with the outside that it makes by default."""
+"""Starting or joining Ray, without the contacts with the outside that it makes by default.
+
+A local cluster has no dashboard, usage reports or cloud detection. Ray keeps its logs in the temporary folder and a
+token in ~/.ray.
+"""
 
 import contextlib
 import logging

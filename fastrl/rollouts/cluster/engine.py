@@ -1,4 +1,15 @@
-"""An engine that deals its work out over a Ray cluster, with the results that one machine would give."""
+"""An engine that deals its work out over a Ray cluster, with the results that one machine would give.
+
+For ES, the weights go once to each machine, and each task gets noise offsets and seeds. Returns, lengths and
+observation statistics come back. Each machine builds the noise table once, and its workers share it. A generation is
+dealt in shrinking shares, four for each task that can run at once. From 64 cores on, the tasks of a compiled
+environment get several threads each, which keeps their number low.
+
+On-policy algorithms split their environments, or a batch of episodes, among the workers, and get whole batches back.
+
+Evaluations stay in the user's process, except for the `noiseless_episodes` of ES. The results need one kind of CPU
+throughout, because kernels round differently with other vector instructions.
+"""
 
 import dataclasses
 import itertools
