@@ -3,6 +3,13 @@
     python -m bench.abilities [memory] [pixels] [mixed] [skills]
 
 A score is the deterministic policy's mean return over 200 episodes. The exit status is 1 if a row is missed.
+
+- memory: the task shows a cue, and asks for it five steps later. A policy without memory scores 0.
+- pixels: in catch, a paddle must get under a ball in a 10x10 image. In spot, the action must point at that ball. GAIL
+  learns catch from 200 episodes, without the reward.
+- mixed: in darts, the action is a Dict with masks. A throw pays for a continuous aim near the target, but only with the
+  right one of three tools. In the two controls, the task ignores one part of the action.
+- skills: TENPO, with a clipped loss, a trust region or memory, must reach four goals and infer which it was given.
 """
 
 import argparse

@@ -7,6 +7,11 @@ the array kernels and in passes for values. An off-policy burst collects and upd
 update. Python is all the rest. A part's rate counts only the multiplications of its networks' layers, and is set
 against a large float32 matrix product on all cores. The array workloads are set against one core's copy of a large
 array, by the bytes that they must read and write.
+
+Small networks cannot reach the limit. Their activations and Adam take time but do not count, and a small step stays on
+one core because handing it over would cost more. Replay sampling waits for scattered rows rather than for bandwidth,
+and in `gae` each step waits for the next. The shares hold within a few points from run to run, but on shared cores a
+rate can double.
 """
 
 import collections

@@ -1,6 +1,8 @@
 """What the log of episodes costs a fast run: its speed as a share of the same run's without that log.
 
 python bench/episode_log.py [--cpu-time]
+
+The worst case is an episode of one step. With episodes of up to 20 steps, the cost is lost in the noise.
 """
 
 import contextlib

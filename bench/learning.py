@@ -6,6 +6,17 @@
 Each file in bench/learning/ holds one algorithm's rows; `Row` lists their keys. The exit status is 1 if a row is
 missed. Rows that need other projects' files find them in the folder FASTRL_TEST_DATA, and are skipped without it.
 Seeds run side by side, each in one thread. Scores go to stderr as they come, and a row is printed once it is whole.
+
+BC and GAIL learn from stable-baselines' expert_cartpole.npz and expert_pendulum.npz. GAIL gets neither the
+environment's reward nor a start by cloning. The rows with random play add 80,000 steps of uniform actions to the
+expert's 20,000.
+
+ES's targets and budgets for InvertedPendulum, Swimmer and HalfCheetah come from Table 3 of Salimans et al. (2017),
+where Hopper took 31,600,000 steps to reach 3,403. The comparison is not like for like. The paper used the Gym and
+MuJoCo of 2017, and 64x64 networks with binned actions for Swimmer and Hopper.
+
+Pong has no sticky actions, as in the papers that its target comes from, and takes about an hour of one core. MAPPO's
+row takes about 10 minutes. MiniGrid pays 1 for reaching the goal, less a little for each step.
 """
 
 import argparse

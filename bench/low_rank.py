@@ -1,6 +1,8 @@
 """Sets ES with `noise_rank=1` against ordinary noise: the speed of whole generations, and the scores of the presets.
 
 python bench/low_rank.py
+
+Speeds are medians of seven rounds on Pendulum-v1, and scores are for seeds 0 to 4.
 """
 
 import statistics

@@ -3,6 +3,9 @@
 python bench/mujoco_limit.py
 
 What physics costs depends on the contacts, so the bare side plays actions of the same kind from the same poses.
+
+The figures are from seven rounds. The dog's reset, observation and reward are a user's Python functions. A vector step
+must wait for its slowest thread and then return to Python, which neither the bare loop nor the ES kernel does.
 """
 
 import ctypes

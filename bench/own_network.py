@@ -4,6 +4,8 @@ python bench/own_network.py
 
 One function is the built-in network as a user would write it. The other computes the same, but is no plain chain of
 layers, so it shows the speed of the general way. It exits with 1 if the first is below 90%.
+
+The three take turns for 15 rounds.
 """
 
 import statistics

@@ -14,6 +14,10 @@ and may define UNIT (for "steps"), WARM_UP_ROUNDS and IN_RELEASE (False for an a
 may instead define CASES, which is such a function as `ours` by name; those race only the release. A workload imports
 its libraries inside those functions. Each side lives in a process of its own. After untimed rounds that compile
 everything, they take turns, so that noise on the machine falls on all. The exit status is 1 if a target is missed.
+
+Every side may use every core, and the race fails unless all did the same environment steps and optimiser steps. Dense
+PPO and TRPO have separate tanh policy and value networks, and the off-policy algorithms use ReLU. Except in cold-start,
+no side uses running or layer normalisation. Each workload's file gives its task and its sizes.
 """
 
 import argparse

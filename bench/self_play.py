@@ -5,6 +5,8 @@
 
 The deterministic policy is always scored in PettingZoo's game. The exit status is 1 unless four of the five seeds lose
 under 2% from both seats.
+
+Both games play the same moves from the same seed, but training on PettingZoo's takes about 20 times as long.
 """
 
 import argparse

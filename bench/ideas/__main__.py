@@ -4,6 +4,9 @@
 
 Both arms get the same seeds. The gain has a 95% Student's t interval over the seeds' differences, and the exit status
 is 1 unless every interval lies above 0. A name may be cut short, as in "tenpo".
+
+For a cost, an error or a distance, the gain is the amount saved. The settings were chosen on other seeds than 0 to 4.
+All rows together take about 5 minutes.
 """
 
 import argparse

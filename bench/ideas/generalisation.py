@@ -1,4 +1,11 @@
-"""PPO's two options for generalisation, scored where it has not trained."""
+"""PPO's two options for generalisation, scored where it has not trained.
+
+Relearning needs its distillation, but it does no better than plain PPO on the held-out levels. The paper's gains come
+from runs some hundred times longer, with convolutional networks.
+
+The adversary's task has a small but exact difference between two sensors, which drift destroys. On a task with many
+weak sensors instead, adversarial observations gave no gain.
+"""
 
 import functools
 from functools import partial

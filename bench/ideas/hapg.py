@@ -1,4 +1,9 @@
-"""HAPG's correction of an old gradient, on a point that must be steered to the origin in three steps."""
+"""HAPG's correction of an old gradient, on a point that must be steered to the origin in three steps.
+
+The correction points the right way, and its Hessian term improves it, but it is very noisy. From 1,000 episodes its
+error is still about 0.4 of the change that it estimates, and a run has only 50 episodes for each correction. That is
+why fresh gradients from small batches (`inner_updates=0`) do far better. The tests check that it is unbiased.
+"""
 
 import functools
 from functools import partial

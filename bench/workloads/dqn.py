@@ -1,4 +1,7 @@
-"""DQN with 128 updates every 256 steps."""
+"""DQN with 128 updates every 256 steps.
+
+Double Q-learning is off, as it is in SBX.
+"""
 
 from workloads._off_policy import OffPolicyWorkload
 

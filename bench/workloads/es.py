@@ -1,4 +1,9 @@
-"""ES on Pendulum with 64x64 tanh networks. fastrl runs whole generations; gymnax only their rollouts, under vmap."""
+"""ES on Pendulum with 64x64 tanh networks. fastrl runs whole generations; gymnax only their rollouts, under vmap.
+
+Every member has its own weights, so each weight that is loaded serves one multiplication, and the layers wait for the
+cache. Playing members side by side hides some of that waiting. Neither prefetching nor low-rank noise helps at this
+width. About half of a step is the environment and the action head, even without hidden layers.
+"""
 
 import itertools
 import time

@@ -1,4 +1,8 @@
-"""PPO with continuous actions and few epochs."""
+"""PPO with continuous actions and few epochs.
+
+The player speeds up only the update. The rest is collection, advantages and Python, so even an update at the machine's
+limit would make this workload only 1.4 times as fast.
+"""
 
 from workloads._ppo import PPOWorkload
 

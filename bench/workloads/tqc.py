@@ -1,4 +1,7 @@
-"""TQC with two critics of 25 quantiles, 256x256 networks, minibatches of 256 and one update after every step."""
+"""TQC with two critics of 25 quantiles, 256x256 networks, minibatches of 256 and one update after every step.
+
+TQC shares its work among threads less well than SAC does, so its lead depends on the machine. Use --rounds 15.
+"""
 
 from workloads._off_policy import OffPolicyWorkload
 

@@ -1,5 +1,8 @@
 """TRPO on CartPole with sb3-contrib's default work: separate 64x64 tanh networks, 2,048 steps an iteration,
-15 conjugate-gradient iterations, and 10 epochs of the value network in minibatches of 128."""
+15 conjugate-gradient iterations, and 10 epochs of the value network in minibatches of 128.
+
+PyTorch runs on one thread, which is its faster setting here.
+"""
 
 TARGET = 1
 STEPS = 2048
