@@ -106,6 +106,17 @@ def value_at(schedule: Schedule, progress: float) -> float:
     return _curve(schedule).at(progress) if isinstance(schedule, str) else schedule
 
 
+def starting_at(schedule: str, start: float) -> str:
+    """The same shape, scaled to begin at `start`. The schedule itself must begin above 0."""
+    kind, fractions, values = _curve(schedule)
+    scaled = [f"{value * start / values[0]:.6g}" for value in values]
+    if kind in ("piecewise", "stepwise"):
+        parts = [f"{fraction:g}={value}" for fraction, value in zip(fractions, scaled, strict=True)]
+    else:
+        parts = scaled if fractions[1] == 1 else [*scaled, f"{fractions[1]:g}"]
+    return f"{kind}:{','.join(parts)}"
+
+
 def values_at(schedule: Schedule, progress: np.ndarray) -> np.ndarray:
     """As `value_at`, for each entry and bit for bit, which NumPy's own cosine and power would not be."""
     if not isinstance(schedule, str):

@@ -58,8 +58,8 @@ class RemoteSeat:
         self._has_answered = False
         self._is_stopped = False
 
-    def begin(self, seed: int) -> None:
-        self._actor.begin.remote(seed)
+    def begin(self, task: object) -> None:
+        self._actor.begin.remote(task)
 
     def news(self) -> News:
         ready, _ = self._ray.wait([self._coming_news], timeout=0)

@@ -16,6 +16,7 @@ from fastrl.cli.plot import plot
 from fastrl.cli.record import record
 from fastrl.cli.resume import add_setting_flags, resume
 from fastrl.cli.train import add_algorithms, train
+from fastrl.cli.tune import tune
 from fastrl.cli.video import video
 from fastrl.envs.registry import compiled_ids
 from fastrl.envs.several_agents import installed_games
@@ -24,7 +25,7 @@ from fastrl.training.settings import presets_of
 
 @click.group(
     cls=NamedCommands,
-    commands=[train, resume, evaluate_command, compare, plot, episodes, video, record],
+    commands=[train, resume, tune, evaluate_command, compare, plot, episodes, video, record],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)

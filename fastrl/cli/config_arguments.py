@@ -11,7 +11,17 @@ from fastrl.cli.imports import algorithm_named
 from fastrl.cli.options import Arguments, SettingType
 from fastrl.runs.config import Config, config_file, read_config
 from fastrl.storage.environments import merged
-from fastrl.training.fields import declared
+from fastrl.training.fields import Field, declared
+
+
+def setting_value(field: Field, value: object) -> object:
+    """A file's value, read as the setting's flag would be, and checked."""
+    try:
+        converted = SettingType(field.type).convert(value, None, None)
+    except click.BadParameter as error:
+        raise ValueError(f"{field.name}: {error.message}") from None
+    field.metadata["check"](field.name, converted)
+    return converted
 
 
 def checked_config(path: Path, algorithm: str | None = None) -> Config:
@@ -24,12 +34,8 @@ def checked_config(path: Path, algorithm: str | None = None) -> Config:
     fields = {name: declared(each.settings_class) for name, each in KNOWN.items()}
     config = read_config(path, fields, algorithm)
     for name, value in config.settings.items():
-        field = fields[str(config.algorithm)][name]
         try:
-            config.settings[name] = SettingType(field.type).convert(value, None, None)
-            field.metadata["check"](name, config.settings[name])
-        except click.BadParameter as error:
-            raise FileFormatError(f"cannot read {config_file(path)}: {name}: {error.message}") from None
+            config.settings[name] = setting_value(fields[str(config.algorithm)][name], value)
         except (ValueError, TypeError) as error:
             raise FileFormatError(f"cannot read {config_file(path)}: {error}") from None
     return config
@@ -50,6 +56,8 @@ def agent_arguments(config: Config, typed: Arguments, env_flag: str = "") -> Arg
             f"the config's env {config.env!r:.200} would import a module, which no file may do;"
             f" to allow it, add to the command: {env_flag}{config.env!r:.200}"
         )
+    if config.search:
+        warnings.warn("the config's [search] table does nothing here; it is for `fastrl tune`", stacklevel=2)
     if config.subclass:
         parent = KNOWN[str(config.algorithm)].__name__
         if config.algorithm in ALGORITHMS or config.subclass != parent:

@@ -1,4 +1,4 @@
-"""Decides where the seeds of a run train: one after another, side by side on the cores, or on a cluster."""
+"""Decides where seeds and trials train: one after another, side by side on the cores, or on a cluster."""
 
 import dataclasses
 import os
@@ -39,6 +39,30 @@ def _files_among(arguments: Arguments) -> list[Path]:
     return [path for path in paths if os.path.exists(path)]
 
 
+def _cores_needed(arguments: Arguments) -> int:
+    threads = arguments.get("threads")
+    return max(thread_count(1 if threads is None else threads), arguments.get("workers") or 0)
+
+
+def _on_this_machine(wanted: int, cores_needed: int) -> InTurn | SideBySide:
+    seats, cores_each = deal_cores([core_count()], wanted, cores_needed)
+    return SideBySide(seats, cores_each) if seats > 1 else InTurn()
+
+
+def plan_trials(arguments: Arguments, wanted: int, out: Path, address: str | None) -> InTurn | SideBySide:
+    """For up to `wanted` at once. On a cluster, each keeps its environments on its own machine."""
+    cores_needed = _cores_needed(arguments)
+    if address is None:
+        return _on_this_machine(wanted, cores_needed)
+    cluster = Cluster(address)
+    seats, cores_each = deal_cores(cluster.cores, wanted, cores_needed)
+    if not seats:
+        raise ValueError(f"no machine of the cluster has the {cores_needed} cores that a trial needs")
+    if obstacle := cluster.obstacle(out, _files_among(arguments)):
+        raise ValueError(f"the trials cannot train on the cluster, since {obstacle}")
+    return SideBySide(seats, cores_each, cluster)
+
+
 def plan_seeds(
     algorithm: type[AnyAgent],
     arguments: Arguments,
@@ -48,11 +72,9 @@ def plan_seeds(
     address: str | None,
 ) -> InTurn | SideBySide:
     wanted = min(len(seeds), jobs or len(seeds))
-    threads = arguments.get("threads")
-    cores_needed = max(thread_count(1 if threads is None else threads), arguments.get("workers") or 0)
+    cores_needed = _cores_needed(arguments)
     if address is None:
-        seats, cores_each = deal_cores([core_count()], wanted, cores_needed)
-        return SideBySide(seats, cores_each) if seats > 1 else InTurn()
+        return _on_this_machine(wanted, cores_needed)
 
     cluster = Cluster(address)
     seats, cores_each = deal_cores(cluster.cores, wanted, cores_needed)

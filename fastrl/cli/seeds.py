@@ -4,18 +4,15 @@ import collections
 import contextlib
 import dataclasses
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
-import cloudpickle
 
 from fastrl._base.errors import FileFormatError
-from fastrl._base.interrupts import DeferredSignals
-from fastrl.cli.cluster_seats import RemoteSeat
+from fastrl.cli.dealing import deal
 from fastrl.cli.evaluate import across_seeds
 from fastrl.cli.failures import FAILED, brief_warnings, explain
 from fastrl.cli.imports import import_modules, typed_modules
@@ -23,12 +20,10 @@ from fastrl.cli.placement import InTurn, SideBySide
 from fastrl.cli.running import learn_and_score, resume_command, resume_offered
 from fastrl.runs.config import Config, config_of
 from fastrl.runs.parent_folder import holding_seeds
-from fastrl.runs.seats import Line, Outcome, Seat
+from fastrl.runs.seats import Outcome
 from fastrl.runs.seed_folders import seed_folder
 from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.training.agent import AnyAgent, description_of
-
-_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +59,7 @@ def _any_agent(training: Training, seeds: Sequence[int], cluster: str | None) ->
         return training.agent_for(seeds[-1], cluster)
 
 
-def _shared_config(agent: AnyAgent, seeds: Sequence[int]) -> Config:
+def shared_config(agent: AnyAgent, seeds: Sequence[int]) -> Config:
     """The config of all the seeds, of which `agent` is one."""
     config = config_of(description_of(agent))
     settings = {name: value for name, value in config.settings.items() if name != "seed"}
@@ -80,76 +75,34 @@ def _in_turn(training: Training, seeds: Sequence[int], plan: InTurn) -> dict[int
     return outcomes
 
 
-class _Dealer:
-    """Gives each free seat the next seed, and prints what the seats say."""
+class _Seeds:
+    """The seeds as work for a dealer."""
 
-    def __init__(self, training: Training, seeds: Sequence[int], plan: SideBySide) -> None:
-        self._pickled_training = cloudpickle.dumps(training)
-        self._plan = plan
+    def __init__(self, seeds: Sequence[int]) -> None:
         self._waiting = collections.deque(seeds)
-        self._is_stopping = False
-        self.seats: dict[Seat | RemoteSeat, int] = {}  # Each with its latest seed.
         self.outcomes: dict[int, Outcome] = {}
 
-    def add_seat(self) -> None:
-        if self._waiting:
-            self._deal(self._plan.new_seat(self._pickled_training))
+    def take(self) -> int | None:
+        return self._waiting.popleft() if self._waiting else None
 
-    def _deal(self, seat: Seat | RemoteSeat) -> None:
-        if self._waiting:
-            self.seats[seat] = self._waiting.popleft()
-            seat.begin(self.seats[seat])
-        else:
-            seat.stop()
+    def label(self, seed: int) -> str:
+        return f"seed {seed}"
 
-    def attend(self, seat: Seat | RemoteSeat) -> None:
-        seed = self.seats[seat]
-        reports, end = seat.news()
-        for report in reports:
-            if isinstance(report, Line):
-                click.echo(f"seed {seed}: {report.text}", err=report.on_stderr)
-            else:
-                self.outcomes[seed] = report
-        if end:
-            del self.seats[seat]
-            seat.kill()
-            if seed not in self.outcomes and not self._is_stopping:
-                click.echo(f"seed {seed}: error: {end}", err=True)
-                self.outcomes[seed] = Outcome(status=FAILED)
-            self.add_seat()
-        elif any(isinstance(report, Outcome) for report in reports):
-            self._deal(seat)
+    def finish(self, seed: int, outcome: Outcome) -> None:
+        self.outcomes[seed] = outcome
 
-    def stop(self) -> None:
-        if not self._is_stopping:
-            self._is_stopping = True
-            self._waiting.clear()
-            for seat in self.seats:
-                seat.stop()
+    def lose(self, seed: int, reason: str) -> None:
+        click.echo(f"seed {seed}: error: {reason}", err=True)
+        self.outcomes[seed] = Outcome(status=FAILED)
 
 
 def _side_by_side(training: Training, seeds: Sequence[int], plan: SideBySide) -> dict[int, Outcome]:
     if not training.quiet:
         place = " on the cluster" if plan.cluster else ""
         click.echo(f"{len(seeds)} seeds, {plan.seats} at a time{place}", err=True)
-    dealer = _Dealer(training, seeds, plan)
-    with DeferredSignals() as signals:
-        try:
-            for _ in range(plan.seats):
-                dealer.add_seat()
-            while dealer.seats:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
-                if signals.pending is not None:
-                    dealer.stop()
-                for seat in list(dealer.seats):
-                    dealer.attend(seat)
-        except KeyboardInterrupt:  # The second one.
-            for seat in dealer.seats:
-                seat.kill()
-            raise
-        finally:
-            dealer.stop()  # Also where printing has failed, they save before they end.
-    return dealer.outcomes
+    work = _Seeds(seeds)
+    deal(training, work, plan)
+    return work.outcomes
 
 
 def _train_all(training: Training, seeds: Sequence[int], plan: InTurn | SideBySide) -> dict[int, Outcome]:
@@ -167,7 +120,7 @@ def run_seeds(
     with contextlib.chdir(training.working_folder), _any_agent(training, seeds, cluster) as agent:
         if agent.settings.tensorboard:
             require_tensorboard()
-        config = config or _shared_config(agent, seeds)
+        config = config or shared_config(agent, seeds)
         command = resume_command(training.out, agent)
     del agent  # Its replay memory may be large.
     with holding_seeds(training.out, config, is_new), resume_offered(command):

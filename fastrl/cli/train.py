@@ -11,16 +11,20 @@ import click
 
 from fastrl._base.paths import full_path
 from fastrl.algorithms.catalog import KNOWN
+from fastrl.cli.algorithm_commands import (
+    AlgorithmCommand,
+    AlgorithmCommands,
+    preset_name_option,
+    preset_option,
+    typed_arguments,
+)
 from fastrl.cli.config_arguments import agent_arguments, checked_config
-from fastrl.cli.imports import algorithm_named
 from fastrl.cli.options import (
-    NamedCommands,
     cluster_option,
     env_options,
     jobs_option,
     quiet_option,
     setting_options,
-    typed_values,
 )
 from fastrl.cli.paths import ANY_PATH
 from fastrl.cli.placement import plan_seeds
@@ -30,40 +34,9 @@ from fastrl.runs.config import Config
 from fastrl.runs.folder import is_unused
 from fastrl.runs.seed_folders import check_seeds
 from fastrl.training.agent import AnyAgent
-from fastrl.training.arguments import owners_of
 
 
-class _Algorithms(NamedCommands):
-    noun = "algorithm"
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A config file can name the algorithm, whose command then reads the rest."""
-        if args and args[0].lower() not in self.commands:
-            words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
-            if words[-1] == "--config" or (args[0].lower().endswith(".toml") and "--config" not in words):
-                raise ValueError("to train from a file, write: fastrl train --config FILE")
-            if "--config" in words:
-                config = checked_config(full_path(words[words.index("--config") + 1]))
-                args = [str(config.algorithm), *args]
-            elif not args[0].startswith("-") and not ctx.resilient_parsing:
-                algorithm_named(args[0].lower())
-        return super().parse_args(ctx, args)
-
-
-class _Algorithm(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            setting = error.option_name.removeprefix("--").removeprefix("no-").replace("-", "_")
-            owners = [owner.lower() for owner in owners_of(setting)]
-            if owners and self.name not in owners:  # Otherwise it is only misspelt.
-                commands = ", ".join(owners)
-                raise ValueError(f"{self.name} has no option {error.option_name}; it belongs to {commands}") from None
-            raise
-
-
-@click.group(cls=_Algorithms, subcommand_metavar="ALGORITHM ENV [OPTIONS]")
+@click.group(cls=AlgorithmCommands, subcommand_metavar="ALGORITHM ENV [OPTIONS]")
 def train() -> None:
     """Train an agent, save it in a run folder, and evaluate it.
 
@@ -110,14 +83,14 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
 
 @functools.cache
 def _command_of(algorithm: type[AnyAgent]) -> click.Command:
-    @click.command(algorithm.name, cls=_Algorithm, help=algorithm.__doc__)
+    @click.command(algorithm.name, cls=AlgorithmCommand, help=algorithm.__doc__)
     @click.argument("env", required=False)
     @click.option("--config", type=ANY_PATH, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
     @click.option("--out", type=ANY_PATH, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")
     @click.option("--seeds", metavar="LIST", help="Train once for each, such as 0,1,2 or 0-4, in OUT/seed-N.")
     @jobs_option
-    @click.option("--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]")
-    @click.option("--preset-name", metavar="ID", help="Use that id's tuned settings, whatever the environment.")
+    @preset_option
+    @preset_name_option
     @env_options
     @cluster_option
     @quiet_option
@@ -131,11 +104,7 @@ def _command_of(algorithm: type[AnyAgent]) -> click.Command:
         quiet: bool,
         **rest: object,
     ) -> None:
-        typed = typed_values(context, rest)
-        if "preset_name" in typed:
-            if typed.get("preset") is False:
-                raise ValueError("give either --no-preset or --preset-name")
-            typed["preset"] = typed.pop("preset_name")
+        typed = typed_arguments(context, rest)
         stored = checked_config(config, algorithm.name) if config else Config()
         if seeds is not None and "seed" in typed:
             raise ValueError("give either --seed or --seeds")

@@ -50,6 +50,7 @@ class Config:
     seeds: tuple[int, ...] | None = None
     not_stored: tuple[str, ...] = ()  # Arguments that were Python objects.
     env_kwargs: Options | None = None
+    search: Tree | None = None  # Changes to the space of `fastrl tune`.
     settings: Tree = dataclasses.field(default_factory=dict)
 
 
@@ -109,14 +110,14 @@ def _setting_as_toml(value: object) -> object:
     return value if _fits_toml(value, (list, tuple)) else json.dumps(value)
 
 
-def write_config(folder: Path, config: Config) -> None:
+def write_config(folder: Path, config: Config, name: str = CONFIG_NAME) -> None:
     table: Tree = {"format_version": CONFIG_VERSION}
     table |= {key: value for key, value in vars(config).items() if value not in (None, ())}
-    table["settings"] = {name: _setting_as_toml(value) for name, value in config.settings.items()}
+    table["settings"] = {key: _setting_as_toml(value) for key, value in config.settings.items()}
     if config.env_kwargs and not _fits_toml(config.env_kwargs):
         table["env_kwargs"] = repr(config.env_kwargs)
-    text = "# Repeat this run with: fastrl train --config config.toml\n" + tomli_w.dumps(table)
-    with replacing(folder / CONFIG_NAME) as stream:
+    text = f"# Repeat this run with: fastrl train --config {name}\n" + tomli_w.dumps(table)
+    with replacing(folder / name) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
@@ -144,6 +145,8 @@ def _for_algorithm(config: Config, settings_of: Mapping[str, Collection[str]], w
         raise ValueError(f"it is for {name}, not {wanted}")
     known = [*_KEYS, *(key for each, keys in settings_of.items() if name in (None, each) for key in keys)]
     for key in config.settings:
+        if key == "search" and not any(key in keys for keys in settings_of.values()):
+            raise TypeError(f"search must be a table, begun by [search]; got {reprlib.repr(config.settings[key])}")
         if key not in known:
             owners = [each for each, keys in settings_of.items() if key in keys]
             hint = f"it belongs to {', '.join(owners)}" if owners else checks.suggestion(key, known)
@@ -267,4 +270,6 @@ def _interpret(table: Tree) -> Config:
     known = {key: read(key, flat.pop(key)) for key, read in _READERS.items() if key in flat}
     if "seeds" in known and "seed" in flat:
         raise ValueError("it has both seed and seeds; keep one")
+    if isinstance(flat.get("search"), dict):  # Any other value may be a setting of a user's algorithm.
+        known["search"] = flat.pop("search")
     return Config(**known, settings=flat)

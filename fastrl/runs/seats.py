@@ -1,4 +1,4 @@
-"""A seat is a process that trains one seed after another, and passes on what it prints."""
+"""A seat is a process that does one task after another, such as training a seed, and passes on what it prints."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 class Job(NamedTuple):
     """What all seats of a run share."""
 
-    pickled_training: bytes  # A function from a seed to its Outcome.
+    pickled_training: bytes  # A function from a task to its outcome.
     working_folder: str
     own_cores: int
     cores_alone: int
@@ -63,7 +63,7 @@ class _Reporter:
         self._pipe = pipe
         self._lock = threading.Lock()
 
-    def send(self, report: Line | Outcome) -> None:
+    def send(self, report: object) -> None:
         with self._lock, contextlib.suppress(ConnectionError):  # A dead parent must not keep a seed from saving.
             self._pipe.send(report)
 
@@ -87,16 +87,16 @@ class _Relay(io.TextIOBase):
         return 2 if self._is_stderr else 1
 
 
-def _take_orders(orders: Connection, seeds: queue.SimpleQueue[int | None]) -> None:
+def _take_orders(orders: Connection, tasks: queue.SimpleQueue[object]) -> None:
     """The pipe closes when the parent wants the seat to stop, or has died."""
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            seeds.put(orders.recv())
+            tasks.put(orders.recv())
     parent = multiprocessing.parent_process()
     seconds_alone = 0
     while seconds_alone < _SECONDS_AS_ORPHAN:
         signal.raise_signal(signal.SIGTERM)  # Again and again, since a finalizer can swallow the interruption.
-        seeds.put(None)
+        tasks.put(None)
         time.sleep(1)
         seconds_alone += not (parent and parent.is_alive())
     os._exit(1)
@@ -114,15 +114,15 @@ def _serve(job: Job, orders: Connection, reports: Connection) -> None:
     reporter = _Reporter(reports)
     sys.stdout = _Relay(reporter, is_stderr=False)
     sys.stderr = _Relay(reporter, is_stderr=True)
-    train: Callable[[int], Outcome] = cloudpickle.loads(job.pickled_training)
+    train: Callable[[object], object] = cloudpickle.loads(job.pickled_training)
     gc.freeze()  # What was imported stays, so collections and the exit need not search it.
-    seeds: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    tasks: queue.SimpleQueue[object] = queue.SimpleQueue()
     DeferredSignals.echo_seconds = math.inf
     try:
         signal.signal(signal.SIGTERM, _interrupt)  # `learn` holds it back until it has saved.
-        threading.Thread(target=_take_orders, args=(orders, seeds), daemon=True).start()
-        for seed in iter(seeds.get, None):
-            reporter.send(train(seed))
+        threading.Thread(target=_take_orders, args=(orders, tasks), daemon=True).start()
+        for task in iter(tasks.get, None):
+            reporter.send(train(task))
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The one that came with the end may not have been handled yet.
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -142,7 +142,7 @@ def _ctrl_c_ignored() -> Iterator[None]:
 
 
 class News(NamedTuple):
-    reports: list[Line | Outcome]
+    reports: list[Any]  # Each is a Line, or the outcome of a task.
     end: str | None = None  # Why the seat is gone, once it is.
 
 
@@ -158,9 +158,9 @@ class Seat:
         their_orders.close()
         their_reports.close()
 
-    def begin(self, seed: int) -> None:
+    def begin(self, task: object) -> None:
         with contextlib.suppress(ConnectionError):  # `news` tells of its death.
-            self._orders.send(seed)
+            self._orders.send(task)
 
     def news(self) -> News:
         """What has happened since the last call. It does not wait."""
