@@ -251,6 +251,17 @@ class BC(Agent[BCSettings]):
     """Behaviour cloning from `demonstrations`, for every action space. Its steps are updates.
 
     The environment gives the spaces, and is played only in evaluations.
+
+    The loss is -log p of a discrete action, among those that a mask allows. For a Box it is the mean squared error,
+    with the bounds at -1 and 1. Mixed actions have the sum of both. Only the action without noise is fitted.
+    Observations are standardised by the statistics of the training steps, or by those of an `initial_policy`.
+
+    The seed chooses the episodes that are held out. If `validation_split` rounds to none or all of them, that share of
+    the steps is held out from the end. Minibatches are drawn in shuffled passes. With `recurrent`, they hold sequences
+    that start from the memory that the policy has there. A checkpoint holds the demonstrations.
+
+    Each iteration logs `cloning_loss`, the `validation_loss` after its updates, and the `epochs` so far.
+    `episode_return` is NaN.
     """
 
     name = "bc"

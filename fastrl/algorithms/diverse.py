@@ -100,6 +100,15 @@ class Diverse(Agent[DiverseSettings]):
     """A set of policies that a classifier rewards for going to different places. By default each learns as in PPO.
 
     They are `policies`, and `policy` is the first.
+
+    Policy k earns log q(k | next observation) - log p(k), where q is the classifier and p is `diversity_prior`. That is
+    0 while q knows no more than p, and never above -log p(k). All policies take equally many steps, and q's loss weighs
+    them by p. The classifier is `reward_sources["diversity"]`. It has leaky ReLU layers, and trains on minibatches of
+    256.
+
+    Each policy has its own environments, baseline and optimiser. They share the observation statistics and any other
+    reward sources. The metrics add `diversity/accuracy`, `diversity/loss` and `episode_return/K`. The learners' own
+    metrics are means over the set, except for `largest_kl`.
     """
 
     name = "diverse"

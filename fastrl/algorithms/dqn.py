@@ -1,4 +1,9 @@
-"""Deep Q-learning (Mnih et al. 2015), with double Q-learning (arXiv 1509.06461) and dueling (arXiv 1511.06581)."""
+"""Deep Q-learning (Mnih et al. 2015), with double Q-learning (arXiv 1509.06461) and dueling (arXiv 1511.06581).
+
+The default `huber_delta` is well above the usual 1, because rewards are not clipped. Where Q is near 100, a delta of 1
+fits the median, and all but ignores the rare steps that end an episode. Within a round, the updates stand for evenly
+spaced steps, which decides when the target network moves.
+"""
 
 import dataclasses
 import functools
@@ -221,6 +226,18 @@ class DQN(Agent[DQNSettings]):
     """Deep Q-learning, for Discrete, MultiDiscrete and MultiBinary actions.
 
     In Python, `feedback(observation, action)` may rate each step just taken with a number, or return None.
+
+    Training actions that do not come from Q are then drawn from softmax(10 H), where H is the predicted rating.
+    `policy` follows Q while `rl_importance` is at least 0.5, and H otherwise. Without feedback, `rl_importance` is 1.
+
+    A mask limits random and greedy actions, the target's choice and evaluation. `policy.act(observation, rng=rng)`
+    samples the softmax of Q. With `dueling`, a plain `initial_policy` keeps its values.
+
+    For an action with several entries, Q is the mean of the chosen outputs, and a random action is uniform in every
+    entry. `q_values(observation)` then gives the outputs entry after entry.
+
+    It logs `value_loss`, `q_mean`, `epsilon` and `target_updates`. With feedback it also logs `rl_importance`,
+    `feedback_loss` and `feedback_count`, which is the number of stored ratings.
     """
 
     name = "dqn"

@@ -1,4 +1,15 @@
-"""Evolution strategies (Salimans et al. 2017, arXiv 1703.03864). Needs no gradients and no TensorFlow."""
+"""Evolution strategies (Salimans et al. 2017, arXiv 1703.03864). Needs no gradients and no TensorFlow.
+
+The weights w are played as mirrored pairs, w + sigma e and w - sigma e, where e is a slice of the noise table that the
+run's seed picks. The returns become utilities u, and w descends on weight_decay w - sum((u+ - u-) e) / (2 pairs).
+
+With `noise_rank=r`, each weight matrix W is perturbed by A B' / sqrt(r), where A and B have r columns of normal numbers
+(EGGROLL, arXiv 2511.16652). The entries still have a variance of 1, so `sigma` keeps its meaning. Biases get ordinary
+noise. A member computes x W + sigma (x A) B' / sqrt(r), so all share one copy of W, and a thread multiplies it with
+four members at once. The step adds up the noise of all pairs, so its rank is not limited to r.
+
+The MuJoCo presets take the step of augmented random search, whose step size is `learning_rate` / 2.
+"""
 
 import dataclasses
 import functools
@@ -250,7 +261,40 @@ class ESLearner:
 
 
 class ES(Agent[ESSettings]):
-    """Evolution strategies: mirrored perturbations of the weights, ranked by their episodes' returns."""
+    """Evolution strategies: mirrored perturbations of the weights, ranked by their episodes' returns.
+
+    - `return_transform`: "centered_rank" uses ranks from -1/2 to 1/2, and "standardized" divides the returns by their
+      deviation. "sign" uses the sum of the rewards' signs, and "centered_sign_rank" the ranks of that sum. With
+      `top_directions`, the transform sees only the pairs that are kept.
+
+    - `min_steps`: any pairs that were played beyond it are dropped and not counted.
+
+    - `action_noise_std` is in the actions' own units. Binned and clipped actions stay within their bounds.
+
+    - `survival_bonus` does not change the logged returns. `noiseless_episodes` ignore `episode_cutoff`, and count as no
+      steps.
+
+    - On a compiled environment, each thread takes the next episode when it is free, and `num_envs` has no effect.
+
+    It also logs `max_episode_return` (the best episode so far), `return_std` and `sigma`. Where they apply, it logs
+    `episode_cutoff`, `noiseless_return` and `noiseless_length`.
+
+    It differs from OpenAI's evolution-strategies-starter in these ways:
+
+    - Quotas are filled in the pairs' order, not by whichever episodes finish first, so timing changes nothing.
+
+    - Both members of a pair get the same random numbers, except in a VectorEnv object.
+
+    - Tied returns share their average rank, and the number of evaluation episodes is fixed.
+
+    - By default all episodes feed the observation statistics, since populations are small. The starter uses 1% for
+      Humanoid.
+
+    - The default `min_observation_std` is below the starter's 0.1, since MountainCar's speed never exceeds 0.07.
+
+    - The default network is 64x64 with ReLU, and actions are scaled and clipped. For Humanoid the starter has 256x256
+      with tanh, and does not clip.
+    """
 
     name = "es"
     settings_class = ESSettings

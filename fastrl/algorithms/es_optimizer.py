@@ -29,6 +29,9 @@ class ESOptimizer:
 
     The other settings are ES's: population, return_transform, top_directions, optimizer, momentum, weight_decay
     (here 0 by default), noise_table_size and noise_table_seed. `sigma` and `learning_rate` can be set at any time.
+
+    The two sign transforms need rewards, so they are refused. `best_score` is the score of `best`, and `generations`
+    counts the calls of `tell`.
     """
 
     def __init__(

@@ -215,6 +215,10 @@ class Critic(RewardSource):
 
     With `absorbing_states`, each termination leads to that state for good. The critic scores it like any other, so
     whether a long episode pays more than a short one is up to the expert, and not to the sign of the rewards.
+
+    The absorbing state counts gamma / (1 - gamma) times, and at most 1,000 times. While the policy terminates more
+    often than the expert, it scores no more than the batch's mean. It is too rare for the critic to pin its score down,
+    and a drift upwards would pay for failing.
     """
 
     name = "critic"
@@ -344,7 +348,18 @@ class Critic(RewardSource):
 
 @NPO.register
 class GAIL(Agent[GAILSettings]):
-    """Generative adversarial imitation: TRPO or PPO on the reward of a critic that tells the expert from the policy."""
+    """Generative adversarial imitation: TRPO or PPO on the reward of a critic that tells the expert from the policy.
+
+    Each iteration collects a batch, scores it, improves the policy, and then trains the critic.
+    `gradient_penalty_coef=0` gives the discriminator of the GAIL paper. The critic's statistics are pooled over the
+    expert and the policy, and it has no memory. The expert's images are resized, stacked and scaled as the policy's
+    are. `cloning_epochs` leave the policy's standard deviation alone. Without `absorbing_states`,
+    `critic_reward="positive"` warns once an episode terminates.
+
+    It logs `reward/env`, `reward/critic`, `reward/merged`, `critic/loss`, `critic/expert_score`, `critic/policy_score`
+    and `critic/gradient_penalty`. `eval_every` picks the best policy by the environment's reward. A checkpoint holds
+    the demonstrations, so it resumes without their file.
+    """
 
     name = "gail"
     settings_class = GAILSettings

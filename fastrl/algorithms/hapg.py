@@ -1,4 +1,10 @@
-"""Hessian-aided policy gradient (Shen et al., ICML 2019): variance reduction without importance weights."""
+"""Hessian-aided policy gradient (Shen et al., ICML 2019): variance reduction without importance weights.
+
+Each episode of a correction is played at its own random point between the last two weights. The estimate of the
+gradient's change is then unbiased, and its Hessian-vector products are exact. Advantages are gamma^t (return -
+baseline). They have one baseline and one scale for all corrections, and are never standardised. Episodes are padded to
+a fixed shape, so their lengths never cause a new trace, and the updates skip the padding.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -180,7 +186,12 @@ class HAPGLearner:
 
 
 class HAPG(Agent[HAPGSettings]):
-    """Hessian-aided policy gradient: a gradient from many episodes, carried along several steps by few."""
+    """Hessian-aided policy gradient: a gradient from many episodes, carried along several steps by few.
+
+    With `optimizer="trust_region"`, the Fisher matrix and the line search use the latest episodes. Where those few
+    disagree with the gradient, the step is skipped. The KL metrics and `step_length` cover all the steps of an
+    iteration.
+    """
 
     name = "hapg"
     settings_class = HAPGSettings

@@ -261,7 +261,15 @@ class Level:
 
 @GAIL.register
 class HGAIL(Agent[HGAILSettings]):
-    """Hierarchical GAIL: levels that choose the codes of the level below, all rewarded by one critic."""
+    """Hierarchical GAIL: levels that choose the codes of the level below, all rewarded by one critic.
+
+    There may be up to eight levels. Each has its own baseline and reward merging and, except for the top, a recognition
+    model. Advantages are computed at every step, and a higher level learns from the steps where it chose. A level
+    learns, and updates its observation statistics, from iteration `level_starts` up to but not including `level_ends`,
+    counted from 0.
+
+    Higher levels log under `level1/`, `level2/` and so on. Further `reward_sources` reward only the lowest level.
+    """
 
     name = "hgail"
     settings_class = HGAILSettings

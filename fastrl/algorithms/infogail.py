@@ -208,7 +208,15 @@ def _prior(settings: InfoGAILSettings, observation_space: spaces.Space) -> Polic
 
 @GAIL.register
 class InfoGAIL(Agent[InfoGAILSettings]):
-    """GAIL with a random code, and a reward for acting so that the code can be recognised."""
+    """GAIL with a random code, and a reward for acting so that the code can be recognised.
+
+    That reward is logged as `reward/recognition`. It is positive, so it favours long episodes. A code can come to mean
+    different modes in different places. Where the modes show in the actions, a linear model (`recognition_hidden=()`)
+    works against that.
+
+    Given no code, the policy draws one when it samples, and otherwise takes the first code or zeros. `fastrl eval`
+    scores each of up to 32 categorical codes. A Gaussian code is given on the command line as in `--code 0.5,-1`.
+    """
 
     name = "infogail"
     settings_class = InfoGAILSettings

@@ -109,7 +109,31 @@ def play_and_learn(run: Run[IPPOSettings], learner: TeamLearner) -> Metrics:
 
 
 class IPPO(Agent[IPPOSettings]):
-    """PPO for each agent of a parallel PettingZoo environment, with a critic that sees that agent's observation."""
+    """PPO for each agent of a parallel PettingZoo environment, with a critic that sees that agent's observation.
+
+    The following also holds for MAPPO and SelfPlay:
+
+    - Every agent must be among `possible_agents`, and its name must be text or a whole number.
+
+    - If an agent terminates before the others, the game goes on. Its later rewards count in its return, but teach
+      nothing.
+
+    - If an agent is truncated, its last step bootstraps from its last observation.
+
+    - An agent that joins late or comes back learns from the steps that it takes, with a new memory each time.
+
+    - An `action_mask` in an agent's observation or info must allow some action, unless the agent is done.
+
+    - A key of `log_info` is logged as the mean over the agents' last infos. `is_success` must be true for all that give
+      it.
+
+    - `initial_policy` takes a team, or one policy for all the agents.
+
+    `sharing="none"` works for up to 64 agents, and "all" is an error unless all agents have equal spaces.
+
+    `episode_return` is the mean over the agents that took part in a game. `episode_return/AGENT` and
+    `eval_return/AGENT` are each agent's own. Losses are means over the networks.
+    """
 
     name = "ippo"
     settings_class = IPPOSettings

@@ -29,6 +29,11 @@ class MAPPO(Agent[MAPPOSettings]):
     """PPO for each agent of a parallel PettingZoo environment, with a critic that sees the state of the whole game.
 
     The policies see only their own agent's observation.
+
+    Without `env.state()`, or with `use_state=False`, the critic sees all the observations and a flag for each agent
+    that is present. If the policy has image settings or a `network`, the critic reads the agent's observation through
+    layers like the policy's, and the state joins them as a flat vector. A `value_network` gets the state alone. With
+    one agent and no `state()`, both MAPPO and IPPO are PPO.
     """
 
     name = "mappo"

@@ -110,7 +110,32 @@ def chosen_optimization(run: Run[OptimizationSettings], trainee: Trainee, learne
 
 
 class NPO(Agent[NPOSettings]):
-    """Policy optimisation with a choice of loss, optimiser, entropy method and baseline, and GAE."""
+    """Policy optimisation with a choice of loss, optimiser, entropy method and baseline, and GAE.
+
+    Each iteration collects steps, predicts the baseline, computes the advantages A, improves the policy and refits the
+    baseline. With r as the ratio of the new to the old probability p, `loss="vanilla"` maximises A log p, "surrogate"
+    maximises r A, and "surrogate_clip" maximises the lesser of r A and clip(r) A.
+
+    `optimizer="adam"` fits a value network together with the policy. With any other optimiser, that network gets its
+    own Adam for `epochs` passes. `baseline="linear"` does not take images.
+
+    `entropy_method="max"` adds the entropy to the reward before any scaling, and needs `normalize_advantages=False`.
+    "no_entropy" needs `entropy_coef=0`. In the objective, a `sampled_entropy` is weighted by r, since its gradient
+    would otherwise be 0 on average.
+
+    It logs these metrics, as do PPO, TRPO, TNPG and VPG where they apply:
+
+    - `mean_kl` and `largest_kl` are KL(old || new), over the batch's steps.
+
+    - `policy_loss`, `entropy`, `approx_kl` and `gradient_norm` are from before the update, or means over Adam's
+      minibatches.
+
+    - `value_loss` is the baseline's fit, and `explained_variance` how much of the returns it predicted beforehand.
+
+    - `step_skipped` says whether the weights stayed as they were, and `backtracks` counts the refused step lengths.
+
+    - `kl_penalty` is the current penalty of the penalised optimiser.
+    """
 
     name = "npo"
     settings_class = NPOSettings

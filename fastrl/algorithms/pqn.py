@@ -105,7 +105,15 @@ class PQNLoss:
 
 
 class PQN(Agent[PQNSettings]):
-    """Q-learning from fresh steps of many environments, for Discrete actions. It keeps no replay."""
+    """Q-learning from fresh steps of many environments, for Discrete actions. It keeps no replay.
+
+    Each iteration plays `rollout_steps` in every environment, and then makes `epochs` passes with RAdam. Many
+    environments keep a minibatch varied, as a replay would. Layer normalisation keeps Q steady, as a target network
+    would.
+
+    `q_values`, `query` and the metric `q_mean` are in the units of the rewards, whatever `reward_scale` is. A mask
+    limits random and greedy actions and the target's maximum. It also logs `value_loss`, `epsilon` and `gradient_norm`.
+    """
 
     name = "pqn"
     settings_class = PQNSettings

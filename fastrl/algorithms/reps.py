@@ -1,4 +1,11 @@
-"""Relative entropy policy search (Peters et al., AAAI 2010)."""
+"""Relative entropy policy search (Peters et al., AAAI 2010).
+
+Each step has the error e = r + v . (gamma f(s') - f(s)). The minimum of the convex dual gives v and a temperature t,
+and steps get weights in proportion to exp(e / t). Equal errors give uniform weights. `max_kl` is the paper's epsilon.
+For each t that it tries, the solver finds v by Newton's method, and it looks for the t at which the dual's slope is 0.
+
+The features f are o, o^2, 1 and `fourier_features` random sines, where o is the observation clipped to its space.
+"""
 
 import dataclasses
 import functools
@@ -349,7 +356,23 @@ def _one_blas_thread() -> threadpoolctl.threadpool_limits:
 
 
 class REPS(Agent[REPSSettings]):
-    """Relative entropy policy search: weigh whole episodes' steps by their Bellman errors, and imitate them."""
+    """Relative entropy policy search: weigh whole episodes' steps by their Bellman errors, and imitate them.
+
+    Two metrics show how well the dual problem was solved. `flow_error` is how far the weighted steps miss the flow of
+    the value features, and should be near 0. `weights_kl` is the weights' KL divergence from uniform, with the absorbed
+    steps counted. It equals `max_kl`, unless `dual_l2` is set or no weights that keep the flow lie that far away.
+
+    It differs from garage's REPS in three ways:
+
+    - The dual has a linear term that holds the features' net flow at the batch's, and the steps after a termination
+      count as an absorbing state. Without that term the dual has no minimum.
+
+    - By default it discounts, and looks through time limits. `gamma=1` gives garage's features, which include three
+      powers of time and are 0 after any last step.
+
+    - The features include random sines. A lower `fourier_scale` makes them smoother, and `fourier_features=0` removes
+      them.
+    """
 
     name = "reps"
     settings_class = REPSSettings

@@ -157,7 +157,15 @@ class DiscreteSACLearner(SACLearner):
 
 
 class SAC(Agent[SACSettings]):
-    """Soft actor-critic, for Discrete actions, and Box actions with finite bounds."""
+    """Soft actor-critic, for Discrete actions, and Box actions with finite bounds.
+
+    With n Discrete actions, training draws from the actor's softmax, and `policy` takes the likeliest action.
+    `target_entropy` must then be at least 0 and below log n. A mask gives forbidden actions a probability of 0 in
+    acting, in the targets and in the actor's loss. Where it allows k actions, the target entropy is multiplied by log k
+    / log n. `expert`, `players` and `clone_behavior` need Box actions.
+
+    It logs DDPG's metrics, `entropy` and `entropy_coef`.
+    """
 
     name = "sac"
     settings_class = SACSettings

@@ -39,7 +39,31 @@ class SelfPlaySettings(OpponentSettings, TeamSettings):
 
 
 class SelfPlay(Agent[SelfPlaySettings]):
-    """PPO on a turn-based PettingZoo environment or a CompiledGame, against itself and a pool of its past versions."""
+    """PPO on a turn-based PettingZoo environment or a CompiledGame, against itself and a pool of its past versions.
+
+    A player's transition runs from its move to its next turn, and sums the rewards in between. The end of a game closes
+    every player's, so the loser sees its loss. A move that is still open at the end of an iteration is learned in the
+    next one.
+
+    The first policy starts the pool, and `pool_size=0` turns it off. In a game against the pool, the current policy has
+    one random seat, and each other seat goes to a random member. Their moves count as steps, but are not learned from.
+    The fixed `opponents` are never trained against, and checkpoints hold their policies. "self" suits a cooperative
+    game. A high `entropy_coef` keeps the games varied enough to cover lines that only other opponents play.
+
+    - `wins/past` and `losses/past` are shares of the iteration's games against the pool.
+
+    - `rating` is the Elo rating from those games. The first policy has 0, and each member keeps the rating that it
+      joined with.
+
+    - `eval_wins/NAME`, `eval_losses/NAME` and `eval_rating/NAME` are the shares and the Elo lead against a fixed
+      opponent.
+
+    - `eval_return` is the mean return against all of those, and decides which policy is the best.
+
+    - `episode_return` is the mean over the current policy's seats.
+
+    Without `agent_index`, the policy also plays a game that has the same spaces but other names for its players.
+    """
 
     name = "selfplay"
     settings_class = SelfPlaySettings

@@ -139,7 +139,12 @@ class TD3Learner:
 
 @DDPG.register
 class TD3(Agent[TD3Settings]):
-    """DDPG with the lesser of two critics, a smoothed target and a delayed actor."""
+    """DDPG with the lesser of two critics, a smoothed target and a delayed actor.
+
+    With `offline=True` it is TD3+BC, whose alpha is 1 / `cloning_coef`. Settings that concern playing then do nothing,
+    and get a warning. A preset that is named "ID/offline" takes the place of the environment's own, and
+    `preset="offline"` has the paper's network and learning rates for D4RL.
+    """
 
     name = "td3"
     settings_class = TD3Settings

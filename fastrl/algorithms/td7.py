@@ -1,4 +1,9 @@
-"""TD3 with learned embeddings, prioritised replay and policy checkpoints (Fujimoto et al. 2023, arXiv 2306.02451)."""
+"""TD3 with learned embeddings, prioritised replay and policy checkpoints (Fujimoto et al. 2023, arXiv 2306.02451).
+
+Two encoders learn to predict the embedding of the next state from a state and an action. The actor and the critics read
+a copy of them, which is renewed with the target networks. Transitions are drawn by max(error, 1) to the power 0.4.
+Priorities change after each round of updates, whereas the paper changes them after each update.
+"""
 
 import dataclasses
 import warnings
@@ -298,6 +303,16 @@ class TD7(Agent[TD7Settings]):
     """TD3 on learned embeddings, for Box actions with finite bounds. It needs the fewest steps, and the most time.
 
     With `policy_checkpoints`, `policy` is not the one that explores, but the one that has done best in training.
+
+    Updates then wait for the end of an episode, and make up for all its steps. They belong to one iteration, so Ctrl-C
+    waits for them. After `assessment_after` updates, an actor must reach the return to beat in each of
+    `assessment_episodes` episodes, and its assessment stops at the first that falls short. With several environments,
+    only episodes that one actor played from their start are assessed.
+
+    It takes `loss_terms`, but no convolutions, memory, expert or `network`. A saved policy holds its encoder. An
+    `initial_policy` must be TD7's, with the same `embedding_size` and `encoder_hidden`.
+
+    It logs TD3's metrics, `encoder_loss`, and the return to beat as `checkpoint_return`.
     """
 
     name = "td7"

@@ -1,4 +1,9 @@
-"""Task-embedding policy optimisation (Hausman et al., ICLR 2018): one policy, and a latent skill for each task."""
+"""Task-embedding policy optimisation (Hausman et al., ICLR 2018): one policy, and a latent skill for each task.
+
+A Gaussian encoder draws a latent z for each episode. The reward gains inference_coef * clip(log q(z), -3, 3) and
+-entropy_coef * log p(action), where the inference network q reads the next `inference_window` observations. The policy
+and the encoder improve together. Then q is fitted, and then the baseline, which also sees the task.
+"""
 
 import contextlib
 import dataclasses
@@ -248,6 +253,13 @@ class TENPO(Agent[TENPOSettings]):
     """Task-embedding policy optimisation. The tasks are the setting `tasks`, or in Python a list as `env`.
 
     `policy` acts on pairs of an observation and a latent; `policy_for` gives one that takes observations alone.
+
+    A run that was given a list of environments needs it again in `fastrl.load`. With `loss="surrogate"` and
+    `optimizer="trust_region"`, the bound is on the KL divergence of the actions. `recurrent` applies to the policy and
+    the baseline. A task's description may have up to 64 words.
+
+    It also logs `episode_return/N` for each task, `encoder_entropy`, `inference_loss`, and the KL divergences of the
+    encoder and of the inference network.
     """
 
     name = "tenpo"

@@ -85,7 +85,11 @@ class TQCLearner(SACLearner):
 
 
 class TQC(Agent[TQCSettings]):
-    """SAC with critics that estimate quantiles of the return, and drop the highest against overestimation."""
+    """SAC with critics that estimate quantiles of the return, and drop the highest against overestimation.
+
+    The paper's `dropped_quantiles` is 0 on HalfCheetah and 5 on Hopper. The actor and `q_values` use the mean of all
+    quantiles.
+    """
 
     name = "tqc"
     settings_class = TQCSettings

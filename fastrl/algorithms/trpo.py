@@ -269,7 +269,16 @@ class PenalizedLearner:
 
 
 class TRPO(Agent[TRPOSettings]):
-    """Trust-region policy optimisation: natural-gradient steps, shortened until they gain and keep max_kl."""
+    """Trust-region policy optimisation: natural-gradient steps, shortened until they gain and keep max_kl.
+
+    `optimizer="trust_region"` solves (F + cg_damping I) x = g by conjugate gradients, with exact products of the Fisher
+    matrix F. It scales x so that the damped quadratic model gives `max_kl`. It then shrinks that step by
+    `backtrack_ratio` until the objective improves and the mean KL is at most `max_kl`. With a zero gradient, no
+    positive curvature or no such step, the weights stay exactly as they were.
+
+    `optimizer="penalized"` minimises loss + penalty * KL with SciPy's L-BFGS, which is many times slower. It doubles or
+    halves the penalty up to ten times in an iteration, and keeps the last result within the bound.
+    """
 
     name = "trpo"
     settings_class = TRPOSettings

@@ -14,6 +14,10 @@ class CompiledGame(CompiledEnv):
     Both functions take `info`. They set `info["player"]`, which is 0 before a reset, to the player who moves next, and
     fill `obs` and any mask with what that player sees. `step` returns the reward of the player who has just moved.
     `max_episode_steps` counts the moves of both.
+
+    At that limit, the player who is not to move bootstraps from the observation of its own last move. To call it a draw
+    instead, end the game in `step`. `fastrl.register` gives a game an id, and `gymnasium.make` steps it one move at a
+    time.
     """
 
     def __post_init__(self) -> None:

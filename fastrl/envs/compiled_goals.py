@@ -1,4 +1,7 @@
-"""Compiles an environment's compute_reward and compute_terminated, each as a loop over rows of goals."""
+"""Compiles an environment's compute_reward and compute_terminated, each as a loop over rows of goals.
+
+What `gymnasium.make` and `fastrl.make_vec` return for such a task has Gymnasium's two methods, for other libraries.
+"""
 
 import functools
 import inspect

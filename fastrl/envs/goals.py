@@ -1,4 +1,18 @@
-"""Gymnasium's goal interface: where an observation has its goals, and what steps would come to under others."""
+"""Gymnasium's goal interface: where an observation has its goals, and what steps would come to under others.
+
+As in Stable-Baselines3, the environment's methods get thousands of goals at once, and an array of dicts as `info`. If
+that fails, or gives other answers than single steps get, they are called for each step. Goals come in their space's
+type, but the replay has rounded them to float32. Each dict holds only the numbers that `hindsight_info` names. Looking
+for any other entry is an error, even with `get` or `in`. An array belongs in the goals instead.
+
+The first environment judges the steps of all. For a vector whose environments are in other processes, one more is made
+in this process.
+
+Whatever a real step paid beyond `compute_reward`, such as a cost of actions, it also pays under every other goal. The
+first such step gets a warning, since the cause may instead be a wrapper that scales rewards or changes goals. A
+termination that `compute_terminated` does not explain, such as a fall, holds under every goal. Without that method all
+terminations do, and the first gets a warning.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,16 @@
-"""Policy-aware adversarial observations (after arXiv 2106.15587): each is moved to where the objective is worse."""
+"""Policy-aware adversarial observations (after arXiv 2106.15587): each is moved to where the objective is worse.
+
+Before the update, each observation s0 moves down the gradient of
+
+    log p(a | s) (R - V(s)) + adversarial_penalty |s - s0|^2
+
+for its stored action a and return R. The update sees a blend of s0 and s, and measures the advantages from the same
+blend of their values. The returns and the old likelihoods stay as they are. Distances are between the scaled
+observations that the network sees. The product of `adversarial_step_size` and `adversarial_penalty` must be below 1.
+
+The adversary lowers V most where the action was unlikely, so blended values also act as an entropy bonus. The metric
+`adversarial_distance` is the mean of |s - s0|. Pendulum-v1 stops learning when that reaches about 0.3.
+"""
 
 import dataclasses
 import functools

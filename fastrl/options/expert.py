@@ -1,4 +1,9 @@
-"""An expert whose action and value are further inputs of an actor and its critics, and whom the actor imitates."""
+"""An expert whose action and value are further inputs of an actor and its critics, and whom the actor imitates.
+
+The actor's loss gains the squared distance from the expert's action, weighted by `imitation_coef` times the mean size
+of Q. Once a schedule has brought that weight to 0, the agent may improve on the expert. An expert runs in Python
+between steps. A compiled environment is then stepped one call at a time, and still resumes exactly.
+"""
 
 import dataclasses
 import os

@@ -1,4 +1,8 @@
-"""Learning from feedback: a function rates each step, a network predicts its ratings, and DQN acts on those too."""
+"""Learning from feedback: a function rates each step, a network predicts its ratings, and DQN acts on those too.
+
+The function runs in Python between steps. A compiled environment is then stepped one call at a time, and still resumes
+exactly.
+"""
 
 import dataclasses
 import math

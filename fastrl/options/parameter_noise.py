@@ -1,4 +1,14 @@
-"""Exploring with weights that are perturbed anew in each episode (Plappert et al. 2017, arXiv 1706.01905)."""
+"""Exploring with weights that are perturbed anew in each episode (Plappert et al. 2017, arXiv 1706.01905).
+
+Each environment has its own perturbation, which is added to the latest weights. At each adaptation, the deviation is
+multiplied by 1.01 if a fresh perturbation changes the behaviour by less than the target, and divided by it otherwise.
+
+DQN measures that change as the KL divergence between the softmaxes of the two Qs. By default it aims at the divergence
+that `epsilon` would cause, -log(1 - epsilon + epsilon / actions). DDPG and TD3 measure the RMS change of the actions,
+and add their action noise as well unless `action_noise=None`.
+
+The metrics are `param_noise_std` and `param_noise_gap`, which is the measured change.
+"""
 
 import dataclasses
 from collections.abc import Callable

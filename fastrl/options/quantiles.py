@@ -1,6 +1,12 @@
 """DQN that learns quantiles of the return (Dabney et al. 2018, arXiv 1710.10044).
 
 Q is the mean of the quantiles. That is linear, so it folds into the output layer, and the policy is a plain Q network.
+
+Parameter noise and `loss_terms` see that plain network too. A priority is the error of the mean. `double_q` chooses the
+target's action as it does without quantiles, whereas the paper has it off.
+
+The loss turns linear at an error of 1, and `huber_delta` does not apply. Where returns differ by much less than 1, the
+outputs therefore lie closer to the mean than true quantiles do.
 """
 
 import dataclasses

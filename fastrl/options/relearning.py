@@ -1,4 +1,15 @@
-"""Iterated relearning (Igl et al., ICLR 2021, arXiv 2006.05826): a fresh student takes over from the policy."""
+"""Iterated relearning (Igl et al., ICLR 2021, arXiv 2006.05826): a fresh student takes over from the policy.
+
+During a phase, the teacher acts and learns as usual. On each minibatch the student steps first. Its loss is PPO's, plus
+a distillation term that falls to 0 over the phase. Its advantages and returns come from its own values, and its ratios
+are taken against the teacher's actions. At the phase's end it takes over with its optimiser's moments, and a new
+student is drawn. A run that stops within a phase keeps the teacher.
+
+A recurrent student keeps its own memory. When it takes over, an uncompiled environment starts new episodes.
+
+The metrics add `handovers`. During a phase they also add `student/teacher_kl`, `student/teacher_value_loss`,
+`student/distillation_coef` and the student's own PPO metrics.
+"""
 
 import dataclasses
 import warnings
@@ -301,6 +312,8 @@ def query_with_student(
     """The teacher's "action", "log_prob", "value", "hidden" and "state", and the student's under "student_...".
 
     The arguments are those of `Policy.query`. Outside a phase of relearning, the student is an untrained one.
+
+    With memory, pass the two states back as `state` and `student_state`.
     """
     if self.student is None:
         raise ValueError("there is no student without relearn_phases; agent.policy.query asks the policy alone")

@@ -1,4 +1,12 @@
-"""A policy inside a wider one, which acts as it does."""
+"""A policy inside a wider one, which acts as it does.
+
+Each old array fills the leading corner of the new one. A new discrete choice starts below the mean score of the old
+ones, so it is tried only while exploring. New inputs get a mean of 0 and a deviation of 0.001, or
+`min_observation_std`. The statistics then count as 100,000 observations.
+
+The number of layers, the activation and the action head, with its number of bins, must stay the same. So must Dict and
+Tuple actions. Policies with memory, images or an expert cannot grow, and InfoGAIL and HGAIL lack the setting.
+"""
 
 import math
 

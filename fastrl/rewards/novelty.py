@@ -1,4 +1,8 @@
-"""Novelty bonuses: a step earns the error that a network, trained on earlier observations, makes on its successor."""
+"""Novelty bonuses: a step earns the error that a network, trained on earlier observations, makes on its successor.
+
+The error is the mean squared one, from before the network has trained on that batch. Observations are standardised by
+the source's own running statistics, and clipped to 5 on both sides. The networks are dense, even on images.
+"""
 
 import abc
 import dataclasses
@@ -88,7 +92,10 @@ class Novelty(Trained):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Autoencoder(Novelty):
-    """The error of rebuilding the observation from `hidden` ReLU layers: by default one, of half its width."""
+    """The error of rebuilding the observation from `hidden` ReLU layers: by default one, of half its width.
+
+    That default is at most 256 units. The other options are as in `RND`.
+    """
 
     name: str = "autoencoder"
     learning_rate: float = 0.01
@@ -108,7 +115,12 @@ class Autoencoder(Novelty):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class RND(Novelty):
-    """Random network distillation (Burda et al. 2018, arXiv 1810.12894): the error of predicting a fixed network."""
+    """Random network distillation (Burda et al. 2018, arXiv 1810.12894): the error of predicting a fixed network.
+
+    Both networks have leaky ReLU layers. With `standardize`, each batch's errors are shifted to mean 0 and deviation 1,
+    so `reward/NAME` is 0 and `NAME/loss` shows the error. Raw errors would shrink as the network learns, and would pay
+    for never ending an episode. With `batch_size=None`, each of the `epochs` is one step of Adam on the whole batch.
+    """
 
     name: str = "rnd"
     hidden: tuple[int, ...] = (64, 32, 32)

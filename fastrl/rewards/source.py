@@ -17,7 +17,12 @@ from fastrl.rewards.steps import Steps
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a source knows of its run beforehand."""
+    """What a source knows of its run beforehand.
+
+    `observation_size` is the width of `Steps.observations`. Each image has its (height, width, channels) in
+    `image_shapes`, and `image_shape` is the first of those or None. `image_scales` has the number that divides each
+    channel, or 0 for a channel that is standardised. `frame_stack` is the number of frames among the channels.
+    """
 
     observation_space: Space
     action_space: Space
@@ -49,6 +54,14 @@ class RewardSource(abc.ABC):
 
     The scores are clipped to [`clip_low`, `clip_high`], divided by their moving deviation if `normalize`, multiplied
     by the number or schedule `scale`, and added to the reward. A source that `trains_first` trains before it scores.
+
+    The learner's `normalize_rewards` applies to the sum. Sources train after the policy's update, in their order. HAPG
+    scores each of an iteration's batches, and trains the sources once on all of them, or with `trains_first` on the
+    first.
+
+    Each of an agent's sources needs its own `name`, which by default is its class's in snake case. `reward/env`,
+    `reward/NAME` and `reward/merged` log the mean per step of the environment's reward, the raw score and the sum.
+    `NAME/scale` logs the current scale. With `normalize`, there are also `NAME/moving_mean` and `NAME/moving_variance`.
     """
 
     name: str

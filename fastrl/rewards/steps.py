@@ -17,6 +17,15 @@ class Steps:
     """Read-only arrays with a row for each step, and no padding.
 
     The rows form paths: consecutive steps of one episode, which may have begun in an earlier batch.
+
+    - `observations` and `next_observations` are flat and unscaled, with discrete parts one-hot. The successor is the
+      true one, also at an episode's end. Under an image policy, a row starts with the resized and stacked pixels of
+      each image.
+    - `actions` are what `env.step` got. For a Dict or a Tuple, they are a dict or a tuple of arrays.
+    - `rewards`, `terminated` and `truncated` are the environment's.
+    - `episode_steps` is each step's index in its episode.
+    - `envs` is a number that an unfinished path shares with its continuation in the next batch.
+    - `extras` has "latents" under TENPO, InfoGAIL and HGAIL, and "policies" under Diverse.
     """
 
     observations: np.ndarray  # flat and unscaled

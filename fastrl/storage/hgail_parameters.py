@@ -39,7 +39,12 @@ class _Rebuilder:
 
 
 def load_hgail_parameters(path: FilePath) -> dict[str | int, Any]:
-    """The dict in one of hgail's itr_N.npz files, with NumPy arrays for its weights. Its pickle is never run."""
+    """The dict in one of hgail's itr_N.npz files, with NumPy arrays for its weights. Its pickle is never run.
+
+    Its keys are "policy", "critic", "recognition" and "normalzing" (so spelt), or a hierarchy's integers. The file does
+    not describe its networks, so the result is not a `Policy`. The limits are 64 MiB, 1,048,576 pickle instructions,
+    100,000 values and 16 levels of nesting.
+    """
     with opened_archive(path) as archive:
         if not isinstance(archive, NpzArchive) or "params" not in archive.names():
             raise FileFormatError(

@@ -1,4 +1,15 @@
-"""The option `hindsight` of the shared replay: what it needs of a run, and where its goals are judged."""
+"""The option `hindsight` of the shared replay: what it needs of a run, and where its goals are judged.
+
+- A step is drawn only once its episode has ended. An episode counts as truncated once it has waited for 1,000 steps, if
+  it cannot go on after a resume, or if updates are due before any episode has ended. Checkpoints hold the waiting
+  steps.
+- With `n_step`, every reward in the sum is computed anew, and the sum stops where the new goal ends the episode.
+- With priorities, a step has one priority, from its error under the goal with which it was last drawn.
+- `policy_keys` and `value_keys` must have "desired_goal". The replay keeps "achieved_goal" even if no network sees it.
+- Demonstrated steps get new goals like any others. They have no info, so `hindsight_info` is refused with them.
+- `recurrent` and `expert` are refused, since stored memories and advice belong to the real goal. So are images that
+  must be stacked, resized or rearranged for convolutions.
+"""
 
 import numpy as np
 

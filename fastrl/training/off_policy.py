@@ -1,4 +1,10 @@
-"""The one loop of the algorithms with a replay: explore and store, then learn from what is drawn."""
+"""The one loop of the algorithms with a replay: explore and store, then learn from what is drawn.
+
+With more environments than `train_every`, an iteration does one round of updates for each multiple that it passed. The
+replay holds raw observations, and each round scales them by the current statistics. Priorities are absolute TD errors,
+and change after each round. An n-step return stops at an episode's end, and bootstraps through a time limit. Metrics
+that come from updates are NaN in iterations that have none.
+"""
 
 import functools
 from collections.abc import Callable, Mapping

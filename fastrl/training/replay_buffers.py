@@ -1,4 +1,17 @@
-"""Which buffer a run's replay has, and how that holds observations."""
+"""Which buffer a run's replay has, and how that holds observations.
+
+An image is split into a plane for each channel, and equal planes are stored once. So a stack may come from
+`frame_stack`, from Atari or from a wrapper, with any padding and with the channels first or last. What is drawn is bit
+for bit what was stored. A plane of whole numbers from 0 to 255 takes a byte for each number, and any other plane takes
+four.
+
+An image is whatever the image settings apply to. Without those, it is any part with three or more axes, or with two
+axes of bytes. An image of less than 192 bytes is stored as it is, and so is a stack that a wrapper has flattened to one
+axis. Short episodes take more memory, since an episode's first frame belongs to no step.
+
+The check of `buffer_size` counts one new frame for each step. If the channels turn out not to be a stack, a warning
+says after about a thousand steps whether the full replay will be too large for the machine.
+"""
 
 from collections.abc import Callable
 

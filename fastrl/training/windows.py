@@ -7,6 +7,8 @@ observation, even where DQN then takes a random action.
 
 An episode's first observation counts towards `batch_size`. In episodes shorter than `sequence_length`, it also counts
 towards `buffer_size`.
+
+With priorities, a window's priority is 0.9 of its largest error plus 0.1 of its mean error.
 """
 
 from collections.abc import Callable

@@ -82,6 +82,44 @@ def load_demonstrations(
 
     A file's layout is recognised by content. A Minari dataset is a folder, the id of a local one, or an object.
     `max_steps` may cut the last episode.
+
+    These layouts are read, with optional keys in brackets:
+
+    - fastrl, sisl/hgail and D4RL: `observations`, `actions`, (`timesteps`). Other arrays with a row for each step
+      become extras.
+    - stable-baselines: `obs`, `actions`, `episode_starts`, (`rewards`). Images that are stored as paths are not read.
+    - openai/baselines: `obs`, `acs`, (`rews`, `ep_rets`, `lens`), with a row for each episode or for each step.
+      Episodes of uneven length must be padded, since NumPy would pickle them.
+    - openai/imitation: `obs_B_T_Do`, `a_B_T_Da`, `len_B`, (`r_B_T`). The padding is dropped.
+    - HumanCompatibleAI/imitation's .npz: `obs`, `acts`, `indices`, (`rews`, `terminal`). `infos` is not read.
+    - Your own script, with a row for each step: `obs` or `obs_old`; `actions`, `acts` or `act`; (`rewards`, `rews`,
+      `rew` or `reward`). `next_obs` or `obs_new` becomes the extra `next_observations`.
+
+    Where a file has a row for each step, the first of the following that it has divides it into episodes. With none of
+    them, it is one episode. Rewards, flags and lengths that do not fit the steps are left out with a warning.
+
+    - The lengths, as `timesteps`, `episode_lengths`, `lengths`, `ep_lens` or `lens`.
+    - `episode_starts`, as flags or as positions.
+    - The end flags that `Demonstrations` lists, and any change of `episode_id`, `episode_ids` or `episode_index`.
+      Without an id or a flag for time-outs, an episode also ends where a row's next observation is not the next row's
+      observation. That rule is not used if it would end most rows, as in a shuffled file.
+
+    A Minari dataset of plain arrays in HDF5 loads without Minari, even from its `main_data.hdf5` alone. JPEG, text,
+    Arrow, Parquet and ids need the `minari` extra. Nothing is downloaded, and a file or folder wins over an id of the
+    same name. A `MinariDataset` keeps its choice of episodes. Text observations are left out with a warning, and text
+    actions are refused. So is a dataset whose metadata lacks its spaces, since Minari would import its environment to
+    find them.
+
+    Only the rows asked for are read, besides the episodes' boundaries and any array in Fortran order. A file that is
+    read in part is not checked against its checksums. A NaN, a cut-off file, an unknown layout or a file beyond these
+    limits raises `FileFormatError`:
+
+    - The arrays that are read may take 4 GiB, a third of the machine's memory, and 1,100 times the file's size. This is
+      checked before they are allocated. What Minari decodes is counted by its declared sizes, a whole episode at a
+      time.
+    - An HDF5 file may have 1,000,000 entries at its top, and a group or an .npz 10,000. Observations may nest 16 levels
+      deep.
+    - HDF5 may use gzip or lzf, and chunks of up to 256 MiB. Links and external or virtual storage are refused.
     """
     limits = {"max_steps": max_steps, "max_episodes": max_episodes}
     counts = (EVERYTHING if value is None else checks.integer(name, value, 1) for name, value in limits.items())

@@ -122,6 +122,30 @@ class Demonstrations:
     Each is an array, or a dict or tuple of them. `lengths` divides the rows into episodes; without it they
     end where flags in `extras` say. Those are further arrays with a row for each step, such as "rewards", "terminated"
     and "truncated". `final_observations` has a row for each episode: what its last action led to.
+
+    The flags at an episode's last step say whether it terminated. In these rules, an episode is short if it is below
+    the environment's time limit or, without a limit, shorter than the longest episode. Plural names may also be
+    singular.
+
+    - With "terminated" or "terminations", that flag decides.
+    - With "terminals" or "dones" and also "truncated", "truncations" or "timeouts", the first must be set and the
+      second not.
+    - With only "terminals" or "dones", it must be set and the episode short, since some projects set it at time limits
+      too.
+    - With only a flag for time-outs, it must not be set, and the episode must be short and not the last.
+    - Without flags, the episode must be short and not the last. If all have one length, a warning says that they were
+      probably cut.
+
+    To fit an environment, rows may be flattened or have further axes of length 1, and Discrete values may be one-hot.
+    Box actions are clipped to their bounds. That holds for each part of a Dict or a Tuple of actions, whose masks may
+    be by part or flat. Any other mismatch is an error that names both shapes.
+
+    A replay buffer also needs each step's successor. The extra "next_observations" gives those, and the rows may then
+    be in any order. Otherwise `final_observations` follow the last steps. With neither, the last step of an episode
+    that timed out is left out. That of an episode that terminated is kept, except with `hindsight`. With neither and no
+    flag for time-outs, an episode beyond the time limit is an error, and a single episode without any flag gets a
+    warning. An end flag inside an episode is an error for a replay, and GAIL ignores it with a warning. Without
+    "action_masks", every action counts as allowed, with a warning if the environment forbids some.
     """
 
     def __init__(
