@@ -36,8 +36,9 @@ from fastrl.algorithms.vpg import VPG
 from fastrl.envs.source import EnvLike
 from fastrl.networks.own import NetworkFunction
 from fastrl.networks.torso import Torso
-from fastrl.policies.policy import actor_of, check_fits, widened
+from fastrl.policies.policy import actor_of, check_fits
 from fastrl.policies.serialization import policy_from_tree
+from fastrl.policies.variants import widened
 from fastrl.storage.changes import Changes
 from fastrl.storage.checkpoints import checkpoint_file, folder_of, interpreting
 from fastrl.storage.environments import describe_env, env_arguments, env_facts, is_same_task, warned_of_other_model

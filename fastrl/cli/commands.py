@@ -10,6 +10,7 @@ from fastrl.algorithms.catalog import KNOWN
 from fastrl.cli.compare import compare
 from fastrl.cli.episodes import episodes
 from fastrl.cli.evaluate import evaluate_command
+from fastrl.cli.export import export
 from fastrl.cli.imports import import_modules, import_option
 from fastrl.cli.options import NamedCommands
 from fastrl.cli.plot import plot
@@ -25,7 +26,7 @@ from fastrl.training.settings import presets_of
 
 @click.group(
     cls=NamedCommands,
-    commands=[train, resume, tune, evaluate_command, compare, plot, episodes, video, record],
+    commands=[train, resume, tune, evaluate_command, compare, plot, episodes, video, record, export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(fastrl.__version__)

@@ -1,7 +1,7 @@
 """The policies in a file that can be played, each with its environment."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -18,6 +18,7 @@ from fastrl.runs.seed_folders import seed_folders
 from fastrl.storage.checkpoints import CHECKPOINT_NAME, interpreting, read_checkpoint
 from fastrl.storage.environments import env_arguments, warned_of_other_model
 
+ItemT = TypeVar("ItemT")
 # The options that say which policy is played, and where.
 CHOICES = ("task", "code", "env", "env_kwargs", "engine", "workers")
 task_option = click.option("--task", type=int, help="One of the run's tasks, policies or codes, counted from 0.")
@@ -60,16 +61,8 @@ def _arguments(
     return arguments
 
 
-def saved_policies(
-    path: Path,
-    task: int | None = None,
-    code: str | None = None,
-    env: str | None = None,
-    env_kwargs: Options | None = None,
-    engine: str | None = None,
-    workers: int | None = None,
-) -> dict[int | None, tuple[Policy, Arguments]]:
-    """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
+def stored_policies(path: Path, task: int | None, code: str | None) -> dict[int | None, tuple[Policy, Tree | None]]:
+    """By task, or under None in a file without tasks: the policy, and what the file says of its environment."""
     if seeds := seeds_in(path):
         raise ValueError(f"{path} holds several seeds; choose one, such as {shown(next(iter(seeds.values())))}")
     if task is not None and code is not None:
@@ -82,20 +75,37 @@ def saved_policies(
         raise ValueError(f"--task is for a run with several tasks, and {path} has none")
     if task is not None:
         stored = {task: stored[checks.integer("--task", task, 0, len(stored) - 1)]}
+    if code is None:
+        return stored
+    return {key: (_with_code(policy, code), environment) for key, (policy, environment) in stored.items()}
+
+
+def only_one(path: Path, policies: dict[int | None, ItemT]) -> ItemT:
+    only, *others = policies.values()
+    if others:
+        raise ValueError(f"{path} holds {len(others) + 1} policies; choose one with --task, counted from 0")
+    return only
+
+
+def saved_policies(
+    path: Path,
+    task: int | None = None,
+    code: str | None = None,
+    env: str | None = None,
+    env_kwargs: Options | None = None,
+    engine: str | None = None,
+    workers: int | None = None,
+) -> dict[int | None, tuple[Policy, Arguments]]:
+    """By task, or under None in a file without tasks: the policy, and its environment as arguments of `evaluate`."""
+    stored = stored_policies(path, task, code)
     if env_kwargs is not None and len(stored) > 1:
         raise ValueError("--env-kwargs would replace what tells the tasks apart; choose one with --task")
     return {
-        key: (
-            policy if code is None else _with_code(policy, code),
-            _arguments(path, environment, env, env_kwargs, engine, workers),
-        )
+        key: (policy, _arguments(path, environment, env, env_kwargs, engine, workers))
         for key, (policy, environment) in stored.items()
     }
 
 
 def saved_policy(path: Path, **choices: Any) -> tuple[Policy, Arguments]:
     """For a command that plays only one."""
-    only, *others = saved_policies(path, **choices).values()
-    if others:
-        raise ValueError(f"{path} holds {len(others) + 1} policies; choose one with --task, counted from 0")
-    return only
+    return only_one(path, saved_policies(path, **choices))

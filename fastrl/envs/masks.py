@@ -52,7 +52,7 @@ class MaskCodec:
 
     def __init__(self, space: Space, strict: bool = False) -> None:
         self._space = space
-        self._is_strict = strict or has_parts(space)
+        self.is_strict = strict or has_parts(space)
         self._parts = {key: MaskCodec(part) for key, part in sorted_children(space).items()}
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             self._counts, self._firsts = choices_of(space)
@@ -203,7 +203,7 @@ class MaskCodec:
             both = rows & self.rows(name, mask, batch_shape)
             self.require_a_choice(name, both)
         except (TypeError, ValueError) as error:
-            if self._is_strict:
+            if self.is_strict:
                 raise
             warn_of_unused(error)
             return rows

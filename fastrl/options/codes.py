@@ -11,7 +11,8 @@ from fastrl._ext.rollout import Batch, Workspace
 from fastrl.envs.spaces import layout
 from fastrl.options.cloning import CloningSettings
 from fastrl.policies.actor import Acts
-from fastrl.policies.coded import CodedActor, CodedPolicy, Decision
+from fastrl.policies.coded import CodedPolicy
+from fastrl.policies.coded_actor import CodedActor, Decision
 from fastrl.policies.policy import Policy
 from fastrl.rollouts.tasks import with_inputs, with_latent
 from fastrl.training.run import Rollout, Run

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl.envs.masks import IN_OBSERVATION, MASK_KEY, MaskCodec
-from fastrl.envs.spaces import action_layout, boxes_of, has_parts
+from fastrl.envs.spaces import action_layout, boxes_of, has_parts, layout
 
 
 def _flag_order(space: Space) -> list[int]:
@@ -27,3 +27,7 @@ def require_same_actions(own: Space, given: Space, observation_space: Space) -> 
     for ours, theirs in zip(boxes_of(own), boxes_of(given), strict=True):
         if not np.allclose((ours.low, ours.high), (theirs.low, theirs.high)):
             warnings.warn(f"the policy acts in {ours}, but the environment has the bounds of {theirs}", stacklevel=4)
+
+
+def is_alike(first: Space, second: Space) -> bool:
+    return layout(first) == layout(second)

@@ -53,24 +53,24 @@ class Image:
         checks.fits_in_memory(
             f"image_size={self.size}, frame_stack={count}", 64 * (self.pixels + max(self.size) * max(leaf.shape))
         )
-        self._resizers = [_overlaps(*pair) for pair in zip(self.size, self._original, strict=True)]
+        self.resizers = _overlaps(self.size[0], height), _overlaps(self.size[1], width)
         self.resizes = self.size != self._original
         self.is_moved = reading.channels_first or self.frames > 1
-        self._gain = 1.0
+        self.gain = 1.0
         if self.resizes and isinstance(leaf.space, spaces.Box) and leaf.space.dtype == np.uint8:
             # Averages of small values, such as 0 and 1, would not survive their rounding to bytes.
-            self._gain = max(WHITE // max(*reading.scales, int(leaf.space.high.max()), 1), 1.0)
+            self.gain = max(WHITE // max(*reading.scales, int(leaf.space.high.max()), 1), 1.0)
         # What each channel is divided by, or STANDARDISED.
-        self.scales = (self._gain * np.resize(reading.scales, self.shape[2])).astype(np.float32)
+        self.scales = (self.gain * np.resize(reading.scales, self.shape[2])).astype(np.float32)
 
     def newest(self, rows: np.ndarray) -> np.ndarray:
         """From flat observations: (rows, height, width, 1, frames, colours)."""
         planes = as_planes(rows[:, self.leaf.columns], self.leaf.shape, self.reading.channels_first)
         if self.resizes:
-            sums = self._resizers[0] @ planes.astype(np.float64, order="C") @ self._resizers[1].T
+            sums = self.resizers[0] @ planes.astype(np.float64, order="C") @ self.resizers[1].T
             planes = sums / math.prod(self._original)
             if self.leaf.space.dtype == np.uint8:
-                planes = np.rint(planes if self._gain == 1 else np.minimum(planes * self._gain, WHITE))
+                planes = np.rint(planes if self.gain == 1 else np.minimum(planes * self.gain, WHITE))
             planes = planes.astype(rows.dtype)
         return planes.transpose(0, 3, 4, 1, 2)[:, :, :, None]
 

@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
 from fastrl._base import checks, seeds
+from fastrl._base.atomic import replacing
 from fastrl._base.buffers import frozen
 from fastrl._base.paths import FilePath
 from fastrl._base.treefile import Tree, write_tree
@@ -23,12 +24,12 @@ from fastrl.envs.spaces import (
     boxes_of,
     describe_space,
     is_bounded,
-    layout,
     only_parts,
     ordered_like,
     rebuild_space,
 )
 from fastrl.envs.text_parts import warn_of_text, without_text
+from fastrl.export.files import format_of
 from fastrl.networks.encoder import Convolutions
 from fastrl.networks.own import NetworkFunction
 from fastrl.networks.spec import InputScaling, NetworkSpec
@@ -36,7 +37,8 @@ from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
 from fastrl.policies.body import DEFAULT_HIDDEN, DEFAULT_RECURRENT_SIZE, Body
 from fastrl.policies.critic import Critic
-from fastrl.policies.fitting import require_same_actions
+from fastrl.policies.exporting.step import model_of
+from fastrl.policies.fitting import is_alike, require_same_actions
 from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, box_entries, build_head, has_linear_outputs, is_binned, output_count
 from fastrl.policies.images import Image
@@ -173,6 +175,25 @@ class Policy:
         return self._action_space
 
     @property
+    def activation(self) -> str | None:
+        """After each hidden layer and convolution: "tanh", "relu", "elu" or "lrelu", whose slope below 0 is 0.2.
+
+        None where a `network` of your own makes all the hidden layers.
+        """
+        spec = self._actor.spec
+        return None if spec.torso and not spec.hidden else spec.activation
+
+    @property
+    def action_head(self) -> str | None:
+        """How the outputs become the entries of a Box. None for actions without one, where the largest output wins."""
+        return self._action_head if boxes_of(self._action_space) else None
+
+    @property
+    def observation_clip(self) -> float | None:
+        """The network sees (observation - observation_mean) / observation_std, clipped at plus and minus this."""
+        return None if math.isinf(self._actor.scaling.clip) else self._actor.scaling.clip
+
+    @property
     def clip_actions(self) -> bool:
         return self._clip_actions
 
@@ -220,7 +241,8 @@ class Policy:
     ) -> tuple[Any, np.ndarray]:
         """As `act`, for a policy that remembers: returns (action, the `state` for the next call).
 
-        A state of None begins new episodes, as does `episode_start` for the rows that it flags.
+        A state of None begins new episodes, as does `episode_start` for the rows that it flags. It also works for a
+        policy without memory.
         """
         stateless = state is None or (type(state) is np.ndarray and state.shape == (0,) and state.dtype in _FLOATS)
         if stateless and episode_start is None and mask is None:
@@ -258,7 +280,9 @@ class Policy:
     ) -> dict[str, Any]:
         """The named outputs of one pass: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
 
-        The likelihood is that of `action` if given, and else that of the policy's own, drawn as by `step`.
+        The likelihood is that of `action` if given, and else that of the policy's own, drawn as by `step`. For a
+        tanh_gaussian head, the density includes the squashing, and is 0 beyond the bounds. For Dict and Tuple actions,
+        the log-probability and the entropy are sums over the parts.
         """
         names = check_outputs(self._actor, outputs, action is not None)
         query = read_query(self, observation, rng, mask, Recalled(state, episode_start))
@@ -296,6 +320,20 @@ class Policy:
         """Write a file for `fastrl.load_policy`."""
         write_tree(path, "policy", {"policy": self._to_tree()})
 
+    def export(self, path: FilePath, *, mask: bool = False) -> None:
+        """Write the likeliest action, with all that leads to it, as an ONNX model (.onnx) or as one C file (.c).
+
+        `mask` gives the ONNX model an input for an action mask, which the C file can always take.
+        """
+        content_of, always_takes_mask = format_of(path)
+        if checks.boolean("mask", mask) and not self._masks.size:
+            raise ValueError(f"mask needs a Discrete, MultiDiscrete or MultiBinary action, got {self._action_space}")
+        own = narrowed(self)
+        model = model_of(own._actor, own._observation_space, own._actions, own._masks, mask or always_takes_mask)
+        content = content_of(model)
+        with replacing(path) as stream:
+            stream.write(content)
+
     def __repr__(self) -> str:
         spec = self._actor.spec
         layers = f"network={spec.torso}" if spec.torso else f"hidden={spec.hidden}"
@@ -320,11 +358,18 @@ class Policy:
             "expert": _advisor_to_tree(actor.extend),
             "observation_mean": self.observation_mean,
             "observation_std": self.observation_std,
-            "observation_clip": None if math.isinf(actor.scaling.clip) else actor.scaling.clip,
+            "observation_clip": self.observation_clip,
         }
 
     def _only(self) -> "Policy":
         return self
+
+    def _on_rows_of(self, space: Space, images: tuple[Image, ...]) -> "Policy":
+        """On observations of another space that has the policy's parts. It sees no others, and does not scale them."""
+        moved = self._changed()
+        moved._actor, moved._std = on_rows_of(self._actor, self._std, space, images, self._keys)
+        moved._observe(space)
+        return moved
 
     def _changed(self, **parts: Any) -> "Policy":
         policy = object.__new__(Policy)
@@ -359,50 +404,12 @@ def stored_architecture(tree: Tree) -> Tree:
     return architecture | {"network": None if network is None else Torso.from_tree(network)}
 
 
-def _on_rows_of(policy: Policy, space: Space, images: tuple[Image, ...]) -> Policy:
-    """The policy on observations of another space that has its parts. It sees no others, and does not scale them."""
-    moved = policy._changed()
-    moved._actor, moved._std = on_rows_of(policy._actor, policy._std, space, images, policy._keys)
-    moved._observe(space)
-    return moved
-
-
 def narrowed(policy: Policy) -> Policy:
     """The policy as users get it, which asks for no part of an observation that only a critic sees."""
     own = only_parts(policy.observation_space, policy._keys)
-    if policy._keys is None or _is_alike(own, policy.observation_space):
+    if policy._keys is None or is_alike(own, policy.observation_space):
         return policy
-    return _on_rows_of(policy, own, policy._actor.own_images)
-
-
-def widened(policy: Policy, space: Space, images: tuple[Image, ...]) -> Policy:
-    """A policy with `keys` as it acts on the flat rows of a space with further parts. Any other stays as it is."""
-    keys = policy._keys
-    if keys is None or not isinstance(space, spaces.Dict) or not space.keys() >= set(keys):
-        return policy
-    fits = _is_alike(only_parts(space, keys), only_parts(policy.observation_space, keys))
-    if not fits or _is_alike(space, policy.observation_space):
-        return policy
-    own = policy._actor.own_images
-    if [(each.leaf.keys, each.shape) for each in own] != [(each.leaf.keys, each.shape) for each in images[: len(own)]]:
-        raise ValueError("the policy's images are not the run's; give its keys as the setting policy_keys")
-    return _on_rows_of(policy, space, images)
-
-
-def _is_alike(first: Space, second: Space) -> bool:
-    return layout(first) == layout(second)
-
-
-def with_torso(policy: Policy, torso: Torso | None) -> Policy:
-    """The same policy, given a torso that acts as its own does."""
-    return policy._changed(spec=dataclasses.replace(policy._actor.spec, torso=torso)) if torso else policy
-
-
-def with_strict_masks(policy: Policy) -> Policy:
-    """The same policy, but it refuses a faulty mask in an observation, of which others only warn."""
-    strict = policy._changed()
-    strict._masks = MaskCodec(policy.action_space, strict=True)
-    return strict
+    return policy._on_rows_of(own, policy._actor.own_images)
 
 
 def read_query(
@@ -437,7 +444,7 @@ def actor_of(policy: Policy) -> Actor:
 def check_fits(policy: Policy, observation_space: Space, action_space: Space) -> None:
     """Refuse an environment whose spaces the policy was not made for."""
     own = policy.observation_space
-    if not _is_alike(own, observation_space):
+    if not is_alike(own, observation_space):
         raise ValueError(f"the policy has the observation space {own}, but the environment has {observation_space}")
     require_same_actions(policy.action_space, action_space, own)
     if policy._observations.size != ObservationCodec(observation_space).size or (
@@ -470,7 +477,7 @@ def architecture_of(policy: Policy) -> Tree:
     actor = policy._actor
     return vars(Body.of(actor)) | {
         "guided": actor.extend is not None,
-        "action_head": policy._action_head if boxes_of(policy.action_space) else "continuous",
+        "action_head": policy.action_head or "continuous",
         "initial_log_std": 0.0 if actor.spec.log_stds else None,
         "clip_actions": policy.clip_actions,
         "keys": policy._keys,

@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from fastrl._base import checks
 from fastrl._base.buffers import frozen
+from fastrl._base.paths import FilePath
 from fastrl._base.states import checked_like
 from fastrl._base.treefile import Tree
 from fastrl.envs.games.agents import AgentName, checked_names, concerning
 from fastrl.networks.spec import Layer, NetworkSpec
 from fastrl.policies.coded import CodedPolicy
-from fastrl.policies.policy import Policy, actor_of, plain_policy_from_tree, tree_of, with_strict_masks
+from fastrl.policies.policy import Policy, actor_of, plain_policy_from_tree, tree_of
+from fastrl.policies.variants import with_strict_masks
 
 
 @functools.lru_cache(maxsize=64)
@@ -114,7 +116,7 @@ class TeamPolicy(Policy):
 
     def _only(self) -> Policy:
         """The policy that all the agents have, if they do."""
-        if len(self._shared) > 1 or len(self._shared[0].biases):
+        if not is_uniform(self):
             raise ValueError(
                 f"the agents {reprlib.repr(self._agents)} have different policies; use policy_for(agent),"
                 " or give act and step a dict of observations by agent"
@@ -173,6 +175,14 @@ class TeamPolicy(Policy):
     def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> Policy:
         return self._only().with_observation_stats(mean, std, clip=clip)
 
+    def export(self, path: FilePath, *, mask: bool = False) -> None:
+        """As a Policy's, where all the agents have the same one. Otherwise, export each `policy_for(agent)`."""
+        if not is_uniform(self):
+            raise ValueError(
+                f"the agents {reprlib.repr(self._agents)} have different policies; export each policy_for(agent)"
+            )
+        self._only().export(path, mask=mask)
+
     def _to_tree(self) -> Tree:
         shared = [each.to_tree() for each in self._shared]
         return {"agents": list(self._agents), "shared": shared, "turn_based": self._turn_based}
@@ -200,6 +210,11 @@ def policy_in_seat(policy: Policy, agent: AgentName) -> Policy:
     if not isinstance(policy, TeamPolicy):
         return plain_policy(policy)
     return policy._only() if policy.turn_based and agent not in policy.agents else policy.policy_for(agent)
+
+
+def is_uniform(team: TeamPolicy) -> bool:
+    """Whether all its agents have the same policy."""
+    return len(team._shared) == 1 and not len(team._shared[0].biases)
 
 
 def shared_policies(team: TeamPolicy) -> tuple[SharedPolicy, ...]:

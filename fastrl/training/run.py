@@ -30,10 +30,11 @@ from fastrl.networks.spec import NetworkSpec
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
 from fastrl.policies.images import Frames, Image
-from fastrl.policies.policy import Policy, actor_of, check_fits, widened
+from fastrl.policies.policy import Policy, actor_of, check_fits
 from fastrl.policies.scaling import warn_of_unsuited_scales
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.policies.value_specs import ValueShape, value_spec
+from fastrl.policies.variants import widened
 from fastrl.rollouts.engines import Engine, open_engine
 from fastrl.storage.changes import Changes
 from fastrl.storage.episodes import Ended, EpisodeLog

@@ -16,8 +16,9 @@ from fastrl.networks.spec import act_alike
 from fastrl.policies.coded import CodedPolicy
 from fastrl.policies.growth import grown_weights, require_room
 from fastrl.policies.guidance import Guide
-from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, single_policy, widened, with_torso
+from fastrl.policies.policy import Policy, actor_of, architecture_of, check_fits, single_policy
 from fastrl.policies.team import TeamPolicy, shared_policies, with_shared
+from fastrl.policies.variants import widened, with_torso
 from fastrl.storage.checkpoints import load_policy
 from fastrl.training.settings import policy_or_path
 
