@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -31,7 +32,7 @@ class Trainer:
     working_folder: Path = dataclasses.field(default_factory=Path.cwd)
     modules: tuple[str, ...] = dataclasses.field(default_factory=typed_modules)
 
-    def agent(self, **settings: object) -> AnyAgent:
+    def agent(self, **settings: Any) -> AnyAgent:
         return self.algorithm(**self.arguments | settings)
 
     def __call__(self, order: Order) -> Report:
@@ -57,7 +58,7 @@ class Messages:
             click.echo(text, err=True)
 
 
-def as_flags(settings: Arguments) -> str:
+def in_words(settings: Arguments) -> str:
     return " ".join(f"{name}={as_flag(value)}" for name, value in settings.items())
 
 
@@ -142,7 +143,7 @@ class Search(_Orders):
         if result.state == "pruned":
             return f"pruned at {shown_return(result.curve[-1])} after {result.steps:,} steps"
         leads = self._study.winner is self._study.trials[order.trial]
-        settings = as_flags(order.settings) or "the untuned settings"
+        settings = in_words(order.settings) or "the untuned settings"
         return f"{shown_return(result.score)}{', the best so far,' if leads else ''} with {settings}"
 
 

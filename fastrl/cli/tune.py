@@ -29,15 +29,14 @@ from fastrl.cli.paths import ANY_PATH, shown
 from fastrl.cli.placement import InTurn, SideBySide, plan_trials
 from fastrl.cli.running import resume_offered
 from fastrl.cli.seeds import shared_config
-from fastrl.cli.studies import Check, Messages, Search, Trainer, as_flags
+from fastrl.cli.studies import Check, Messages, Search, Trainer, in_words
 from fastrl.runs.config import Config, config_file, write_config
-from fastrl.runs.folder import is_unused
 from fastrl.runs.lock import holding
 from fastrl.training.agent import AnyAgent
-from fastrl.tuning import task
 from fastrl.tuning.pruning import import_optuna
 from fastrl.tuning.space import Space, normalized, space_for
-from fastrl.tuning.study import MAX_TRIALS, TRIALS_NAME, UNTUNED, WINNER_NAME, Study, Trial
+from fastrl.tuning.study import MAX_TRIALS, TRIALS_NAME, UNTUNED, WINNER_NAME, Study, Trial, refuse_foreign
+from fastrl.tuning.task import MAX_SEEDS, require_score, seeds_of, task_of
 from fastrl.tuning.trials import FOLDER_SETTINGS, RETURN, recorded_warnings
 from fastrl.tuning.verdict import summary, verdict
 
@@ -147,7 +146,7 @@ def _echo_search(study: Study, winner: Trial, metric: str) -> None:
     untuned = study.trials[UNTUNED].result
     rival = f"had {shown_return(untuned.score)}" if untuned.state == "complete" else "failed"
     click.echo(f"Trial {winner.number} won with {score}, where the untuned settings {rival}:")
-    click.echo(f"  {as_flags(study.settings_of(winner))}")
+    click.echo(f"  {in_words(study.settings_of(winner))}")
 
 
 def _echo_check(checked: dict[str, Trial], seeds: Sequence[int]) -> None:
@@ -181,17 +180,17 @@ def _tune(algorithm: type[AnyAgent], typed: Arguments, options: _Options) -> Non
     import_optuna()
     stored = checked_config(options.config, algorithm.name) if options.config else Config()
     arguments = agent_arguments(dataclasses.replace(stored, search=None), typed)
-    is_unused(options.out)  # It refuses a file.
+    refuse_foreign(options.out)
     with recorded_warnings() as cautions, contextlib.chdir(Path.cwd()):
         # Some defaults follow total_steps, so the trials are all given the one that `train` would have taken.
         if "total_steps" not in arguments:
             with algorithm(**arguments) as agent:
                 arguments["total_steps"] = agent.settings.total_steps
         with algorithm(**arguments) as agent:
-            seeds, fresh_seeds = task.seeds_of(agent.settings.seed, options.trial_seeds, options.check_seeds)
+            seeds, fresh_seeds = seeds_of(agent.settings.seed, options.trial_seeds, options.check_seeds)
             space = _space(agent, options.config, stored, typed)
-            task.require_score(agent, options.metric)
-            description = task.description(agent, space, seeds, options.metric)
+            require_score(agent, options.metric)
+            task = task_of(agent, space, seeds, options.metric)
         _warn_of_unused(stored, arguments, space, options.trials)
     del agent  # Its replay memory may be large.
     trainer = Trainer(algorithm, arguments, options.metric)
@@ -199,7 +198,7 @@ def _tune(algorithm: type[AnyAgent], typed: Arguments, options: _Options) -> Non
     plan = plan_trials(arguments, wanted, options.out, options.cluster)
     messages = Messages(options.quiet)
     with holding(options.out), resume_offered("the same command"):
-        study = Study(options.out, description, space, seeds)
+        study = Study(options.out, task, space, seeds)
         study.save()  # A kill may have left the tables one step behind.
         for text in cautions:
             messages.once(f"warning: {text}")
@@ -218,22 +217,22 @@ def _command_of(algorithm: type[AnyAgent]) -> click.Command:
         type=click.IntRange(1, MAX_TRIALS),
         default=30,
         show_default=True,
-        help="Trials in all, with those done.",
+        help="How many the study should have, counting those that are finished.",
     )
     @click.option("--config", type=ANY_PATH, metavar="FILE", help="Fixed settings, and a [search] table. Flags win.")
     @click.option(
         "--trial-seeds",
-        type=click.IntRange(1, task.MAX_SEEDS),
+        type=click.IntRange(1, MAX_SEEDS),
         default=3,
         show_default=True,
-        help="Runs in each trial.",
+        help="Seeds that each trial trains on.",
     )
     @click.option(
         "--check-seeds",
-        type=click.IntRange(0, task.MAX_SEEDS),
+        type=click.IntRange(0, MAX_SEEDS),
         default=5,
         show_default=True,
-        help="Fresh runs of the winner.",
+        help="Fresh seeds for the winner and the untuned settings.",
     )
     @click.option(
         "--metric",

@@ -56,7 +56,7 @@ class Space:
 
 def built_in_entries(algorithm: type[AnyAgent]) -> Tree:
     """Its [search] table, before anything is known of the task."""
-    family = next((each.name for each in algorithm.__mro__ if each in ALGORITHMS.values()), "other")  # type: ignore[attr-defined]
+    family = next((name for name, each in ALGORITHMS.items() if each in algorithm.__mro__), "other")
     groups = tomllib.loads((resources.files("fastrl") / "tuning" / "spaces.toml").read_text(encoding="utf-8"))
     entries: Tree = {}
     for group in groups.values():
@@ -92,7 +92,8 @@ def _obstacle(settings: RunSettings, changes: Tree, name: str) -> str | None:
     except (TypeError, ValueError) as error:
         return str(error)
     need = declared(changed)[name].metadata["needs"]
-    if switch := getattr(changed, "switched_off", dict)().get(name):
+    switched_off: dict[str, str] = getattr(changed, "switched_off", dict)()
+    if switch := switched_off.get(name):
         return f"it does nothing with {switch}"
     return f"it does nothing without {need.what}" if need and not need.is_met(changed) else None
 

@@ -19,6 +19,7 @@ from fastrl._base.treefile import Tree
 from fastrl.runs.folder import is_unused
 from fastrl.tuning.dimensions import as_flag
 from fastrl.tuning.space import Draws, Space
+from fastrl.tuning.task import Task
 from fastrl.tuning.trials import Result, State
 
 STUDY_NAME = "study.json"
@@ -76,19 +77,16 @@ def _read(file: Path) -> tuple[Tree, list[Trial]]:
         raise FileFormatError(f"cannot read {file}: it is damaged ({type(error).__name__}: {error})") from None
 
 
-def _require_same_task(folder: Path, stored: Tree, task: Tree) -> None:
-    if changed := [key for key in task | stored if stored.get(key) != task.get(key)]:
-        was, now = (str(each.get(changed[0], "absent"))[:200] for each in (stored, task))
-        others = f" (and {len(changed) - 1} more)" if len(changed) > 1 else ""
-        raise ValueError(
-            f"{folder} holds another study: {changed[0]:.80} was {was} and is now {now}{others};"
-            " repeat that study's command, or choose another --out"
-        )
+def refuse_foreign(folder: Path) -> None:
+    if not (is_unused(folder) or (folder / STUDY_NAME).exists()):
+        raise ValueError(f"the folder {folder} is not empty and holds no study; choose another one")
 
 
 def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+    if isinstance(value, float):
+        return float(f"{value:.12g}")  # Without the last digits' noise.
+    if value is None or type(value) is int:
         return value
     text = as_flag(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
@@ -102,9 +100,9 @@ def _write_table(file: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 class Study:
-    """The one in `folder`, or a new one. `task` has, as texts, all that must stay the same for scores to compare."""
+    """The one in `folder`, or a new one."""
 
-    def __init__(self, folder: Path, task: dict[str, str], space: Space, seeds: Sequence[int]) -> None:
+    def __init__(self, folder: Path, task: Task, space: Space, seeds: Sequence[int]) -> None:
         self.folder = folder
         self.space = space
         self.seeds = tuple(seeds)
@@ -112,13 +110,11 @@ class Study:
         self._task = task
         file = folder / STUDY_NAME
         if not file.exists():
-            if not is_unused(folder):
-                raise ValueError(f"the folder {folder} is not empty and holds no study; choose another one")
             return
         stored_task, trials = _read(file)
         if not any(trial.result.state == "complete" for trial in trials):
             return  # Nothing is lost by starting again, and the cause of any failures may have been mended.
-        _require_same_task(folder, stored_task, task)
+        task.require_same(stored_task, folder)
         if trials[UNTUNED].draws or not all(space.holds(trial.draws) for trial in trials[UNTUNED + 1 :]):
             raise FileFormatError(f"cannot read {file}: a trial lies outside the search space")
         self.trials = trials
@@ -152,7 +148,7 @@ class Study:
 
     def save(self) -> None:
         trials = [{"draws": each.draws, "result": each.result, "checks": each.checks} for each in self.trials]
-        stored = {"format_version": STUDY_VERSION, "task": self._task, "trials": trials}
+        stored = {"format_version": STUDY_VERSION, "task": self._task.facts, "trials": trials}
         with replacing(self.folder / STUDY_NAME) as stream:
             stream.write(json.dumps(stored, default=vars).encode())
         by_seed = [f"score_seed_{seed}" for seed in self.seeds]

@@ -1,13 +1,16 @@
 """What the trials of a study have in common, as the untuned agent shows it."""
 
+import dataclasses
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from fastrl._base import checks
 from fastrl.rollouts.games.players import SELF
 from fastrl.training.agent import AnyAgent
+from fastrl.training.fields import fields_of
 from fastrl.tuning.space import Space
 from fastrl.tuning.trials import FOLDER_SETTINGS, RETURN, SUCCESS_RATE, evaluated
 
@@ -41,19 +44,42 @@ def _name_of(code: object) -> str:
     return str(getattr(code, "__qualname__", None) or getattr(code, "name", type(code).__qualname__))
 
 
-def description(agent: AnyAgent, space: Space, seeds: Sequence[int], metric: str) -> dict[str, str]:
-    """All that must stay the same for the scores of two trials to compare. Of code, only the name is known."""
+def _as_text(value: object) -> str:
+    return json.dumps(value, default=_name_of)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`facts` has, as text, all that must stay the same for the scores of two trials to compare."""
+
+    facts: dict[str, str]
+    defaults: dict[str, str]  # They stand in for settings that did not exist when a study began.
+
+    def require_same(self, stored: Mapping[str, object], folder: Path) -> None:
+        earlier = {**self.defaults, **stored}
+        if changed := [key for key in {**self.facts, **earlier} if earlier.get(key) != self.facts.get(key)]:
+            was, now = (str(each.get(changed[0], "absent"))[:200] for each in (earlier, self.facts))
+            others = f" (and {len(changed) - 1} more)" if len(changed) > 1 else ""
+            raise ValueError(
+                f"{folder} holds another study: {changed[0]:.80} was {was} and is now {now}{others};"
+                " repeat that study's command, or choose another --out"
+            )
+
+
+def task_of(agent: AnyAgent, space: Space, seeds: Sequence[int], metric: str) -> Task:
+    """Of a user's code, it knows only the name."""
     source = agent.run.source
-    facts = {"the algorithm": agent.name, "the environment": str(source.id), "the engine": source.engine}
+    env = f"{source.module}:{source.id}" if source.module else str(source.id)
+    facts = {"the algorithm": agent.name, "the environment": env, "the engine": source.engine}
     facts |= {f"the environment's {name}": repr(value) for name, value in source.kwargs.items()}
     if source.model:
         facts["the digest of the model"] = str(source.model["digest"])
-    for name, value in vars(agent.settings).items():
-        if name not in _FREE_SETTINGS:
-            facts[name] = json.dumps(value, default=_name_of)
+    fields = [field for field in fields_of(agent.settings) if field.name not in _FREE_SETTINGS]
+    facts |= {field.name: _as_text(getattr(agent.settings, field.name)) for field in fields}
     for name, path in agent.run.paths.items():
         if path.is_file():
             with open(path, "rb") as stream:
                 facts[f"the digest of {name}"] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
     facts |= {"--trial-seeds": str(len(seeds)), "--metric": metric}
-    return facts | {f"the search of {name}": str(dimension) for name, dimension in space.dimensions.items()}
+    facts |= {f"the search of {name}": str(dimension) for name, dimension in space.dimensions.items()}
+    return Task(facts, {field.name: _as_text(field.default) for field in fields})

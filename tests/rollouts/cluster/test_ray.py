@@ -212,6 +212,16 @@ def test_seeds_need_their_files_on_every_machine(cli, address, tmp_path, monkeyp
     assert (status, "warning: the seeds train in turn" in err) == (0, True)
 
 
+def test_trials_on_a_cluster_score_as_they_would_here(cli, address):
+    pytest.importorskip("optuna")
+    study = f"{SEEDS.replace('train', 'tune')} --trials 2 --trial-seeds 1 --check-seeds 0 --jobs 1"
+    status, _, err = cli(f"{study} --cluster {address} --out far")
+    assert (status, "1 at a time on the cluster" in err) == (0, True), err
+    cli(f"{study} --out here")
+    far, here = (np.genfromtxt(f"{name}/trials.csv", delimiter=",", usecols=2)[1:] for name in ("far", "here"))
+    assert (far.tolist(), len(set(far))) == (here.tolist(), 2)
+
+
 # Last, since the cluster is one node short afterwards.
 def test_a_lost_node_changes_nothing(nodes):
     settings = {"env": "Pendulum-v1", "population": 2048, "hidden": (64, 64)}

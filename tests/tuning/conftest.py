@@ -1,0 +1,1 @@
+from tests.cli.support import cli  # noqa: F401
