@@ -156,14 +156,14 @@ class DDPG(Agent[DDPGSettings]):
     The following also holds for TD3, SAC and TQC with Box actions:
 
     - With `players=n`, observations are a Tuple or Dict of n parts or a Box with n rows, and actions are a Box with n
-      rows. Each layer in `hidden` is shared out among the players. `q_values((obs_1, obs_2), (action_1, action_2))`
-      scores a joint action. It cannot be combined with `layer_norm` or `expert`.
+    rows. Each layer in `hidden` is shared out among the players. `q_values((obs_1, obs_2), (action_1, action_2))`
+    scores a joint action. It cannot be combined with `layer_norm` or `expert`.
 
     - An `expert` that is an agent, a policy or a path is copied into the policy and its files. Its value is its
-      critic's Q if it is DDPG, TD3, SAC or TQC, and 0 otherwise.
+    critic's Q if it is DDPG, TD3, SAC or TQC, and 0 otherwise.
 
     - An `expert` that is a function takes one observation, and returns an action or (action, value). After loading,
-      give it again with `fastrl.load(path, expert=function)` or `policy.with_expert(function)`.
+    give it again with `fastrl.load(path, expert=function)` or `policy.with_expert(function)`.
 
     - The metrics include `value_loss`, `policy_loss` and `q_mean`.
     """

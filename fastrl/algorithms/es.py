@@ -264,15 +264,15 @@ class ES(Agent[ESSettings]):
     """Evolution strategies: mirrored perturbations of the weights, ranked by their episodes' returns.
 
     - `return_transform`: "centered_rank" uses ranks from -1/2 to 1/2, and "standardized" divides the returns by their
-      deviation. "sign" uses the sum of the rewards' signs, and "centered_sign_rank" the ranks of that sum. With
-      `top_directions`, the transform sees only the pairs that are kept.
+    deviation. "sign" uses the sum of the rewards' signs, and "centered_sign_rank" the ranks of that sum. With
+    `top_directions`, the transform sees only the pairs that are kept.
 
     - `min_steps`: any pairs that were played beyond it are dropped and not counted.
 
     - `action_noise_std` is in the actions' own units. Binned and clipped actions stay within their bounds.
 
     - `survival_bonus` does not change the logged returns. `noiseless_episodes` ignore `episode_cutoff`, and count as no
-      steps.
+    steps.
 
     - On a compiled environment, each thread takes the next episode when it is free, and `num_envs` has no effect.
 
@@ -288,12 +288,12 @@ class ES(Agent[ESSettings]):
     - Tied returns share their average rank, and the number of evaluation episodes is fixed.
 
     - By default all episodes feed the observation statistics, since populations are small. The starter uses 1% for
-      Humanoid.
+    Humanoid.
 
     - The default `min_observation_std` is below the starter's 0.1, since MountainCar's speed never exceeds 0.07.
 
     - The default network is 64x64 with ReLU, and actions are scaled and clipped. For Humanoid the starter has 256x256
-      with tanh, and does not clip.
+    with tanh, and does not clip.
     """
 
     name = "es"

@@ -116,7 +116,7 @@ class IPPO(Agent[IPPOSettings]):
     - Every agent must be among `possible_agents`, and its name must be text or a whole number.
 
     - If an agent terminates before the others, the game goes on. Its later rewards count in its return, but teach
-      nothing.
+    nothing.
 
     - If an agent is truncated, its last step bootstraps from its last observation.
 
@@ -125,7 +125,7 @@ class IPPO(Agent[IPPOSettings]):
     - An `action_mask` in an agent's observation or info must allow some action, unless the agent is done.
 
     - A key of `log_info` is logged as the mean over the agents' last infos. `is_success` must be true for all that give
-      it.
+    it.
 
     - `initial_policy` takes a team, or one policy for all the agents.
 

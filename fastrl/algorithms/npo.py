@@ -128,7 +128,7 @@ class NPO(Agent[NPOSettings]):
     - `mean_kl` and `largest_kl` are KL(old || new), over the batch's steps.
 
     - `policy_loss`, `entropy`, `approx_kl` and `gradient_norm` are from before the update, or means over Adam's
-      minibatches.
+    minibatches.
 
     - `value_loss` is the baseline's fit, and `explained_variance` how much of the returns it predicted beforehand.
 

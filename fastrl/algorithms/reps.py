@@ -365,13 +365,13 @@ class REPS(Agent[REPSSettings]):
     It differs from garage's REPS in three ways:
 
     - The dual has a linear term that holds the features' net flow at the batch's, and the steps after a termination
-      count as an absorbing state. Without that term the dual has no minimum.
+    count as an absorbing state. Without that term the dual has no minimum.
 
     - By default it discounts, and looks through time limits. `gamma=1` gives garage's features, which include three
-      powers of time and are 0 after any last step.
+    powers of time and are 0 after any last step.
 
     - The features include random sines. A lower `fourier_scale` makes them smoother, and `fourier_features=0` removes
-      them.
+    them.
     """
 
     name = "reps"

@@ -53,10 +53,10 @@ class SelfPlay(Agent[SelfPlaySettings]):
     - `wins/past` and `losses/past` are shares of the iteration's games against the pool.
 
     - `rating` is the Elo rating from those games. The first policy has 0, and each member keeps the rating that it
-      joined with.
+    joined with.
 
     - `eval_wins/NAME`, `eval_losses/NAME` and `eval_rating/NAME` are the shares and the Elo lead against a fixed
-      opponent.
+    opponent.
 
     - `eval_return` is the mean return against all of those, and decides which policy is the best.
 

@@ -3,6 +3,8 @@
 Two encoders learn to predict the embedding of the next state from a state and an action. The actor and the critics read
 a copy of them, which is renewed with the target networks. Transitions are drawn by max(error, 1) to the power 0.4.
 Priorities change after each round of updates, whereas the paper changes them after each update.
+
+At the same width, an update costs about four times as much as SAC's.
 """
 
 import dataclasses
