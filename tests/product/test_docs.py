@@ -2,22 +2,37 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 
 import fastrl
 from fastrl.cli import main
 from fastrl.training.agent import Agent
+from tests.product import tutorial
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
-# Their own tests run these two in full.
-RUN_ELSEWHERE = ("kernels.md", "stable-baselines3.md")
+# These have tests of their own.
+RUN_ELSEWHERE = ("kernels.md", "stable-baselines3.md", "tutorial.md")
 # Commands that need what only the reader has.
 ILLUSTRATIONS = ("--cluster", "my_module:", "snapshot.h5")
-EXTRAS = {r"-v5\b": "mujoco", "ALE/": "ale_py", "fastrl plot": "matplotlib", "fastrl video": "imageio_ffmpeg"}
+EXTRAS = {
+    r"-v5\b": "mujoco",
+    "ALE/": "ale_py",
+    "fastrl plot|fastrl compare.* --out": "matplotlib",
+    "fastrl video": "imageio_ffmpeg",
+    r"fastrl tune|best\.toml": "optuna",
+    r"\.onnx\b": "onnx",
+    "onnxruntime": "onnxruntime",
+}
+# Of two equal flags, the last one counts.
+CHEAPER = {"fastrl tune": "--trials 1 --trial-seeds 1 --check-seeds 1", "--seeds 0-9": "--seeds 0-1"}
 
 
 def blocks_of(name):
@@ -27,6 +42,17 @@ def blocks_of(name):
 def commands_in(block):
     lines = (line.removeprefix(".venv/bin/") for line in block.replace("\\\n", " ").splitlines())
     return [line for line in lines if line.startswith("fastrl ") and not any(word in line for word in ILLUSTRATIONS)]
+
+
+def missing_for(code):
+    return [module for pattern, module in EXTRAS.items() if re.search(pattern, code) and not find_spec(module)]
+
+
+def run_command(command):
+    """A failure exits."""
+    if not missing_for(command):
+        cheaper = " ".join(flags for text, flags in CHEAPER.items() if text in command)
+        main([*shlex.split(command, comments=True)[1:], *cheaper.split()])
 
 
 @pytest.fixture
@@ -57,10 +83,39 @@ def test_the_code_runs(name, briefly):
     names = {"fastrl": fastrl}
     for kind, text in blocks_of(name):
         if kind == "python":
+            if missing := missing_for(text):
+                pytest.skip(f"the rest of the page needs {missing}")
             exec(compile(text, name, "exec"), names)
         for command in commands_in(text) if kind == "sh" else ():
-            if all(find_spec(module) for pattern, module in EXTRAS.items() if re.search(pattern, command)):
-                main(shlex.split(command, comments=True)[1:])  # A failure exits.
+            run_command(command)
+
+
+@pytest.fixture
+def forgetting_the_puck(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # The command line adds the working folder.
+    yield
+    sys.modules.pop("puck", None)
+    gymnasium.registry.pop("Puck-v0", None)
+
+
+@pytest.mark.filterwarnings("ignore:.*oneDNN")
+def test_the_tutorial_leads_to_exports_that_act_alike(briefly, forgetting_the_puck, tmp_path):
+    """tutorial.py follows it with the real budgets."""
+    if missing := missing_for(tutorial.PAGE.read_text(encoding="utf-8")):
+        pytest.skip(f"the tutorial needs {missing}")
+    _, *scripts = tutorial.prepare(tmp_path)
+    printed = ""
+    for line in "".join(scripts).splitlines():
+        if line.startswith("fastrl "):
+            run_command(line)
+        else:
+            command = line.replace("python", shlex.quote(sys.executable))
+            printed += subprocess.check_output(command, shell=True, text=True)
+    values = dict(line.split(": ") for line in printed.splitlines())
+    own, *exported = (np.array(values[name].split(), float) for name in ("fastrl", "ONNX", "C"))
+    assert own.any()
+    np.testing.assert_allclose(exported, [own, own], atol=1e-5)
+    assert all((tmp_path / name).stat().st_size for name in ("curves.png", "puck.gif", "seeds.png", "compare.png"))
 
 
 @pytest.mark.parametrize("name", PAGES)
