@@ -4,7 +4,7 @@ import itertools
 import string
 from collections.abc import Sequence
 
-from fastrl.export.c_statements import HELPERS, Statements, as_comment
+from fastrl.export.c_statements import HELPERS, Lines, Statements, as_comment, indented
 from fastrl.export.graph import Model, Node, Port
 
 # Floats of scratch space. More would overflow the stack of a small thread or a microcontroller.
@@ -20,6 +20,7 @@ _FILE = string.Template("""\
 $layout
  *
  * To use this file as a header, define POLICY_DECLARATIONS_ONLY and include it.
+ * To link several policies, rename each one's three functions, as with -Dpolicy_act=left_act.
  */
 #ifndef POLICY_FORMAT
 #define POLICY_FORMAT 1
@@ -65,15 +66,28 @@ static int policy_forward(const float *observation, const float *mask, float *st
 $body
 }
 
+static int policy_forward_alone(const float *observation, const float *mask, float *state, float *action)
+{
+    ${storage}float work[POLICY_WORK_SIZE];
+    return policy_forward(observation, mask, state, action, work);
+}
+
 int policy_step(const float *observation, const float *mask, float *state, float *action, float *work)
 {
-    ${storage}float own_work[POLICY_WORK_SIZE];
-    return policy_forward(observation, mask, state, action, work ? work : own_work);
+    if (work)
+        return policy_forward(observation, mask, state, action, work);
+    return policy_forward_alone(observation, mask, state, action);
 }
 
 $acting
 #endif
 """)
+_STAGE = string.Template("""\
+static void policy_stage$number(const float *observation, const float *mask, const float *state, float *work)
+{
+    (void)observation, (void)mask, (void)state;
+$body
+}""")
 _WITH_MEMORY = """\
 static float policy_state[POLICY_STATE_SIZE];
 
@@ -122,23 +136,27 @@ def _statements(model: Model) -> Statements:
     return Statements(results, arguments)
 
 
-def _body(model: Model, statements: Statements) -> str:
-    lines = [f"(void){name};" for name, x in (("mask", model.mask), ("state", model.state)) if not x]
-    lines += statements.of_graph()
+def _stage(number: int, lines: Lines) -> str:
+    return _STAGE.substitute(number=number, body="\n".join(indented(lines)))
+
+
+def _body(model: Model, statements: Statements, stages: int) -> str:
+    lines = [f"policy_stage{number}(observation, mask, state, work);" for number in range(stages)]
     for port, start in zip(model.actions, _starts(model.actions), strict=False):
         lines += statements.copy(port.tensor, "action", start)
     if model.next_state:
-        lines += ["if (state) {", *(f"    {line}" for line in statements.copy(model.next_state, "state", 0)), "}"]
+        lines += ["if (state) {", *indented(statements.copy(model.next_state, "state", 0)), "}"]
     lines.append(f"return {statements.element(model.failed, ['0'])} != 0.0f;")
-    return "\n".join(f"    {line}" for line in lines)
+    return "\n".join(indented(lines))
 
 
 def c_source(model: Model) -> bytes:
     statements = _statements(model)
     if statements.work_size > _MOST_FLOATS:
         raise ValueError(f"cannot export a network that needs {statements.work_size:,} floats of scratch space to C")
-    body = _body(model, statements)
-    helpers = [definition for name, definition in HELPERS.items() if name in body]
+    stages = [_stage(number, lines) for number, lines in enumerate(statements.stages())]
+    body = _body(model, statements, len(stages))
+    helpers = [definition for name, definition in HELPERS.items() if any(name in stage for stage in stages)]
     is_small = statements.work_size <= MOST_ON_STACK
     return _FILE.substitute(
         layout="\n".join([*_layout("observation", model.observations), *_layout("action", model.actions)]),
@@ -149,7 +167,7 @@ def c_source(model: Model) -> bytes:
         work_size=statements.work_size,
         memory_note=_REMEMBERS if model.state else _FORGETS,
         work_note=_ON_STACK if is_small else _STATIC,
-        definitions="\n\n".join([*statements.tables, *helpers]),
+        definitions="\n\n".join([*statements.tables, *helpers, *stages]),
         body=body,
         storage="" if is_small else "static ",
         acting=_WITH_MEMORY if model.state else _WITHOUT_MEMORY,

@@ -63,6 +63,7 @@ static float policy_not_finite(float x)
 }
 _NON_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 _NUMBERS_IN_A_LINE = 8
+_LINES_IN_A_STAGE = 120
 Lines = list[str]
 
 
@@ -89,12 +90,12 @@ def _affine_index(places: np.ndarray, indices: Sequence[str]) -> str | None:
     return " + ".join([str(base), *terms] if base or not terms else terms)
 
 
-def _indented(lines: Lines) -> Lines:
+def indented(lines: Lines) -> Lines:
     return [f"    {line}" for line in lines]
 
 
 def _block(head: str, body: Lines) -> Lines:
-    return [head, *_indented(body)] if len(body) == 1 else [f"{head} {{".lstrip(), *_indented(body), "}"]
+    return [head, *indented(body)] if len(body) == 1 else [f"{head} {{".lstrip(), *indented(body), "}"]
 
 
 def _loops(indices: Sequence[str], shape: Shape, body: Lines) -> Lines:
@@ -147,8 +148,14 @@ class Statements:
     def _is_in_work(node: Node) -> bool:
         return node.default is not None if isinstance(node, Input) else not isinstance(node, Constant)
 
-    def of_graph(self) -> Lines:
-        return [line for node in self._nodes for line in self._of_node(node)]
+    def stages(self) -> list[Lines]:
+        """All the operations, in pieces, since compilers are slow on a very long function."""
+        stages: list[Lines] = [[]]
+        for node in self._nodes:
+            if len(stages[-1]) > _LINES_IN_A_STAGE:
+                stages.append([])
+            stages[-1] += self._of_node(node)
+        return stages
 
     def copy(self, source: Tensor, array: str, offset: int) -> Lines:
         indices = _indices(source.shape)

@@ -228,8 +228,7 @@ class Nodes:
         of_rows, of_columns = node.overlaps
         x = self.add("MatMul", self._array(of_rows), self.cast(self._whole(planes).name, np.float64))
         x = self.add("MatMul", x, self._array(of_columns.T))
-        # ONNX Runtime would fold a single divisor into the product, as a float32 factor.
-        x = self.add("Div", x, self._array(np.full(node.shape[1:], float(math.prod(planes.shape[1:])))))
+        x = self.add("Div", x, self._array(np.array(math.prod(planes.shape[1:]), np.float64)))
         if node.byte_gain is not None:
             x = self.add("Mul", x, self._array(np.array(node.byte_gain, np.float64)))
             x = self.add("Round", self.add("Min", x, self._array(np.array(255.0))))
