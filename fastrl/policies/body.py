@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from gymnasium import Space
 
 from fastrl._base import checks
-from fastrl.envs.spaces import ObservationCodec
+from fastrl._base.treefile import Tree
+from fastrl.envs.spaces import ObservationCodec, rebuild_space
 from fastrl.networks.encoder import Convolutions, Encoder, check_convolutions
 from fastrl.networks.own import NetworkFunction, check_network, joint_layers, torso_of
 from fastrl.networks.spec import ACTIVATIONS, CELLS, NetworkSpec, check_hidden
@@ -15,7 +16,14 @@ from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
 from fastrl.policies.images import Frames, Image, images_of, side_asked_for
 from fastrl.policies.inputs import parts_of
-from fastrl.policies.readings import ChannelAxis, ImageChoices, ImageScale, Reading, readings_for
+from fastrl.policies.readings import (
+    ChannelAxis,
+    ImageChoices,
+    ImageScale,
+    Reading,
+    first_release_readings,
+    readings_for,
+)
 
 DEFAULT_HIDDEN = (64, 64)
 DEFAULT_RECURRENT_SIZE = 64
@@ -108,3 +116,13 @@ class Body:
             torso,
         )
         return spec, frames
+
+
+def stored_architecture(tree: Tree) -> Tree:
+    """From a policy's tree, the arguments that build one like it."""
+    architecture = dict(tree["architecture"])
+    if "images" not in architecture:
+        has_image = architecture.get("convolutions") is not None
+        architecture["images"] = first_release_readings(rebuild_space(tree["observation_space"])) if has_image else ()
+    network = architecture.get("network")
+    return architecture | {"network": None if network is None else Torso.from_tree(network)}

@@ -35,7 +35,7 @@ from fastrl.networks.own import NetworkFunction
 from fastrl.networks.spec import InputScaling, NetworkSpec
 from fastrl.networks.torso import Torso
 from fastrl.policies.actor import Actor
-from fastrl.policies.body import DEFAULT_HIDDEN, DEFAULT_RECURRENT_SIZE, Body
+from fastrl.policies.body import DEFAULT_HIDDEN, DEFAULT_RECURRENT_SIZE, Body, stored_architecture
 from fastrl.policies.critic import Critic
 from fastrl.policies.exporting.step import model_of
 from fastrl.policies.fitting import is_alike, require_same_actions
@@ -43,7 +43,7 @@ from fastrl.policies.guidance import Advisor, Guide, missing_expert
 from fastrl.policies.heads import SQUASHED_HEADS, box_entries, build_head, has_linear_outputs, is_binned, output_count
 from fastrl.policies.images import Image
 from fastrl.policies.queries import Query, Recalled, answer, check_outputs, inputs_and_memories, next_state
-from fastrl.policies.readings import ChannelAxis, ImageScale, Reading, check_keys, first_release_readings
+from fastrl.policies.readings import ChannelAxis, ImageScale, Reading, check_keys
 from fastrl.policies.scaling import checked_vector, on_rows_of, scaling_of
 
 OUTPUT_GAIN = 0.01
@@ -392,16 +392,6 @@ class _StoredPolicy(Policy):
         self, spec: NetworkSpec, rng: np.random.Generator, log_std: float, orthogonal: bool
     ) -> np.ndarray:
         return checked_vector("weights", vars(self).pop("_stored_weights"), spec.size)
-
-
-def stored_architecture(tree: Tree) -> Tree:
-    """From a policy's tree, the arguments that build one like it."""
-    architecture = dict(tree["architecture"])
-    if "images" not in architecture:
-        has_image = architecture.get("convolutions") is not None
-        architecture["images"] = first_release_readings(rebuild_space(tree["observation_space"])) if has_image else ()
-    network = architecture.get("network")
-    return architecture | {"network": None if network is None else Torso.from_tree(network)}
 
 
 def narrowed(policy: Policy) -> Policy:

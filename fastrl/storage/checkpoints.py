@@ -12,7 +12,8 @@ from fastrl._base.errors import FileFormatError
 from fastrl._base.paths import FilePath, full_path
 from fastrl._base.treefile import Tree, opened, read_tree
 from fastrl.envs.spaces import describe_space, rebuild_space
-from fastrl.policies.policy import Policy, actor_of, stored_architecture
+from fastrl.policies.body import stored_architecture
+from fastrl.policies.policy import Policy, actor_of
 from fastrl.policies.serialization import policy_from_tree, policy_to_tree
 from fastrl.storage.es_snapshots import is_snapshot, read_snapshot
 
