@@ -1,4 +1,4 @@
-"""fastrl's environments and replay inside Stable-Baselines3. Needs the `sb3` extra."""
+"""fastrl's environments and replay inside Stable-Baselines3, and its models as policies. Needs the `sb3` extra."""
 
 import dataclasses
 import functools
@@ -30,12 +30,14 @@ try:
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
     from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+    from fastrl.integrations.sb3_import import import_network, import_policy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"fastrl.integrations.sb3 needs {error.name}, from the sb3 extra: {how_to_install('sb3')}", name=error.name
     ) from error
 
-__all__ = ["ReplayBuffer", "make_vec_env"]
+__all__ = ["ReplayBuffer", "import_network", "import_policy", "make_vec_env"]
 
 
 def make_vec_env(
@@ -53,7 +55,12 @@ def make_vec_env(
     """`fastrl.make_vec` as a VecEnv, under a VecMonitor so that episode returns are logged.
 
     `monitor_dir` gets a monitor.csv of all episodes. `wrapper_class(env, **wrapper_kwargs)` wraps each environment,
-    which is then not compiled. The episodes that are logged are those beneath it.
+    which is then not compiled. The episodes that are logged are those beneath it, so `AtariWrapper` leaves whole games
+    and raw scores in the log. A wrapper that ends episodes, such as a time limit, therefore belongs in the factory.
+
+    Infos, reset options, `get_attr`, `set_attr` and `env_method` work as in `DummyVecEnv`, also with `workers`, except
+    that `set_attr` reaches the wrapper or the environment that has the attribute. Of a compiled environment, `get_attr`
+    gives only the `spec`, `metadata`, `render_mode` and spaces. The rest, and rendering, need `engine="gymnasium"`.
     """
     seed = None if seed is None else checks.integer("seed", seed)
     folder = None if monitor_dir is None else full_path(monitor_dir, "monitor_dir")
@@ -251,7 +258,12 @@ def _info_of(env: int, info: Info) -> Info:
 class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class` that stores each observation once, and each frame of a stack. It takes Dicts too.
 
-    `replay_buffer_kwargs` may hold `n_steps` with its `gamma`, `handle_timeout_termination` and `seed`.
+    `replay_buffer_kwargs` may hold `n_steps` with its `gamma`, since a model passes neither of its own to a custom
+    buffer. `VecNormalize` scales and clips each reward before they are summed. `handle_timeout_termination` bootstraps
+    at a time limit, and the `seed` of the sampling follows the model's by default.
+
+    Leave `optimize_memory_usage` off. A NaN or an infinity is refused when it is added. There are no `observations` or
+    `rewards` arrays to index, and no hindsight relabelling. `model.save_replay_buffer` works, and writes a pickle.
     """
 
     def __init__(

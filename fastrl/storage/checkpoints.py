@@ -1,6 +1,7 @@
 """What policy files and agent checkpoints hold, and reading them as pure data."""
 
 import contextlib
+import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -21,10 +22,30 @@ CHECKPOINT_NAME = "checkpoint.h5"
 _SPACES = ("observation_space", "action_space")
 
 
+def _refuse_sb3_model(path: Path) -> None:
+    """Such a zip holds pickles, so only the names in it are read. Stable-Baselines3 lets a path leave out ".zip"."""
+    file = path if path.exists() else path.with_name(f"{path.name}.zip")
+    if not file.is_file():
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = set(archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return
+    if names >= {"data", "policy.pth"}:
+        raise FileFormatError(
+            f"cannot read {file}: it is a Stable-Baselines3 model, and fastrl runs no pickles. If you trust it, load it"
+            " with its own class, as in model = stable_baselines3.PPO.load(path), and convert it with"
+            " fastrl.integrations.sb3.import_policy(model, vec_normalize=None).save('policy.h5'), giving any"
+            " VecNormalize that it was trained with"
+        )
+
+
 def checkpoint_file(path: FilePath) -> Path:
     """The file itself, or the checkpoint of a run folder."""
     folder = full_path(path)
     if not folder.is_dir():
+        _refuse_sb3_model(folder)
         return folder
     if not (folder / CHECKPOINT_NAME).exists():
         # Of numbers without leading zeros, the longest is the highest.

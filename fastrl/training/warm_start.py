@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,17 @@ def _shape_of(policy: Policy) -> Tree:
     return shape | {"policy_keys": shape.pop("keys")}
 
 
-def settings_of(policy: Policy | None, names: Collection[str]) -> Tree:
-    """The settings under which a new agent acts as `policy` does."""
+def settings_of(policy: Policy | None, declared: Mapping[str, dataclasses.Field]) -> Tree:
+    """Those of the `declared` settings under which a new agent acts as `policy` does."""
     if policy is None:
         return {}
     clip = actor_of(policy).scaling.clip
     scaling = {"observation_clip": clip} if math.isfinite(clip) else {"normalize_observations": False}
-    return {name: value for name, value in {**_shape_of(policy), **scaling}.items() if name in names}
+    least_std = float(policy.observation_std.min())
+    # Statistics that were held at this very floor have been rounded to float32.
+    if math.isfinite(clip) and least_std < np.float32(declared["min_observation_std"].default).item():
+        scaling["min_observation_std"] = least_std
+    return {name: value for name, value in {**_shape_of(policy), **scaling}.items() if name in declared}
 
 
 def _are_same(name: str, first: Any, second: Any) -> bool:

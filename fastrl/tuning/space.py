@@ -75,8 +75,8 @@ def _task_obstacle(agent: AnyAgent, name: str) -> str | None:
     """Why no trial on this task could make use of the setting."""
     initial_policy = agent.run.initial_policy
     if initial_policy and not getattr(agent.settings, "grow_policy", False):
-        inherited = {*warm_start.settings_of(initial_policy, [name]), "initial_log_std"}
-        if name in inherited and name != "observation_clip":
+        inherited = {*warm_start.settings_of(initial_policy, declared(agent.settings)), "initial_log_std"}
+        if name in inherited and name not in ("observation_clip", "min_observation_std"):
             return "initial_policy decides it"
     if name == "initial_log_std" and not _has_gaussian_actions(agent):
         return "the policy has no Gaussian actions"
