@@ -232,9 +232,9 @@ def _unquoted(value: object) -> object:
 
 
 def _preset(name: str, value: object) -> bool | str:
-    """Whether to use one, or the id whose preset to use."""
-    is_id = isinstance(value, str) and re.search(r"-v[0-9]+$", value.strip())
-    return _text(name, value) if is_id else checks.boolean(name, _unquoted(value))
+    """Whether to use one, or the name of the one to use."""
+    value = _unquoted(value.strip() if isinstance(value, str) else value)
+    return value if isinstance(value, str) else checks.boolean(name, value)
 
 
 def _env_kwargs(name: str, value: object) -> Options:

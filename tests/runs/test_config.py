@@ -77,6 +77,12 @@ def test_a_config_typed_by_hand_uses_the_preset_for_the_rest(tmp_path):
     assert (agent.preset, agent.settings) == ("Pendulum-v1", fastrl.PPO("Pendulum-v1", seed=3).settings)
 
 
+@pytest.mark.parametrize("preset", ["memory", "Pendulum-v1", "plain"])
+def test_a_config_may_name_any_preset(preset, tmp_path):
+    (tmp_path / "config.toml").write_text(f'algorithm = "sac"\nenv = "Pendulum-v1"\npreset = "{preset}"')
+    assert fastrl.SAC(**arguments_in(tmp_path)).settings == fastrl.SAC("Pendulum-v1", preset=preset).settings
+
+
 @pytest.mark.parametrize(
     "content",
     [
