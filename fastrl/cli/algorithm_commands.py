@@ -1,5 +1,7 @@
 """What `train` and `tune` share: a command for each algorithm, which takes a config file and a preset."""
 
+import inspect
+
 import click
 
 from fastrl._base.paths import full_path
@@ -12,8 +14,16 @@ preset_option = click.option(
     "--preset/--no-preset", help="Use the id's tuned settings, if it has any.  [default: true]"
 )
 preset_name_option = click.option(
-    "--preset-name", metavar="ID", help="Use that id's tuned settings, whatever the environment."
+    "--preset-name",
+    metavar="NAME",
+    help="Use that preset, whatever the environment. 'plain' keeps to the defaults listed here, which otherwise adapt"
+    " to the task and to --total-steps.",
 )
+
+
+def summary_of(algorithm: type) -> str:
+    """The first paragraph of its docstring. The rest is for the API reference."""
+    return inspect.cleandoc(algorithm.__doc__ or "").partition("\n\n")[0]
 
 
 class AlgorithmCommands(NamedCommands):

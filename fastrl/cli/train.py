@@ -16,6 +16,7 @@ from fastrl.cli.algorithm_commands import (
     AlgorithmCommands,
     preset_name_option,
     preset_option,
+    summary_of,
     typed_arguments,
 )
 from fastrl.cli.config_arguments import agent_arguments, checked_config
@@ -83,7 +84,7 @@ def _claimed_folder(algorithm: str, env: str) -> Iterator[Path]:
 
 @functools.cache
 def _command_of(algorithm: type[AnyAgent]) -> click.Command:
-    @click.command(algorithm.name, cls=AlgorithmCommand, help=algorithm.__doc__)
+    @click.command(algorithm.name, cls=AlgorithmCommand, help=summary_of(algorithm))
     @click.argument("env", required=False)
     @click.option("--config", type=ANY_PATH, metavar="FILE", help="A config.toml or a run folder. Flags win over it.")
     @click.option("--out", type=ANY_PATH, help="A new run folder.  [default: runs/ALGORITHM-ENV-N]")

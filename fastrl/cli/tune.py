@@ -20,6 +20,7 @@ from fastrl.cli.algorithm_commands import (
     AlgorithmCommands,
     preset_name_option,
     preset_option,
+    summary_of,
     typed_arguments,
 )
 from fastrl.cli.config_arguments import agent_arguments, checked_config, setting_value
@@ -209,7 +210,7 @@ def _tune(algorithm: type[AnyAgent], typed: Arguments, options: _Options) -> Non
 
 @functools.cache
 def _command_of(algorithm: type[AnyAgent]) -> click.Command:
-    @click.command(algorithm.name, cls=AlgorithmCommand, help=algorithm.__doc__)
+    @click.command(algorithm.name, cls=AlgorithmCommand, help=summary_of(algorithm))
     @click.argument("env", required=False)
     @click.option("--out", type=ANY_PATH, required=True, metavar="DIR", help="A new folder, or a study to continue.")
     @click.option(
