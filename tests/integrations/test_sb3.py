@@ -179,5 +179,6 @@ def test_deterministic_actors_train_on_worker_processes(algorithm):
     assert not model.replay_buffer.sample(2000).dones.any()
 
 
-def test_the_docs_page_runs():
-    assert run_page("stable-baselines3.md").count(".learn(") == 2
+def test_the_docs_page_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert run_page("stable-baselines3.md").count(".learn(") == 3
