@@ -30,7 +30,7 @@ SIGHT = {"hidden": (32,), "activation": "relu", "convolutions": "8:4:2"}
 
 
 def trained(algorithm, env, steps, settings, seed):
-    agent = algorithm(env, total_steps=steps, seed=seed, threads=1, **settings).learn()
+    agent = algorithm(env, total_steps=steps, seed=seed, threads=1, preset="plain", **settings).learn()
     return fastrl.evaluate(agent.policy, env, episodes=200, seed=seed).mean
 
 

@@ -30,7 +30,12 @@ def drop(*_):
 def seconds(algorithm, length, logged, clock):
     settings, steps = RUNS[algorithm]
     agent = getattr(fastrl, algorithm)(
-        "CartPole-v1", env_kwargs={"max_episode_steps": length}, preset=False, threads=1, total_steps=steps, **settings
+        "CartPole-v1",
+        env_kwargs={"max_episode_steps": length},
+        preset="plain",
+        threads=1,
+        total_steps=steps,
+        **settings,
     )
     switch = contextlib.nullcontext() if logged else mock.patch.object(EpisodeLog, "add", drop)
     with tempfile.TemporaryDirectory() as folder, switch:

@@ -50,7 +50,7 @@ from workloads.convolutional import Slides
 log = logging.getLogger("fastrl.kernels")
 log.setLevel(logging.INFO)
 log.addHandler(heard := logging.handlers.BufferingHandler(10_000))
-fastrl.PPO({arguments}, preset=False).learn(callback=lambda *_: False)
+fastrl.PPO({arguments}, preset="plain").learn(callback=lambda *_: False)
 print(sum("compiling the kernel" in record.getMessage() for record in heard.buffer), time.time())
 """
 
@@ -124,7 +124,7 @@ def many_agents():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FASTRL_CACHE_DIR"] = cache
         for count, hidden in enumerate(shapes, 1):
-            with fastrl.PPO("CartPole-v1", preset=False, hidden=hidden, **sizes) as agent:
+            with fastrl.PPO("CartPole-v1", preset="plain", hidden=hidden, **sizes) as agent:
                 agent.learn(32)
             if count in (100, 500):
                 memory.append(resident())
@@ -173,7 +173,14 @@ def stacked_in_dict():
 
 def frame_replay(title, env, steps=20_000, **settings):
     """The growth of the whole process, while DQN fills its replay and overwrites half of it. It takes no updates."""
-    settings |= {"preset": False, "convolutions": "1:8:8", "hidden": (), "num_envs": 8, "train_every": 8, "threads": 1}
+    settings |= {
+        "preset": "plain",
+        "convolutions": "1:8:8",
+        "hidden": (),
+        "num_envs": 8,
+        "train_every": 8,
+        "threads": 1,
+    }
     agent = fastrl.DQN(env, buffer_size=steps, learning_starts=10**9, total_steps=10**9, **settings).learn(8)
     before = resident()
     agent.learn(steps * 3 // 2)
@@ -207,7 +214,7 @@ def growth(title, job_of_size, size):
 
 
 def ppo(**settings):
-    return fastrl.PPO("CartPole-v1", preset=False, batch_size=256, epochs=4, **settings)
+    return fastrl.PPO("CartPole-v1", preset="plain", batch_size=256, epochs=4, **settings)
 
 
 def ppo_steps(steps):
@@ -253,8 +260,8 @@ CHECKS = {
     "memory-frame-wrapper": check(frame_replay, "`FrameStackObservation`", stacked),
     "memory-frame-dict": check(frame_replay, "the same in a Dict with floats", stacked_in_dict),
     "memory-es": check(long_run, "ES", 1_000_000),
-    "memory-ppo": check(long_run, "PPO", 100_000, preset=False, batch_size=256, epochs=4),
-    "memory-dqn": check(long_run, "DQN", 15_000, preset=False, buffer_size=10_000, total_steps=200_000),
+    "memory-ppo": check(long_run, "PPO", 100_000, preset="plain", batch_size=256, epochs=4),
+    "memory-dqn": check(long_run, "DQN", 15_000, preset="plain", buffer_size=10_000, total_steps=200_000),
     "memory-agents": many_agents,
     "growth-steps": check(growth, "steps of PPO", ppo_steps, 20_480),
     "growth-calls": check(growth, "calls of `learn`", learn_calls, 20),

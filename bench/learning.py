@@ -1,4 +1,4 @@
-"""Reruns the learning rows with the shipped presets, and prints them as a Markdown table.
+"""Reruns the learning rows with the shipped presets or defaults, and prints them as a Markdown table.
 
     python bench/learning.py                   # every row
     python bench/learning.py ppo es:Pendulum   # ALGORITHM or ALGORITHM:START_OF_THE_ID
@@ -14,6 +14,8 @@ expert's 20,000.
 ES's targets and budgets for InvertedPendulum, Swimmer and HalfCheetah come from Table 3 of Salimans et al. (2017),
 where Hopper took 31,600,000 steps to reach 3,403. The comparison is not like for like. The paper used the Gym and
 MuJoCo of 2017, and 64x64 networks with binned actions for Swimmer and Hopper.
+
+LunarLander and BipedalWalker need Gymnasium's box2d extra. identity.py has the task of the shortest rows.
 
 Pong has no sticky actions, as in the papers that its target comes from, and takes about an hour of one core. MAPPO's
 row takes about 10 minutes. MiniGrid pays 1 for reaching the goal, less a little for each step.

@@ -52,7 +52,7 @@ def main():
     print("| Run | Built-in, steps/s | A user's chain (range) | The general way (range) |\n|---|--:|--:|--:|")
     shares = []
     for algorithm, env, steps in RUNS:
-        settings = {"preset": False, "total_steps": 10**9}
+        settings = {"preset": "plain", "total_steps": 10**9}
         built_in = algorithm(env, **settings)
         agents = [built_in, *(algorithm(env, network=own, **settings) for own in functions_like(built_in.settings))]
         assert [bool(agent.run.actor.spec.torso.chain) for agent in agents[1:]] == [True, False]

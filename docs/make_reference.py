@@ -13,6 +13,7 @@ from fastrl import parts
 from fastrl._base.overridable import overridable_property
 from fastrl.algorithms.catalog import ALGORITHMS
 from fastrl.training.agent import Agent
+from fastrl.training.defaults import UNTRIED, all_rules
 from fastrl.training.fields import Change, declared
 from fastrl.training.settings import RunSettings
 
@@ -72,6 +73,11 @@ _SETTING_TOPICS = {
     "Demonstrations and guidance": "demonstration* offline cloning_* expert imitation_coef rl_importance",
     "Opponents": "pool_size snapshot_every past_share opponents",
     "Generalisation": "adversarial_* relearn_*",
+}
+_SIZES = {
+    "inputs": "{} inputs or more",
+    "outputs": "{} choices or more",
+    "episode_steps": "a time limit of {:,} or more",
 }
 _CHANGED_BY = {Change.NEVER: "", Change.ON_LOAD: "`load`", Change.ANY_TIME: "`set`"}
 
@@ -209,6 +215,37 @@ def _family_section(family, columns, common):
         yield _settings_table(columns, names[topic])
 
 
+def _conditions(rule):
+    conditions = [_SIZES[name].format(size) for name, size in rule.at_least.items()]
+    if rule.actions:
+        conditions.insert(0, f"{rule.actions} actions")
+    if rule.min_steps:
+        conditions.append(f"{rule.min_steps:,} steps or more")
+    if rule.max_steps:
+        conditions.append(f"up to {rule.max_steps:,} steps")
+    return ", ".join(conditions)
+
+
+def _adapted_defaults_section(titles):
+    rows = [
+        [
+            ", ".join(titles[name] for name in rule.algorithms),
+            _conditions(rule),
+            ", ".join(f"`{name}={value!r}`" for name, value in rule.values(8).items()),
+            ", ".join(f"`{name}`" for name in rule.unless),
+        ]
+        for rule in all_rules().values()
+    ]
+    yield "## Adapted defaults"
+    yield (
+        "Where no preset applies, these rows replace the plain defaults of the tables below, and a later row wins.\n"
+        "A row never replaces a value that you gave. `rollout_steps` is shown for 8 environments, and shrinks with\n"
+        'more. No row applies with `preset="plain"`, or with any of these settings:\n'
+        f"{', '.join(f'`{name}`' for name in UNTRIED)}."
+    )
+    yield _table(["Algorithms", "With", "Defaults", "Unless you give"], rows)
+
+
 def settings_page():
     fields = {algorithm.__name__: declared(algorithm.settings_class) for algorithm in ALGORITHMS.values()}
     if unplaced := set(fields).difference(*_FAMILIES.values()):
@@ -221,7 +258,8 @@ def settings_page():
         "Each setting is a keyword argument of the agent (`total_steps=`), a flag of `fastrl train` (`--total-steps`)\n"
         "and a key of a config file. `fastrl train ALGORITHM --help` lists one algorithm's settings, and\n"
         "`vars(agent.settings)` gives the values that an agent really has. Where an environment has a\n"
-        "[preset](glossary.md), that replaces some of the defaults below."
+        "[preset](glossary.md), that replaces some of the defaults below. Otherwise they\n"
+        f"{_link('adapt to the task and the budget', 'Adapted defaults')}."
     )
     reading = (
         f"An algorithm has the {_link('common settings', 'Common settings')} and those of its family. Its column\n"
@@ -231,6 +269,7 @@ def settings_page():
     )
     families = [[", ".join(members), _link(family, family)] for family, members in _FAMILIES.items()]
     lines = ["# Settings reference", NOTICE, about, reading, _table(["Algorithms", "Family"], families)]
+    lines += _adapted_defaults_section({each.name: each.__name__ for each in ALGORITHMS.values()})
     lines += ["## Common settings", _settings_table({"Default": shared}, common)]
     for family, members in _FAMILIES.items():
         lines += _family_section(family, {name: fields[name] for name in members}, common)

@@ -41,5 +41,5 @@ def task(reset, step, state, observations, actions, steps):
 def final_return(algorithm, make_env, seed, make_test_env=None, **settings):
     """Of the deterministic policy, over 200 episodes."""
     env = make_env()
-    agent = getattr(fastrl, algorithm)(env, seed=seed, threads=1, **settings).learn()
+    agent = getattr(fastrl, algorithm)(env, seed=seed, threads=1, preset="plain", **settings).learn()
     return fastrl.evaluate(agent.policy, make_test_env() if make_test_env else env, episodes=200, seed=seed).mean

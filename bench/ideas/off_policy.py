@@ -98,6 +98,7 @@ def guided_error(step, expert, seed):
 PLAYERS = 4
 TEAM_STEPS = 25
 TEAM = {"hidden": (16, 16), "value_hidden": (64, 64), "gamma": 0.8, "action_noise_std": 0.3, "gradient_steps": 16}
+TEAM |= {"preset": "plain"}
 
 
 def _team_reset(state, obs, rng):

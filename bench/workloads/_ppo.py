@@ -29,6 +29,7 @@ class PPOWorkload:
             batch_size=self.batch_size,
             epochs=self.epochs,
             learning_rate=3e-4,
+            entropy_coef=0,
             normalize_observations=False,
             normalize_rewards=False,
         )

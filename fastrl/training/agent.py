@@ -28,6 +28,7 @@ from fastrl.runs.tensorboard_log import require_tensorboard
 from fastrl.storage.environments import describe_env, describe_task
 from fastrl.storage.history import History, Metrics
 from fastrl.training import arguments, fields, valuation, warm_start
+from fastrl.training.defaults import SuitedDefaults, rules_for
 from fastrl.training.periodic_evaluation import PeriodicEvaluation, Task, not_evaluated
 from fastrl.training.run import Run
 from fastrl.training.settings import RunSettings, paths_among
@@ -44,7 +45,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
     """An agent that trains on `env`, which is an id, an Env, a VectorEnv, a CompiledEnv or a function that makes one.
 
     Each setting takes its value from the keyword arguments, or else from the id's preset, or else from its default.
-    `preset=False` skips the preset, and `preset=ID` uses the preset of another id.
+    `preset=False` skips the preset, and `preset=NAME` uses the one of that name, such as another id's. Without a
+    preset, some defaults adapt to the task and the number of steps, unless `preset="plain"`.
 
     `env_kwargs` are the environment's own arguments. `engine="gymnasium"` steps the original environment even where
     fastrl has a compiled one. `workers` is the number of processes that step an environment that is not compiled.
@@ -96,8 +98,12 @@ class Agent(abc.ABC, Generic[SettingsT]):
         self.run.paths = paths
         self.run.preset = preset_name
         self.run.horizon_is_open = "total_steps" not in settings
+        has_values = preset_name or arguments.is_plain(preset) or is_loading
+        rules = [] if has_values else rules_for(self.name, resolved, settings.keys())
+        self._defaults = self.run.add(SuitedDefaults(self.run, rules, settings.keys()), "defaults", optional=True)
         try:
             self.build(self.run)
+            self.run.after_changes.append(self._defaults.leave_alone)
             if not is_loading:
                 self.run.learned.begin()
         except BaseException:
@@ -106,7 +112,9 @@ class Agent(abc.ABC, Generic[SettingsT]):
         if is_loading:  # Whatever does nothing was reported when the run began.
             self._wishes.clear()
         arguments.warn_of_dropped_preset(self.name, preset, source)
-        arguments.warn_of_idle(resolved, self._wishes, stacklevel=2)
+        arguments.warn_of_idle(self.settings, self._wishes, stacklevel=2)
+        if not is_loading:
+            self._wishes |= arguments.delaying_updates(self.settings)
         self._own_attributes = frozenset(vars(self))
 
     @abc.abstractmethod
@@ -390,15 +398,17 @@ class Agent(abc.ABC, Generic[SettingsT]):
         return [describe_task(*task, self.run.source) for task in self.tasks(self.run)]
 
     def _begin(self, target: int, out: FilePath | None) -> RunFolder | None:
-        """Settles total_steps and opens any run folder, or else changes nothing."""
+        """Settles total_steps and the defaults that follow it, and opens any run folder, or else changes nothing."""
         run = self.run
-        total_steps = run.settings.total_steps
+        before = run.settings
+        recorded = len(run.changes.lines)
         was_open = run.horizon_is_open
         try:
             if run.steps < target:
                 if was_open:
-                    run.change_settings(total_steps=max(target, total_steps) if run.preset else target)
+                    run.change_settings(total_steps=max(target, before.total_steps) if run.preset else target)
                     run.horizon_is_open = False
+                self._defaults.follow_budget(target)
                 size = run.steps_per_iteration or target
                 self._check_horizon(run.steps + (target - run.steps - 1) // size * size)
                 self._warn_of_unreached(max(target, run.settings.total_steps))
@@ -409,7 +419,8 @@ class Agent(abc.ABC, Generic[SettingsT]):
                     warnings.warn(f"{name} does nothing without a run folder; pass learn(out=...)", stacklevel=3)
             return None
         except BaseException:
-            run.change_settings(total_steps=total_steps)
+            run.settle(**vars(before))
+            del run.changes.lines[recorded:]
             run.horizon_is_open = was_open
             raise
 

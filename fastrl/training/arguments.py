@@ -1,6 +1,5 @@
 """From an agent's arguments to its settings, with a warning for whatever would do nothing."""
 
-import math
 import warnings
 from collections.abc import Collection, Mapping
 
@@ -12,10 +11,10 @@ from fastrl._base.treefile import Tree
 from fastrl.envs.registry import is_minigrid
 from fastrl.envs.source import EnvSource
 from fastrl.policies.images import side_asked_for
+from fastrl.training.defaults import PLAIN, rollout_steps_for
 from fastrl.training.fields import Change, declared
 from fastrl.training.settings import RunSettings, presets_of
 
-MIN_ROLLOUT_STEPS = 16
 _BESIDE_SETTINGS = ("env_kwargs", "engine", "workers", "cluster", "preset")
 # The name of the preset for every Atari game, and the network of the algorithms that have none.
 _ATARI = "atari"
@@ -66,12 +65,16 @@ def choose_observations(source: EnvSource, engine: str, trained_on: Space | None
     source.part_order = trained_on
 
 
+def is_plain(preset: object) -> bool:
+    return isinstance(preset, str) and preset == PLAIN
+
+
 def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree) -> tuple[str | None, Tree]:
     """Its name and its settings. `preset` is the name, or whether to take that of the environment's id.
 
     One that is named ID/SWITCH goes first where that setting is `given` as True.
     """
-    if not isinstance(preset, str) and not checks.boolean("preset", preset):
+    if is_plain(preset) or not (isinstance(preset, str) or checks.boolean("preset", preset)):
         return None, {}
     presets = presets_of(algorithm)
     if isinstance(preset, str):
@@ -129,8 +132,8 @@ def fitted_to_envs(settings_class: type[RunSettings], given: Tree, source: EnvSo
     defaults = vars(settings_class())
     if "rollout_steps" not in defaults:
         return {"num_envs": num_envs}
-    steps = math.ceil(defaults["rollout_steps"] * defaults["num_envs"] / num_envs)
-    return {"num_envs": num_envs, "rollout_steps": max(steps, MIN_ROLLOUT_STEPS)}
+    iteration_steps = defaults["rollout_steps"] * defaults["num_envs"]
+    return {"num_envs": num_envs, "rollout_steps": rollout_steps_for(iteration_steps, num_envs)}
 
 
 def wishes_among(settings: RunSettings, given: Collection[str], usual: Mapping[str, object]) -> set[str]:
@@ -159,6 +162,12 @@ def warn_of_idle(settings: RunSettings, wishes: Collection[str], stacklevel: int
             warnings.warn(f"{name} does nothing with {switched_off[name]}", stacklevel=stacklevel + 1)
         elif name in wishes and need and not need.is_met(settings):
             warnings.warn(f"{name} does nothing without {need.what}", stacklevel=stacklevel + 1)
+
+
+def delaying_updates(settings: RunSettings) -> set[str]:
+    """A run that ends before this setting's step learns nothing, which its user must hear of whoever chose it."""
+    switched_off: dict[str, str] = getattr(settings, "switched_off", dict)()
+    return ({"learning_starts"} & declared(settings).keys()) - switched_off.keys()
 
 
 def beyond_the_run(settings: RunSettings, wishes: Collection[str], steps: int) -> list[str]:

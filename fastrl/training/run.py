@@ -112,6 +112,8 @@ class Run(Generic[SettingsT]):
         self.undisturbed_until = 0
         # Each raises an error if total_steps, once it is settled, does not suit an option.
         self.horizon_checks: list[Callable[[], None]] = []
+        # Each is called once `open_engine` has made the spaces known, and may still change settings.
+        self.after_opening: list[Callable[[], None]] = []
         # Each brings what follows from the parts up to date, once those have been loaded.
         self.after_loading: list[Callable[[], None]] = []
         # Each brings what follows from the settings up to date after a change, or raises an error if it cannot.
@@ -158,10 +160,14 @@ class Run(Generic[SettingsT]):
             with self.undone_on_failure():
                 self.follow_changes({name: getattr(before, name) for name in changes})
         except BaseException:
-            self._settings = before
-            for follow in self.after_changes:
-                follow({})
+            self.settle(**vars(before))
             raise
+
+    def settle(self, **values: object) -> None:
+        """As `set`, for values that are no change to the run: those that it begins with, or returns to."""
+        self.change_settings(**values)
+        for follow in self.after_changes:
+            follow({})
 
     def keep_in_step(self, follow: Callable[[], None]) -> None:
         """Calls it now, and again whenever settings have changed."""
@@ -233,6 +239,8 @@ class Run(Generic[SettingsT]):
             stepped,
             self.cluster,
         )
+        for follow in self.after_opening:
+            follow()
         return engine
 
     @property

@@ -25,7 +25,7 @@ def default_agent(name):
     required = pole_expert() if "GAIL" in name else {}
     if name == "TENPO":
         required = {"tasks": [{"goal": [2, 0]}, {"goal": [0, 2]}]}
-    return getattr(fastrl, name)(env_of(name), preset=False, **required)
+    return getattr(fastrl, name)(env_of(name), preset="plain", **required)
 
 
 def settings_of(agent):

@@ -153,8 +153,10 @@ POLE = "CartPole-v1"
 SWING = "Pendulum-v1"
 GOALS = "MultiGoal-v0"
 
+# The first release had only the plain defaults, and no name for them.
+PLAIN = "plain" if hasattr(fastrl, "TD7") else False
 # total_steps is so low that schedules move visibly within three iterations.
-COMMON = {"preset": False, "seed": 3, "threads": 1, "hidden": (6,), "num_envs": 2, "total_steps": 2000}
+COMMON = {"preset": PLAIN, "seed": 3, "threads": 1, "hidden": (6,), "num_envs": 2, "total_steps": 2000}
 FALLING = {"learning_rate": "linear:0.01,0.001"}
 STEPS = {"rollout_steps": 16, "batch_size": 16, "epochs": 2, **FALLING}
 PADDED = STEPS | {"rollout_steps": 17, "batch_size": 12}
