@@ -40,7 +40,7 @@ def main():
         seconds = time.process_time() - started
         seats = fastrl.evaluate(agent.policy, GAME, opponent="random", episodes=2 * GAMES_PER_SEAT, seed=seed).by_seat
         reached += all(result.loss_rate < MOST_LOST for result in seats.values())
-        records = " | ".join(result.record for result in seats.values())
+        records = " | ".join(result.summary for result in seats.values())
         print(f"| {seed} | {agent.steps:,} | {records} | {seconds:.0f} |", flush=True)
     sys.exit(0 if reached >= 4 else 1)
 

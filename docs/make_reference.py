@@ -32,7 +32,8 @@ PUBLIC_MODULES = (
 NOTICE = "<!-- Written by make_reference.py. Edit the docstrings and the settings' help instead. -->"
 _SPECIAL = ("__call__", "__len__")
 _HOOKS = ("build", "iterate", "tasks")  # An algorithm's own business, and no promise.
-_MADE_BY_FASTRL = (parts.Batch, parts.Network)
+_MADE_BY_FASTRL = (parts.Batch, parts.Network, fastrl.Layers, fastrl.TermBatch, fastrl.TermPolicy)
+_INTERNAL_ARGUMENTS = {"Policy.__init__": "images", "Context.__init__": "runner"}
 
 # The topic of a name in `fastrl` itself, by the folders that define it. Other modules are topics of their own.
 _API_TOPICS = {
@@ -91,7 +92,8 @@ class Entry(typing.NamedTuple):
 
 def _signature(function):
     """Without annotations, whose spelling is no promise."""
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
+    hidden = "self", "cls", _INTERNAL_ARGUMENTS.get(getattr(function, "__qualname__", None))
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in hidden]
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
@@ -259,7 +261,8 @@ def settings_page():
         "and a key of a config file. `fastrl train ALGORITHM --help` lists one algorithm's settings, and\n"
         "`vars(agent.settings)` gives the values that an agent really has. Where an environment has a\n"
         "[preset](glossary.md), that replaces some of the defaults below. Otherwise they\n"
-        f"{_link('adapt to the task and the budget', 'Adapted defaults')}."
+        f"{_link('adapt to the task and the budget', 'Adapted defaults')}. Without `total_steps`, those that\n"
+        "follow the budget are settled only when you call `learn`."
     )
     reading = (
         f"An algorithm has the {_link('common settings', 'Common settings')} and those of its family. Its column\n"

@@ -49,5 +49,5 @@ fastrl.register("TicTacToe-v0", TIC_TAC_TOE)
 
 if __name__ == "__main__":
     agent = fastrl.SelfPlay("TicTacToe-v0").learn(490_000, progress=True)
-    for opponent, result in agent.rate(episodes=1000).items():
-        print(f"against {opponent}: {result.record}, {result.rating:+.0f} Elo")
+    for opponent, result in agent.evaluate_opponents(episodes=1000).items():
+        print(f"against {opponent}: {result.summary}, {result.rating:+.0f} Elo")

@@ -92,6 +92,7 @@ def new_agent(smoothness_weight=0.3, **settings):
         loss_terms=[fastrl.LossTerm("smoothness", smoothness, smoothness_weight)],
         learning_rate="linear:3e-4,0",
         log_info=["speed"],
+        preset="plain",  # The other settings keep their listed defaults, whatever the number of steps.
         **settings,
     )
 

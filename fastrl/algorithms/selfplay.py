@@ -108,11 +108,11 @@ class SelfPlay(Agent[SelfPlaySettings]):
         """The pool, by the steps at which each joined it."""
         return self.pool.by_steps()
 
-    def rate(
+    def evaluate_opponents(
         self,
         opponents: Mapping[str, Opponent] | None = None,
         *,
-        episodes: int = 200,
+        episodes: int = 100,
         seed: int = 0,
         deterministic: bool = True,
         env: EnvLike | None = None,
@@ -128,7 +128,7 @@ class SelfPlay(Agent[SelfPlaySettings]):
         if not isinstance(opponents, Mapping):
             raise TypeError(f"opponents must be a dict by name, such as {{'mine': function}}; got {opponents!r:.80}")
         if env is None and run.source.fixed_num_envs:
-            raise ValueError("rate needs an environment apart from the one in training; pass env=")
+            raise ValueError("evaluate_opponents needs an environment apart from the one in training; pass env=")
         place = {"env": run.env, "env_kwargs": run.source.kwargs, "workers": run.source.workers}
         place = place if env is None else {"env": env}
         options = {"episodes": episodes, "seed": seed, "deterministic": deterministic}

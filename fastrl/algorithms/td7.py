@@ -8,7 +8,6 @@ At the same width, an update costs about four times as much as SAC's.
 """
 
 import dataclasses
-import warnings
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -348,22 +347,10 @@ class TD7(Agent[TD7Settings]):
 
     def iterate(self, run: Run[TD7Settings]) -> dict[str, Numbers]:
         cycle = self.loop.iterate()
-        self._warn_if_only_warmed_up(int(cycle.start))
         metrics = cycle.means("value_loss", "policy_loss", "encoder_loss", "q_mean")
         if self.checkpoints:
             metrics["checkpoint_return"] = self.checkpoints.best_return
         return metrics | {"learning_rate": cycle.learning_rate}
-
-    def _warn_if_only_warmed_up(self, steps_before: int) -> None:
-        """The default is longer than many a first try. A learning_starts that the user chose is warned of earlier."""
-        settings = self.settings
-        is_default = settings.learning_starts == TD7Settings.learning_starts
-        if is_default and not self.updates and steps_before < settings.total_steps <= self.steps:
-            warnings.warn(
-                f"the run of {settings.total_steps:,} steps has ended without an update, since TD7's learning_starts"
-                f" is {settings.learning_starts:,} by default; lower that, or train for longer",
-                stacklevel=5,
-            )
 
     def _publish(self) -> None:
         self.run.weights = self.learner.acting_weights()

@@ -45,6 +45,7 @@ class AlgorithmCommands(NamedCommands):
 
 class AlgorithmCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_switch = "--preset" in args  # Parsing empties the list.
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
@@ -53,6 +54,10 @@ class AlgorithmCommand(click.Command):
             if owners and self.name not in owners:  # Otherwise it is only misspelt.
                 commands = ", ".join(owners)
                 raise ValueError(f"{self.name} has no option {error.option_name}; it belongs to {commands}") from None
+            raise
+        except click.UsageError as error:
+            if has_switch and "extra argument" in error.message:
+                raise click.UsageError(f"{error.message}; to name a preset, write --preset-name NAME", ctx) from None
             raise
 
 

@@ -114,7 +114,11 @@ def _played(runs: Sequence[StoredRun], score: str, best: bool, env: str | None, 
 )
 @click.option("--label", "labels", multiple=True, help="The method of each of RUNS, in order. Equal labels join them.")
 @click.option(
-    "--score", type=click.Choice(list(scoring.SCORES)), default="return", show_default=True, help="Of the episodes."
+    "--score",
+    type=click.Choice(list(scoring.SCORES)),
+    default="return",
+    show_default=True,
+    help="What to measure in the episodes that are played.",
 )
 @click.option("--best", is_flag=True, help="Play each run's best.h5 rather than its last policy.")
 @click.option("--metric", help="Play nothing, and take each run's last logged value of this. Higher counts as better.")

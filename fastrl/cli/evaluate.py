@@ -58,9 +58,9 @@ def _rate_interval(bounds: Interval | None, what: str) -> str:
 
 def _agents_as_text(result: Evaluation) -> list[str]:
     if isinstance(result, MatchEvaluation):
-        seats = [f"as {agent}: {own.record}" for agent, own in result.by_seat.items()]
+        seats = [f"as {agent}: {own.summary}" for agent, own in result.by_seat.items()]
         wins = _rate_interval(result.win_interval, "wins")
-        return [f"against {result.opponent}: {result.record}, {result.rating:+.0f} Elo{wins}", *seats]
+        return [f"against {result.opponent}: {result.summary}, {result.rating:+.0f} Elo{wins}", *seats]
     means = result.agent_means if isinstance(result, TeamEvaluation) else {}
     return [
         f"{agent}: {'took no part' if math.isnan(mean) else f'return {shown_return(mean)}'}"

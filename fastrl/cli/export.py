@@ -32,8 +32,8 @@ def _of_agent(policy: Policy, agent: str | None, path: Path) -> Policy:
 @task_option
 @code_option
 @click.option("--agent", metavar="NAME", help="One agent of a team.")
-@click.option("--mask", is_flag=True, help="Give the ONNX model an input for an action mask.")
-def export(path: Path, out: Path, task: int | None, code: str | None, agent: str | None, mask: bool) -> None:
+@click.option("--mask-input", is_flag=True, help="Give the ONNX model an input for an action mask.")
+def export(path: Path, out: Path, task: int | None, code: str | None, agent: str | None, mask_input: bool) -> None:
     """Write a policy as an ONNX model or a C file.
 
     PATH is a run folder, which stands for its latest checkpoint, or a file such as RUN/best.h5.
@@ -41,6 +41,6 @@ def export(path: Path, out: Path, task: int | None, code: str | None, agent: str
     format_of(out, "--out")
     stored, _ = only_one(path, stored_policies(path, task, code))
     policy = _of_agent(stored, agent, path)
-    policy.export(out, mask=mask)
+    policy.export(out, mask_input=mask_input)
     note = "; the policy has memory, so carry its state from step to step" if actor_of(policy).state_size else ""
     click.echo(f"saved {shown(out)}{note}")

@@ -68,12 +68,13 @@ class _TuneCommands(AlgorithmCommands):
         return super().parse_args(ctx, args)
 
 
-@click.group(cls=_TuneCommands, subcommand_metavar="ALGORITHM ENV --trials N --out DIR [OPTIONS]")
+@click.group(cls=_TuneCommands, subcommand_metavar="ALGORITHM ENV --out DIR [OPTIONS]")
 def tune() -> None:
     """Search for better settings, and check the winner on fresh seeds.
 
     It leaves DIR/best.toml for `fastrl train --config`. Settings that are given stay fixed, and the [search] table of
     a --config changes what is searched. The same command continues an interrupted study.
+    `fastrl tune ALGORITHM --help` lists the options, such as --trials.
     """
 
 

@@ -21,6 +21,8 @@ class CompiledGame(CompiledEnv):
     """
 
     def __post_init__(self) -> None:
+        if self.compute_reward or self.compute_terminated:
+            raise ValueError("a game takes no compute_reward or compute_terminated, since SelfPlay has no hindsight")
         keys = [self.info_keys] if isinstance(self.info_keys, str) else self.info_keys
         if isinstance(keys, list | tuple):
             object.__setattr__(self, "info_keys", (*keys, PLAYER_KEY))

@@ -68,7 +68,7 @@ class Policy:
 
     Any of `convolutions`, `image_size`, `frame_stack`, `join_after`, `image_keys`, `channel_axis` and `image_scale`
     makes the observation's images inputs of their own, which the other parts join after `join_after` hidden layers.
-    `conv_layer_norm` is `layer_norm` for the convolutions. `images` is what a file stores in place of the last three.
+    `conv_layer_norm` is `layer_norm` for the convolutions.
 
     `network`, a function of (layers, observation), takes the place of the hidden layers and convolutions. With `keys`,
     the policy has only those parts of a Dict observation, and ignores any others that it is given.
@@ -101,7 +101,7 @@ class Policy:
         image_keys: Sequence[str] | None = None,
         channel_axis: ChannelAxis | None = None,
         image_scale: ImageScale | None = None,
-        images: Sequence[Reading] | None = None,
+        images: Sequence[Reading] | None = None,  # Not public: what a file stores in place of the last three.
     ) -> None:
         self._keys = None if keys is None else check_keys("keys", keys)
         chosen = only_parts(observation_space, self._keys)
@@ -278,7 +278,7 @@ class Policy:
         rng: np.random.Generator | None = None,
         mask: Mask | None = None,
     ) -> dict[str, Any]:
-        """The named outputs of one pass: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
+        """A dict of the named outputs: "action", "log_prob", "prob", "entropy", "value", "hidden" or "state".
 
         The likelihood is that of `action` if given, and else that of the policy's own, drawn as by `step`. For a
         tanh_gaussian head, the density includes the squashing, and is 0 beyond the bounds. For Dict and Tuple actions,
@@ -320,16 +320,17 @@ class Policy:
         """Write a file for `fastrl.load_policy`."""
         write_tree(path, "policy", {"policy": self._to_tree()})
 
-    def export(self, path: FilePath, *, mask: bool = False) -> None:
+    def export(self, path: FilePath, *, mask_input: bool = False) -> None:
         """Write the likeliest action, with all that leads to it, as an ONNX model (.onnx) or as one C file (.c).
 
-        `mask` gives the ONNX model an input for an action mask, which the C file can always take.
+        `mask_input` gives the ONNX model an input for an action mask, which the C file can always take.
         """
         content_of, always_takes_mask = format_of(path)
-        if checks.boolean("mask", mask) and not self._masks.size:
-            raise ValueError(f"mask needs a Discrete, MultiDiscrete or MultiBinary action, got {self._action_space}")
+        if checks.boolean("mask_input", mask_input) and not self._masks.size:
+            raise ValueError(f"a mask needs a Discrete, MultiDiscrete or MultiBinary action, got {self._action_space}")
         own = narrowed(self)
-        model = model_of(own._actor, own._observation_space, own._actions, own._masks, mask or always_takes_mask)
+        takes_mask = mask_input or always_takes_mask
+        model = model_of(own._actor, own._observation_space, own._actions, own._masks, takes_mask)
         content = content_of(model)
         with replacing(path) as stream:
             stream.write(content)

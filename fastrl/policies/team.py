@@ -97,10 +97,12 @@ class TeamPolicy(Policy):
 
     @property
     def agents(self) -> tuple[AgentName, ...]:
+        """Their names."""
         return self._agents
 
     @property
     def turn_based(self) -> bool:
+        """Whether it plays one seat of a game against an opponent, and not every agent at once."""
         return self._turn_based
 
     def policy_for(self, agent: AgentName) -> Policy:
@@ -170,18 +172,20 @@ class TeamPolicy(Policy):
         return self._only().query(observation, outputs, **options)
 
     def with_weights(self, weights: ArrayLike) -> Policy:
+        """An ordinary Policy, where all the agents have the same one."""
         return self._only().with_weights(weights)
 
     def with_observation_stats(self, mean: ArrayLike, std: ArrayLike, *, clip: float | None = 5.0) -> Policy:
+        """An ordinary Policy, where all the agents have the same one."""
         return self._only().with_observation_stats(mean, std, clip=clip)
 
-    def export(self, path: FilePath, *, mask: bool = False) -> None:
+    def export(self, path: FilePath, *, mask_input: bool = False) -> None:
         """As a Policy's, where all the agents have the same one. Otherwise, export each `policy_for(agent)`."""
         if not is_uniform(self):
             raise ValueError(
                 f"the agents {reprlib.repr(self._agents)} have different policies; export each policy_for(agent)"
             )
-        self._only().export(path, mask=mask)
+        self._only().export(path, mask_input=mask_input)
 
     def _to_tree(self) -> Tree:
         shared = [each.to_tree() for each in self._shared]

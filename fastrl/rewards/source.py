@@ -31,7 +31,8 @@ class Context:
     frame_stack: int = 1  # the frames among those channels, oldest first
     seed: int = 0
     threads: int = 1
-    runner: Runner = dataclasses.field(default_factory=Runner, repr=False, compare=False)  # for the built-in sources
+    # Not public: the built-in sources train with it.
+    runner: Runner = dataclasses.field(default_factory=Runner, repr=False, compare=False)
     image_shapes: tuple[tuple[int, int, int], ...] = ()  # of that image and those that follow it in a row
     image_scales: tuple[tuple[float, ...], ...] = ()  # what divides each one's channels; 0 means running statistics
 

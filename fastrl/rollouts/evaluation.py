@@ -75,7 +75,7 @@ def evaluate(
     outcomes, info = play_episodes(
         policy, source, population, explore, max_episode_steps, num_envs, threads, [SUCCESS_KEY]
     )
-    return Evaluation(outcomes.returns, outcomes.lengths, source.engine, successes_of(info[:, 0]))
+    return Evaluation(outcomes.returns, outcomes.lengths, source.engine, successes=successes_of(info[:, 0]))
 
 
 def _check_function(function: object, explore: bool) -> None:

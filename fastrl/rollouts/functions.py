@@ -158,4 +158,4 @@ def evaluate_function(
         chooser = chooser_for(function, *stepper.spaces)
         waves = [_play_wave(stepper, chooser, streams[i : i + count], limit) for i in range(0, len(streams), count)]
     returns, lengths, logged = map(np.concatenate, zip(*waves, strict=True))
-    return Evaluation(returns, lengths, source.engine, successes_of(logged))
+    return Evaluation(returns, lengths, source.engine, successes=successes_of(logged))

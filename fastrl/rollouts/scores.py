@@ -26,7 +26,7 @@ class Evaluation:
     returns: np.ndarray
     lengths: np.ndarray
     engine: str
-    successes: np.ndarray | None = None
+    successes: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def mean(self) -> float:
@@ -71,6 +71,7 @@ class TeamEvaluation(Evaluation):
 
     @property
     def agent_means(self) -> dict[AgentName, float]:
+        """Each agent's mean return, over the episodes in which it took part."""
         return {agent: known_mean(returns) for agent, returns in self.agent_returns.items()}
 
 
@@ -87,6 +88,7 @@ class MatchEvaluation(Evaluation):
 
     @property
     def win_rate(self) -> float:
+        """The share of the games that it won."""
         return float(np.mean(self.outcomes == 1))
 
     @property
@@ -96,10 +98,12 @@ class MatchEvaluation(Evaluation):
 
     @property
     def draw_rate(self) -> float:
+        """The share of the games that it drew."""
         return float(np.mean(self.outcomes == 0))
 
     @property
     def loss_rate(self) -> float:
+        """The share of the games that it lost."""
         return float(np.mean(self.outcomes == -1))
 
     @property
@@ -120,12 +124,12 @@ class MatchEvaluation(Evaluation):
         return dataclasses.replace(self, seats=(agent,) * len(games), **arrays)  # type: ignore[arg-type]
 
     @property
-    def record(self) -> str:
-        """The three rates in words."""
+    def summary(self) -> str:
+        """The three rates in words, for people to read."""
         return f"won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, lost {self.loss_rate:.1%}"
 
     def __repr__(self) -> str:
-        figures = f"{self.record} of {len(self.returns)} games against {self.opponent}, return {self.mean:.3g}"
+        figures = f"{self.summary} of {len(self.returns)} games against {self.opponent}, return {self.mean:.3g}"
         return f"Evaluation({figures}{_shown_interval(self.interval)})"
 
 
@@ -159,7 +163,7 @@ def pooled(results: Sequence[Evaluation]) -> Evaluation:
     lengths = np.concatenate([each.lengths for each in results])
     flags = [np.zeros(len(each.returns), bool) if each.successes is None else each.successes for each in results]
     is_given = any(each.successes is not None for each in results)
-    return Evaluation(returns, lengths, results[0].engine, np.concatenate(flags) if is_given else None)
+    return Evaluation(returns, lengths, results[0].engine, successes=np.concatenate(flags) if is_given else None)
 
 
 def episode_streams(seed: int, episodes: int, repeats: int = 1) -> np.ndarray:

@@ -74,7 +74,7 @@ def chosen_preset(algorithm: str, preset: object, source: EnvSource, given: Tree
 
     One that is named ID/SWITCH goes first where that setting is `given` as True.
     """
-    if is_plain(preset) or not (isinstance(preset, str) or checks.boolean("preset", preset)):
+    if is_plain(preset) or not (isinstance(preset, str) or checks.boolean("preset, unless it is a name,", preset)):
         return None, {}
     presets = presets_of(algorithm)
     if isinstance(preset, str):

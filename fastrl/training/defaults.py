@@ -17,8 +17,8 @@ from fastrl.training.run import Run
 # As a preset's name, it asks for the defaults that the settings declare.
 PLAIN = "plain"
 MIN_ROLLOUT_STEPS = 16
-# The rules were chosen for dense networks that learn from scratch and from their own steps.
-UNTRIED = ("initial_policy", "convolutions", "recurrent", "network", "expert", "demonstrations", "feedback")
+# The rules were chosen for networks without images or memory, which learn from scratch and from their own steps.
+UNTRIED = ("initial_policy", "convolutions", "recurrent", "expert", "demonstrations")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +85,9 @@ def all_rules() -> dict[str, Rule]:
 def rules_for(algorithm: str, settings: object, chosen: Collection[str]) -> list[Rule]:
     if any(getattr(settings, name, None) is not None for name in UNTRIED):
         return []
+    given = {name for name in chosen if getattr(settings, name) is not None}
     own = (rule for rule in all_rules().values() if algorithm in rule.algorithms)
-    return [rule for rule in own if set(chosen).isdisjoint(rule.unless)]
+    return [rule for rule in own if given.isdisjoint(rule.unless)]
 
 
 class SuitedDefaults:

@@ -46,10 +46,11 @@ def settings_of(policy: Policy | None, declared: Mapping[str, dataclasses.Field]
     if policy is None:
         return {}
     clip = actor_of(policy).scaling.clip
-    scaling = {"observation_clip": clip} if math.isfinite(clip) else {"normalize_observations": False}
+    scaling: Tree = {"observation_clip": clip} if math.isfinite(clip) else {"normalize_observations": False}
     least_std = float(policy.observation_std.min())
+    floor: Any = declared["min_observation_std"].default
     # Statistics that were held at this very floor have been rounded to float32.
-    if math.isfinite(clip) and least_std < np.float32(declared["min_observation_std"].default).item():
+    if math.isfinite(clip) and least_std < np.float32(floor).item():
         scaling["min_observation_std"] = least_std
     return {name: value for name, value in {**_shape_of(policy), **scaling}.items() if name in declared}
 

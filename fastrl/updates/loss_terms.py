@@ -46,6 +46,7 @@ class TermBatch:
     """The second argument of a loss term's function: a minibatch, as tensors with a row for each step.
 
     Observations are in the environment's own units and shapes, with a dict for a Dict, and one-hot where discrete.
+    Unlike those of `parts.Batch`, they are not yet standardised.
     """
 
     def __init__(self, view: View, scaling: InputScaling, column: Callable[[str], Tensor]) -> None:

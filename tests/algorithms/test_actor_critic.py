@@ -12,7 +12,7 @@ from tests.toy_envs import Counter, aim
 
 GRID = np.linspace(-1, 1, 21)[:, None]
 BEST = 2 + 3 * GRID
-QUICK = {"gamma": 0.5, "learning_starts": 256}
+QUICK = {"gamma": 0.5, "learning_starts": 256, "preset": "plain"}
 
 
 class Steered(Counter):

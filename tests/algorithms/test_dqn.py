@@ -16,7 +16,7 @@ Q, FEEDBACK = np.array([0.0, 1.0, 0.5]), np.array([0.1, -0.1, 0.2])
 
 
 def with_fixed_networks(**options):
-    agent = fastrl.DQN("MountainCar-v0", preset=False, feedback=lambda *_: None, **NO_UPDATES, **options)
+    agent = fastrl.DQN("MountainCar-v0", preset="plain", feedback=lambda *_: None, **NO_UPDATES, **options)
     set_outputs(agent, "q", Q)
     set_outputs(agent, "feedback", FEEDBACK)
     return agent

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import runpy
 from pathlib import Path
@@ -38,10 +39,10 @@ def test_the_pool_holds_the_latest_snapshots_as_they_were(trained):
     for steps, past in agent.past_policies.items():
         for name in ("weights", "observation_mean", "observation_std"):
             np.testing.assert_equal(getattr(past, name), getattr(versions[steps], name))
-    ratings = agent.rate(episodes=50)
+    ratings = agent.evaluate_opponents(episodes=50)
     assert list(ratings) == ["random", "past/6144", "past/7168", "past/8192"]
     assert ratings["random"].rating > ratings["past/8192"].rating
-    assert agent.rate({"timid": lambda observation, mask: 0})["timid"].win_rate > 0.8
+    assert agent.evaluate_opponents({"timid": lambda observation, mask: 0})["timid"].win_rate > 0.8
 
 
 def test_ratings_follow_elo():
@@ -149,3 +150,8 @@ def test_the_examples_agree_with_pettingzoo_and_let_a_person_play(game, tmp_path
     said = capsys.readouterr().out
     assert all(words in said for words in ("not a free square", "The policy takes", "You are O", "Goodbye"))
     assert any(words in said for words in ("You win", "You lose", "A draw"))
+
+
+def test_a_compiled_game_refuses_goal_functions():
+    with pytest.raises(ValueError, match="SelfPlay has no hindsight"):
+        dataclasses.replace(nim(), compute_reward=lambda achieved, desired: 0.0)

@@ -224,8 +224,8 @@ def test_an_initial_policy_that_does_not_fit_says_what_would():
 
 def test_a_run_that_ends_within_the_default_warm_up_gets_a_warning():
     settings = {name: value for name, value in SMALL.items() if name != "learning_starts"}
-    with pytest.warns(UserWarning, match="100 steps has ended without an update.*25,000 by default") as caught:
-        fastrl.TD7("Pendulum-v1", **settings).learn(100).learn(50)
+    with pytest.warns(UserWarning, match="learning_starts=25,000 is never reached in a run of 100 steps") as caught:
+        fastrl.TD7("Pendulum-v1", **settings | {"preset": "plain"}).learn(100).learn(50)
     assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
 
 

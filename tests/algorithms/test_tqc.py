@@ -79,7 +79,9 @@ def test_the_gradients_are_those_of_the_papers_losses():
 
 
 def test_it_plays_in_bursts_in_the_kernel_and_resumes_exactly(tmp_path):
-    agent = fastrl.TQC("Pendulum-v1", **SMALL, learning_starts=64, total_steps=640, runner="kernel").learn(320)
+    agent = fastrl.TQC(
+        "Pendulum-v1", **SMALL | {"preset": "plain"}, learning_starts=64, total_steps=640, runner="kernel"
+    ).learn(320)
     assert agent.learner.step.dropped == 3
     agent.save(tmp_path / "agent")
     assert_same_run(fastrl.load(tmp_path / "agent").learn(callback=lambda *_: None), agent.learn())

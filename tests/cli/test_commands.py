@@ -12,7 +12,7 @@ import pytest
 
 import fastrl
 import tests.toy_envs  # noqa: F401  Registers its ids before a test swaps the registry.
-from tests.cli.support import TINY
+from tests.cli.support import TINY, refusal
 from tests.training.support import assert_same_run, iterate
 
 
@@ -156,3 +156,14 @@ def test_a_compilation_is_announced(cli, monkeypatch, flag, notices):
     monkeypatch.setattr(fastrl.ES, "iterate", lambda *arguments: twice(1) and iteration(*arguments))
     out, err = cli(f"train es Pendulum-v1 {TINY} --total-steps 3200 {flag}")[1:]
     assert (out.count("compiling"), err.count("compiling the kernel 'twice'")) == (0, notices)
+
+
+def test_a_name_after_the_preset_switch_points_to_the_right_flag(cli):
+    assert "write --preset-name" in refusal(cli("train ppo CartPole-v1 --preset plain"))
+
+
+def test_help_has_only_the_summary_of_an_algorithm(cli):
+    summary, details, *_ = (part.split()[:4] for part in fastrl.SAC.__doc__.split("\n\n"))
+    shown = " ".join(cli("train sac --help")[1].split())
+    assert " ".join(summary) in shown
+    assert " ".join(details) not in shown

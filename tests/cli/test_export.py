@@ -63,6 +63,6 @@ def test_a_users_network_goes_to_onnx_with_a_mask_and_without_tensorflow(tmp_pat
     onnx = pytest.importorskip("onnx")
     fastrl.Policy(SEEN, Discrete(2), network=lambda layers, x: x * layers.dense("gate", x, 2)).save(tmp_path / "own.h5")
     code = "import sys; sys.modules['tensorflow'] = None; from fastrl.cli import main; main(sys.argv[1:])"
-    line = ["export", tmp_path / "own.h5", "--mask", "--out", tmp_path / "own.onnx"]
+    line = ["export", tmp_path / "own.h5", "--mask-input", "--out", tmp_path / "own.onnx"]
     subprocess.run([sys.executable, "-c", code, *line], check=True)
     assert [each.name for each in onnx.load(tmp_path / "own.onnx").graph.input] == ["observation", "mask"]

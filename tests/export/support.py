@@ -107,7 +107,7 @@ class InC:
 class InOnnx:
     def __init__(self, policy, folder, mask=False):
         self.path = Path(tempfile.mkdtemp(dir=folder)) / "policy.onnx"
-        policy.export(self.path, mask=mask)
+        policy.export(self.path, mask_input=mask)
         onnx.checker.check_model(self.path, full_check=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

@@ -120,7 +120,7 @@ def with_nan():
 
 REFUSED = {
     "must end in .onnx or .c": (lambda: fastrl.Policy(box(2), box(1)), "policy.h5", {}),
-    "mask needs a Discrete": (lambda: fastrl.Policy(box(2), box(1)), "policy.onnx", {"mask": True}),
+    "mask needs a Discrete": (lambda: fastrl.Policy(box(2), box(1)), "policy.onnx", {"mask_input": True}),
     "weights 'l0/w' are NaN": (with_nan, "policy.c", {}),
     "action, a Discrete.*float32": (lambda: fastrl.Policy(box(2), Discrete(2, start=2**24)), "policy.c", {}),
     "observation, a Discrete.*float32": (lambda: fastrl.Policy(Discrete(2, start=-(2**30)), box(1)), "policy.onnx", {}),

@@ -45,11 +45,13 @@ def test_equal_networks_give_no_distillation_loss(eager):
 
 
 def test_the_teacher_learns_as_without_a_student_until_a_fresh_one_takes_over(eager):
-    agent = fastrl.PPO("CartPole-v1", **TINY, relearn_phases=2, relearn_start=16, relearn_steps=32)
+    agent = fastrl.PPO("CartPole-v1", **TINY, learning_rate=3e-4, relearn_phases=2, relearn_start=16, relearn_steps=32)
     first = agent.state_dict()["learner"]["student"]["weights"]
     iterate(agent, 2)
     np.testing.assert_allclose(
-        agent.policy.weights, iterate(fastrl.PPO("CartPole-v1", **TINY), 2).policy.weights, atol=1e-7
+        agent.policy.weights,
+        iterate(fastrl.PPO("CartPole-v1", **TINY, learning_rate=3e-4), 2).policy.weights,
+        atol=1e-7,
     )
     iterate(agent, 1)
     assert 0 < np.abs(agent.policy.weights - first).max() < 1e-3  # The student, two small steps from its start.

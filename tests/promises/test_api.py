@@ -6,6 +6,7 @@ ever taken out: a signature that has only gained optional arguments still keeps 
 
 import contextlib
 import dataclasses
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,9 @@ import pytest
 
 import fastrl
 from docs import make_reference
+from fastrl import parts
+from fastrl.cli import tune
+from fastrl.cli.commands import commands
 from tests.promises.algorithms import COMMANDS, TRAIN_COMMANDS, default_agent, flags_of
 from tests.promises.signatures import extends
 
@@ -29,13 +33,17 @@ def importable_integration():
         return
     library = mock.MagicMock(VecEnv=type("VecEnv", (), {}))
     library.buffers.ReplayBuffer = type("ReplayBuffer", (), {})
+    files = list(Path(fastrl.integrations.__file__).parent.glob("sb3*.py"))
+    sources = "".join(file.read_text(encoding="utf-8") for file in files)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("torch", "stable_baselines3.common", "stable_baselines3.common.vec_env"):
+        for name in ("torch", *re.findall(r"from (stable_baselines3[\w.]*) import", sources)):
             patch.setitem(sys.modules, name, library)
         try:
             yield
         finally:
-            sys.modules.pop("fastrl.integrations.sb3", None)
+            for file in files:
+                sys.modules.pop(f"fastrl.integrations.{file.stem}", None)
+                vars(fastrl.integrations).pop(file.stem, None)
 
 
 def python_promises():
@@ -44,17 +52,23 @@ def python_promises():
     for entry in entries:
         yield entry.name + entry.signature
         yield from (f"{entry.name}.{member.name}{member.signature}" for member in entry.members)
-    for kind in (fastrl.Evaluation, fastrl.Episode):
+    for kind in (fastrl.Evaluation, fastrl.TeamEvaluation, fastrl.MatchEvaluation, fastrl.Episode, fastrl.LossTerm):
         yield from (f"fastrl.{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for kind in (parts.ContinuousSettings, parts.DiscreteSettings):
+        yield from (f"fastrl.parts.{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
 
 
 def command_promises():
     """The options of `fastrl train ALGORITHM` are some that all algorithms share, and one for each setting."""
     with default_agent("PPO") as agent:
-        shared = [each for each in TRAIN_COMMANDS["ppo"].params if each.name not in vars(agent.settings)]
+        settings = vars(agent.settings)
+    shared = [each for each in TRAIN_COMMANDS["ppo"].params if each.name not in settings]
     shared_names = {each.name for each in shared}
     for name, command in TRAIN_COMMANDS.items():
         yield from (f"{name} has {each.name}" for each in command.params if each.name not in shared_names)
+    tuning = tune._command_of(fastrl.PPO).params
+    yield from (f"fastrl tune {flag}" for flag in flags_of(each for each in tuning if each.name not in settings))
+    yield from (f"fastrl {flag}" for flag in flags_of(commands.params))
     for name, command in COMMANDS.items():
         yield f"fastrl {name}"
         own = shared if name == "train" else [each for each in command.params if not getattr(each, "hidden", False)]

@@ -88,7 +88,7 @@ def test_a_policy_cannot_be_changed_from_outside():
 
 
 def test_intervals_are_those_of_student_and_wilson():
-    result = fastrl.Evaluation(np.array([1.0, 2, 3, 4, 5]), np.ones(5), "compiled", np.arange(5) < 1)
+    result = fastrl.Evaluation(np.array([1.0, 2, 3, 4, 5]), np.ones(5), "compiled", successes=np.arange(5) < 1)
     assert result.interval == pytest.approx((3 - 2.776445 * 0.5**0.5, 3 + 2.776445 * 0.5**0.5))
     assert result.success_interval == pytest.approx((0.036224, 0.624465), abs=1e-6)
     assert repr(result).endswith("over 5 episodes; 95% interval of the mean 1.0 to 5.0)")

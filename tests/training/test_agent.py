@@ -79,7 +79,7 @@ def test_presets_lie_between_the_defaults_and_the_user():
 @pytest.mark.parametrize("algorithm", [fastrl.ES, fastrl.PPO])
 def test_presets_are_valid_go_on_learning_and_have_a_benchmark_row(algorithm):
     rows = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "learning.py"))["read_rows"]()
-    budgets = {row.env: row.steps for row in rows if row.algorithm == algorithm.name}
+    budgets = {row.env: row.steps for row in rows if row.algorithm == algorithm.name and not row.arguments}
     presets = presets_of(algorithm.name)
     assert budgets
     for env, budget in budgets.items():

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import fastrl
 from bench.identity import Identity
 from fastrl.algorithms.catalog import ALGORITHMS
-from fastrl.training.defaults import all_rules, kind_of
+from fastrl.training.defaults import UNTRIED, all_rules, kind_of
 from fastrl.training.fields import Change, declared
 
 POLE = "CartPole-v1"
@@ -33,6 +33,10 @@ def test_a_rule_has_valid_settings_and_can_be_dropped_during_a_run(name):
         assert set(rule.unless) <= fields.keys()
         if rule.follows_budget:
             assert {fields[each].metadata["change"] for each in values} == {Change.ANY_TIME}
+
+
+def test_what_switches_the_rules_off_is_a_setting():
+    assert set(UNTRIED) <= declared(fastrl.SAC.settings_class).keys()
 
 
 @pytest.mark.parametrize(("name", "steps"), [("TD3", 400), ("PPO", 1792)])

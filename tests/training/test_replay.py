@@ -111,7 +111,9 @@ def test_prioritised_replay_draws_the_surprising_transition_more_often():
 )
 def test_any_observations_train_with_float64_actions_of_any_shape(observations, dtype):
     actions = spaces.Box(np.float64([[0, -2], [5, 1]]), np.float64([[1, 6], [5, 1 + 1e-8]]), dtype=np.float64)
-    agent = fastrl.DDPG(lambda: Sampler(observations, actions), learning_starts=64, action_noise_std=2).learn(128)
+    agent = fastrl.DDPG(
+        lambda: Sampler(observations, actions), learning_starts=64, action_noise_std=2, preset="plain"
+    ).learn(128)
     assert agent.updates == 128
     assert stored(agent)["obs"].dtype == dtype
     assert actions.contains(agent.policy.act(observations.sample()))

@@ -171,12 +171,15 @@ def evaluate_games(
             for first in range(0, len(chosen), count):
                 _play_wave(stepper, count, players, games, chosen[first : first + count], limit, watch)
 
-    common = games.lengths, source.engine, successes_of(games.info[:, 0])
+    common = games.lengths, source.engine
+    successes = successes_of(games.info[:, 0])
     if is_match:
         names = tuple(roster.agents[seat] for seat in seats)
         outcomes = outcomes_of(games.returns, seats)
         returns = games.returns[everyone, seats]
-        return MatchEvaluation(returns, *common, opponent=opponent_name(opponent), seats=names, outcomes=outcomes)
+        return MatchEvaluation(
+            returns, *common, successes=successes, opponent=opponent_name(opponent), seats=names, outcomes=outcomes
+        )
     returns = np.where(games.took_part, games.returns, np.nan)
     by_agent = dict(zip(roster.agents, returns.T, strict=True))
-    return TeamEvaluation(np.nanmean(returns, axis=1), *common, agent_returns=by_agent)
+    return TeamEvaluation(np.nanmean(returns, axis=1), *common, successes=successes, agent_returns=by_agent)
