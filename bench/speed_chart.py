@@ -47,6 +47,6 @@ def draw(comparisons, path):
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("fastrl's speed over the other side's (median, and range of rounds)")
-    keys = [Patch(color=PEER_COLOUR, label="The fastest peer"), Patch(color=RELEASE_COLOUR, label="The last release")]
+    keys = [Patch(color=PEER_COLOUR, label="The fastest peer"), Patch(color=RELEASE_COLOUR, label="The first release")]
     axes.legend(handles=keys, loc="lower right", frameon=False)
     figure.savefig(path)
