@@ -142,7 +142,7 @@ def wishes_among(settings: RunSettings, given: Collection[str], usual: Mapping[s
     A checkpoint, a run's config or `vars(agent.settings)` gives every setting, so there the usual values say nothing.
     """
     fields = declared(settings)
-    is_record = declared(RunSettings).keys() <= set(given)
+    is_record = declared(RunSettings).keys() <= {*given, "seed"}  # The config of a tuning's winner has no seed.
     wishes = set()
     for name in given:
         value = getattr(settings, name)
