@@ -57,7 +57,8 @@ def test_a_run_that_ends_before_its_first_update_is_warned_of():
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [
-        (20_000, {"rollout_steps": 32, "batch_size": 64, "learning_rate": 1e-3}),
+        (2500, {"rollout_steps": 32, "batch_size": 64, "learning_rate": 1e-3}),
+        (20_000, {"rollout_steps": 64, "batch_size": 64, "learning_rate": 1e-3}),
         (20_001, {"learning_rate": "linear:1e-3,1e-4"}),
         (10**6, {"rollout_steps": 1024, "batch_size": 256, "learning_rate": "linear:1e-3,1e-5"}),
     ],
