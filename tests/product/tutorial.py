@@ -1,7 +1,8 @@
 """Follows docs/tutorial.md in full, in a new folder: python tests/product/tutorial.py FOLDER [SOURCE]
 
-SOURCE is what the tutorial installs, such as file:///path/to/WHEEL.whl or git+file:///path/to/clone. Without it, the
-installation is left out and the commands on the PATH serve. This script needs only the standard library.
+SOURCE is what the tutorial installs, such as file:///path/to/WHEEL.whl or git+file://localhost/path/to/clone.
+Without it, the installation is left out and the commands on the PATH serve. This script needs only the standard
+library.
 """
 
 import os

@@ -158,3 +158,11 @@ def test_what_cannot_be_set_is_refused_or_warned_of_and_changes_nothing(name, va
 def test_a_billion_is_refused_with_the_limit(algorithm, name):
     with pytest.raises(ValueError, match=f"{name}.*(at most|memory)"):
         new_agent(algorithm, **{name: 10**9})
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_setting_but_the_seed_is_a_record_and_no_wish():
+    """As in the config that `fastrl tune` writes."""
+    settings = vars(fastrl.PPO("CartPole-v1").settings).copy()
+    del settings["seed"]
+    assert fastrl.PPO("CartPole-v1", preset=False, **settings).settings.recurrent_size == settings["recurrent_size"]

@@ -99,7 +99,6 @@ def test_best_toml_repeats_the_winning_run(cli):
     with fastrl.load("again") as agent:
         assert (agent.sigma, agent.steps) == (float(winner["sigma"]), int(winner["steps"]))
         assert agent.history[-1]["eval_return"] == float(winner["score"])
-    assert "does nothing" not in cli(f"{command} --out unseeded")[2]
 
 
 def test_failed_trials_are_recorded_and_reported(cli):
