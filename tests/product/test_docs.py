@@ -23,7 +23,8 @@ RUN_ELSEWHERE = ("kernels.md", "stable-baselines3.md", "tutorial.md")
 # Commands that need what only the reader has.
 ILLUSTRATIONS = ("--cluster", "my_module:", "snapshot.h5")
 EXTRAS = {
-    r"-v5\b": "mujoco",
+    r"-v5\b|MujocoEnv": "mujoco",
+    "MiniGrid-": "minigrid",
     "ALE/": "ale_py",
     "fastrl plot|fastrl compare.* --out": "matplotlib",
     "fastrl video": "imageio_ffmpeg",

@@ -68,7 +68,7 @@ def test_no_preset_has_an_idle_setting_or_lacks_its_length(name):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_preset_that_is_named_like_an_id_has_its_environment(name):
-    of_extras = ("ALE/", "MiniGrid-")  # Registered only once their package is imported.
+    of_extras = ("ALE/", "PongNoFrameskip-", "MiniGrid-")  # Registered only once their package is imported.
     ids = {each.partition("/")[0] for each in presets_of(name) if "-v" in each and not each.startswith(of_extras)}
     assert ids <= gymnasium.registry.keys() | set(compiled_ids())
 
