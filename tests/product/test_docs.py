@@ -25,7 +25,7 @@ ILLUSTRATIONS = ("--cluster", "my_module:", "snapshot.h5")
 EXTRAS = {
     r"-v5\b|MujocoEnv": "mujoco",
     "MiniGrid-": "minigrid",
-    "ALE/": "ale_py",
+    "ALE/|runs/pong": "ale_py",
     "fastrl plot|fastrl compare.* --out": "matplotlib",
     "fastrl video": "imageio_ffmpeg",
     r"fastrl tune|best\.toml": "optuna",
