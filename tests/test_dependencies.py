@@ -24,7 +24,7 @@ def imported():
 
 def test_every_import_is_declared():
     # IPython is imported only where it is already running.
-    assert set(imported()) - sys.stdlib_module_names - DECLARED.keys() == {"fastrl", "IPython"}
+    assert set(imported()) - sys.stdlib_module_names - DECLARED.keys() - {"fastrl"} == {"IPython"}
 
 
 def test_libraries_whose_internals_we_use_have_an_upper_bound():

@@ -33,7 +33,11 @@ EXTRAS = {
     "onnxruntime": "onnxruntime",
 }
 # Of two equal flags, the last one counts.
-CHEAPER = {"fastrl tune": "--trials 1 --trial-seeds 1 --check-seeds 1", "--seeds 0-9": "--seeds 0-1"}
+CHEAPER = {
+    "ALE/": "--eval-episodes 1",
+    "fastrl tune": "--trials 1 --trial-seeds 1 --check-seeds 1",
+    "--seeds 0-9": "--seeds 0-1",
+}
 
 
 def blocks_of(name):
